@@ -1,0 +1,131 @@
+"""Conversion of users' arguments to one clean form, or an error that names the cause."""
+
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MAX_DEGREE = 10**6
+
+
+def _scalar(name: str, value: Any, wanted: str) -> float:
+    if np.ndim(value) == 0 and not isinstance(value, str | bytes | bool | complex):
+        try:
+            return float(value)
+        except OverflowError:
+            return math.inf
+        except TypeError:
+            pass
+    raise TypeError(f"{name}={value!r} must be {wanted}")
+
+
+def integer(name: str, value: Any, low: int = 0, high: int = 2**62) -> int:
+    """Returns a whole number in [low, high], given in any numeric type."""
+    as_float = _scalar(name, value, "a whole number")
+    if not as_float.is_integer():
+        raise ValueError(f"{name}={value} must be a whole number")
+    if as_float < low:
+        raise ValueError(f"{name}={value} must be at least {low}")
+    if as_float > high:
+        raise ValueError(f"{name}={value} is above the limit of {high:,}")
+    return int(value)
+
+
+def number(name: str, value: Any, *, zero: bool = False, below: float = math.inf) -> float:
+    """Returns a finite positive float, or a non-negative one if `zero` is set."""
+    result = _scalar(name, value, "a number")
+    if not (0 < result < below or (zero and result == 0)):
+        rule = "at least 0" if zero else "positive"
+        limit = "finite" if below == math.inf else f"less than {below:g}"
+        raise ValueError(f"{name}={value} must be {rule} and {limit}")
+    return result
+
+
+def flag(name: str, value: Any) -> bool:
+    """Returns a bool, and refuses strings, since "False" is true."""
+    if isinstance(value, str) or value not in (0, 1):
+        raise TypeError(f"{name}={value!r} must be True or False")
+    return bool(value)
+
+
+def choice(name: str, value: Any, options: Iterable[str]) -> str:
+    """Returns the option that `value` spells, whatever its case and separators."""
+
+    def bare(word: Any) -> str:
+        return "".join(c for c in str(word).lower() if c not in "-_ ")
+
+    known = {bare(option): option for option in options}
+    if bare(value) not in known:
+        raise ValueError(f"{name}={value!r} is unknown: choose from {', '.join(known.values())}")
+    return known[bare(value)]
+
+
+def integers(name: str, values: Any, low: int = 0, high: int = 2**62) -> np.ndarray:
+    """Returns a non-empty int64 vector from a number, a range or any sequence."""
+    if isinstance(values, range) and values:
+        integer(name, max(values[0], values[-1]), low, high)
+        require_memory(40 * len(values), name, "give fewer")
+    elif not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        values = [values]
+    result = np.array([integer(name, v, low, high) for v in values], dtype=np.int64)
+    if not result.size:
+        raise ValueError(f"{name} is empty: give at least one")
+    return result
+
+
+def real_array(name: str, values: Any) -> np.ndarray:
+    """Returns a finite float64 array, or names the first row that is not finite."""
+    try:
+        array = np.asarray(values)
+        if np.iscomplexobj(array):
+            raise TypeError("it is complex")
+        array = array.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from None
+    if not np.isfinite(array).all():
+        row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
+        raise ValueError(f"{name} holds NaN or inf in row {row}: drop or repair that row")
+    return array
+
+
+def vector(name: str, values: Any, size: int, per: str = "point") -> np.ndarray:
+    """Returns `size` finite floats from an array of shape (size,) or (size, 1)."""
+    array = real_array(name, values)
+    if array.shape not in ((size,), (size, 1)):
+        raise ValueError(f"{name} has shape {array.shape}: it needs ({size},), a value per {per}")
+    return array.reshape(size)
+
+
+def sample_weights(weights: Any, size: int) -> np.ndarray:
+    """Returns weights that sum to 1; equal ones for None."""
+    if weights is None:
+        return np.full(size, 1 / size)
+    array = vector("weights", weights, size)
+    if array.min() < 0 or array.max() == 0:
+        raise ValueError("weights must be non-negative, and not all zero")
+    return array / array.sum()
+
+
+def _memory() -> float:
+    """Bytes of memory on this host, or in this container if it has fewer."""
+    try:
+        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):
+        return 16e9
+    try:
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return physical
+
+
+def require_memory(size: float, what: str, fix: str) -> None:
+    """Refuses work that would take more than three quarters of the host's memory."""
+    limit = 0.75 * _memory()
+    if size > limit:
+        raise ValueError(
+            f"{what} would need about {size / 1e9:,.1f} GB of memory, "
+            f"and the limit here is {limit / 1e9:,.1f} GB: {fix}"
+        )

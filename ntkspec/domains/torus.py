@@ -1,0 +1,87 @@
+"""The flat torus."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ntkspec import arguments
+from ntkspec.domains.points import require_points
+
+MAX_DEGREE = {1: 20_000, 2: 256}
+
+
+@dataclass(frozen=True)
+class Torus:
+    """[0, 1)^d with its ends joined. Its harmonics are waves of integer frequency.
+
+    Args:
+        d: 1 or 2.
+
+    Example:
+        >>> ns.Torus(2).degrees(1)[:3].tolist()
+        [[0, 0], [-1, 0], [0, -1]]
+    """
+
+    d: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "d", arguments.integer("d", self.d, 1, 2))
+
+    def __repr__(self) -> str:
+        return f"Torus({self.d})"
+
+    def degrees(self, max_degree: int) -> np.ndarray:
+        """0, …, `max_degree`; for d = 2, every vector with entries up to that size, by length."""
+        top = arguments.integer("max_degree", max_degree, 0, MAX_DEGREE[self.d])
+        if self.d == 1:
+            return np.arange(top + 1)
+        vectors = np.indices((2 * top + 1,) * 2).reshape(2, -1).T - top
+        return vectors[np.argsort((vectors**2).sum(axis=1), kind="stable")]
+
+    def log_multiplicities(self, degrees: Any) -> np.ndarray:
+        """For d = 1 a degree stands for both k and −k. For d = 2 each vector stands for itself."""
+        if self.d == 1:
+            return np.where(np.asarray(degrees) == 0, 0.0, np.log(2))
+        return np.zeros(len(degrees))
+
+    def _points(self, v: Any, name: str = "x") -> np.ndarray:
+        rows = arguments.real_array(name, v)
+        if self.d == 1 and rows.ndim < 2:
+            rows = rows.reshape(-1, 1)
+        if rows.ndim != 2 or rows.shape[1] != self.d or not rows.size:
+            raise ValueError(f"{name} has shape {rows.shape}: {self} needs (points, {self.d})")
+        return rows
+
+    def _frequencies(self, k: Any, name: str) -> np.ndarray:
+        rows = self._points(k, name)
+        if (rows != np.round(rows)).any():
+            raise ValueError(f"{name} must be whole numbers on {self}, so that the waves close")
+        return rows.astype(np.int64)
+
+    def sample(self, n: int, seed: int = 0) -> np.ndarray:
+        """`n` independent uniform points, as rows."""
+        n = arguments.integer("n", n, 1)
+        arguments.require_memory(8 * n * self.d, f"n={n}", "draw fewer points")
+        return np.random.default_rng(arguments.integer("seed", seed)).random((n, self.d))
+
+    def grid(self, n: int) -> tuple[np.ndarray, np.ndarray]:
+        """Points and equal weights of the smallest regular grid with at least `n` points."""
+        n = arguments.integer("n", n, 1)
+        arguments.require_memory(48 * n, f"n={n}", "use fewer points")
+        side = n if self.d == 1 else math.isqrt(n - 1) + 1
+        v = np.indices((side,) * self.d).reshape(self.d, -1).T / side
+        return v, np.full(len(v), 1 / len(v))
+
+    def _design(self, degrees: np.ndarray, n: int | None, seed: int) -> tuple[np.ndarray, ...]:
+        """Weighted points on which these degrees can be told apart."""
+        top = int(np.abs(degrees).max())
+        n = n or (max(1024, 32 * top) if self.d == 1 else max(48, 8 * top) ** 2)
+        require_points(n, (2 * top + 1) ** self.d, top, self)
+        return self.grid(n)
+
+    def harmonic(self, degree: Any, x: Any) -> np.ndarray:
+        """The wave √2 cos 2πk·v, or 1 for k = 0. Its mean square is 1."""
+        (k,) = self._frequencies(np.reshape(degree, (1, -1)), "degree")
+        return np.cos(2 * np.pi * (self._points(x) @ k)) * (np.sqrt(2) if k.any() else 1)

@@ -1,0 +1,75 @@
+"""Tables that show themselves in a terminal and in a notebook."""
+
+import html
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+def _text(cell: Any) -> str:
+    if cell is None:
+        return "–"
+    if isinstance(cell, numbers.Real) and not isinstance(cell, numbers.Integral):
+        return f"{float(cell):.4g}"
+    return str(cell)
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    """A title, column names and rows. `str` gives aligned text, and `html` escaped markup."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+    def abridged(self, most: int = 16) -> "Table":
+        """The table with its middle rows left out, if it has more than `most`."""
+        if len(self.rows) <= most:
+            return self
+        rows = [*self.rows[: most - 4], ["…"] * len(self.columns), *self.rows[-3:]]
+        return Table(self.title, self.columns, rows)
+
+    def __repr__(self) -> str:
+        cells = [list(self.columns), *([_text(cell) for cell in row] for row in self.rows)]
+        columns = list(zip(*cells, strict=True))
+        widths = [max(map(len, column)) for column in columns]
+        prose = [all(cell[:1].isalpha() for cell in column) for column in columns]
+        lines = [
+            "  ".join(
+                cell.ljust(width) if left else cell.rjust(width)
+                for cell, width, left in zip(row, widths, prose, strict=True)
+            ).rstrip()
+            for row in cells
+        ]
+        return "\n".join([self.title, *lines])
+
+    def html(self) -> str:
+        """The table as HTML."""
+
+        def row(tag: str, cells: Sequence[Any]) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(_text(c))}</{tag}>' for c in cells)}</tr>"
+
+        # The classes keep MathJax from reading a label's dollar signs as mathematics.
+        return (
+            '<table class="tex2jax_ignore mathjax_ignore">'
+            f"<caption>{html.escape(self.title)}</caption>"
+            f"<thead>{row('th', self.columns)}</thead>"
+            f"<tbody>{''.join(row('td', cells) for cells in self.rows)}</tbody></table>"
+        )
+
+    _repr_html_ = html
+
+
+class Tabular:
+    """Gives a result its `repr` and its notebook display, from its `table`."""
+
+    def table(self) -> Table:
+        """The result as a table."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return repr(self.table().abridged())
+
+    def _repr_html_(self) -> str:
+        return self.table().abridged().html()
