@@ -1,0 +1,1 @@
+"""Architectures, each of which gives both its kernels and its finite network."""

@@ -1,0 +1,70 @@
+"""The one place that loads neural-tangents.
+
+Its `__init__` imports TensorFlow and JAX internals that no longer exist, while its `stax` needs
+neither. So the installed folder is registered as an empty package under a private name, and
+`stax` is imported from that, unmodified.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_ALIAS = "_ntkspec_neural_tangents"
+
+
+def _load_stax() -> Any:
+    installed = importlib.util.find_spec("neural_tangents")
+    if installed is None or installed.submodule_search_locations is None:
+        raise ImportError("ntkspec needs neural-tangents: pip install neural-tangents==0.6.5")
+    spec = importlib.machinery.ModuleSpec(_ALIAS, loader=None, is_package=True)
+    spec.submodule_search_locations = list(installed.submodule_search_locations)
+    sys.modules.setdefault(_ALIAS, importlib.util.module_from_spec(spec))
+    with warnings.catch_warnings():
+        # Newer Pythons object to the backslashes in its docstrings.
+        warnings.simplefilter("ignore", SyntaxWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return importlib.import_module(f"{_ALIAS}.stax")
+
+
+stax = _load_stax()
+
+
+def at_cosines(
+    kernel_fn: Callable[..., Any], t: jax.Array, get: Any, input_dim: int = 2, radius: float = 1.0
+) -> Any:
+    """Calls `kernel_fn` on one point and a row of others, at the cosines `t` from it."""
+    inside = jnp.abs(t) < 1
+    sine = jnp.where(inside, jnp.sqrt(jnp.where(inside, (1 - t) * (1 + t), 1)), 0)
+    others = jnp.pad(jnp.stack([t, sine], axis=1), ((0, 0), (0, input_dim - 2)))
+    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+        return kernel_fn(radius * jnp.eye(1, input_dim, dtype=t.dtype), radius * others, get)
+
+
+def integrates_numerically(kernel_fn: Any) -> bool:
+    """Whether a `kernel_fn` holds an `ElementwiseNumerical` layer, found by its Gauss rule."""
+    pending, seen = [kernel_fn], set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, list | tuple):
+            pending.extend(item)
+        elif hasattr(item, "__code__"):
+            if "quad_points" in item.__code__.co_freevars:
+                return True
+            for cell in item.__closure__ or ():
+                try:
+                    pending.append(cell.cell_contents)
+                except ValueError:
+                    continue
+        elif hasattr(item, "__wrapped__"):
+            pending.append(item.__wrapped__)
+    return False

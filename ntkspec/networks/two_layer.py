@@ -1,0 +1,92 @@
+"""The two-layer ReLU network of Basri et al. (2019)."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ntkspec import arguments
+from ntkspec.networks import tangents
+from ntkspec.networks.formula import ALL_POWERS, EVEN_AND_LINEAR
+from ntkspec.networks.kernel import Kernel
+from ntkspec.networks.mlp import BLOCK_SIZES, describe, normal
+from ntkspec.networks.recursion import Recursion
+from ntkspec.networks.tangents import stax
+
+
+@dataclass(frozen=True)
+class TwoLayerReLU:
+    """f(x) = m^(−1/2) Σ a_r max(w_r·x, 0), with fixed signs a_r and only w trained.
+
+    With t = cos θ, its NTK is t (π − θ) / 2π without bias and (t + 1)(π − θ) / 4π with it.
+
+    Args:
+        bias: Whether x becomes (x, 1)/√2. The last weight then starts at zero.
+        w_std: The weights' standard deviation at the start, the paper's κ. The NTK is free of it.
+
+    Example:
+        >>> s = ns.spectrum(ns.TwoLayerReLU(bias=False).ntk, ns.Sphere(2), max_degree=3)
+        >>> (768 * s.eigenvalues).round(9)
+        array([48., 64., 21.,  0.])
+    """
+
+    bias: bool = True
+    w_std: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bias", arguments.flag("bias", self.bias))
+        object.__setattr__(self, "w_std", arguments.number("w_std", self.w_std))
+
+    __repr__ = describe
+
+    @property
+    def ntk(self) -> Kernel:
+        """The neural tangent kernel at infinite width."""
+        return self._kernel("ntk", 1.0)
+
+    @property
+    def nngp(self) -> Kernel:
+        """The output's covariance at the start, without centring."""
+        return self._kernel("nngp", self.w_std**2)
+
+    def _kernel(self, get: str, scale: float) -> Kernel:
+        share = 0.5 if self.bias else 1.0
+        formula = Recursion("kinked", 0.0, 1, scale * share, 0.0, 1 - share, False, get, True)
+        powers = ALL_POWERS if self.bias and get == "ntk" else EVEN_AND_LINEAR
+        function = functools.partial(_infinite_width, self.bias, get, scale)
+        return Kernel(f"{self}.{get}", function, BLOCK_SIZES, formula.ends, formula, powers)
+
+    def init(self, key: jax.Array, input_dim: int, width: int) -> jax.Array:
+        """The weights, a column per unit. With bias, the last row holds the biases."""
+        shape = (input_dim, arguments.integer("width", width, 1))
+        return jnp.pad(self.w_std * normal(key, shape), ((0, int(self.bias)), (0, 0)))
+
+    def _lift(self, x: Any) -> jax.Array:
+        """The inputs as the weights see them."""
+        return jnp.pad(x, ((0, 0), (0, 1)), constant_values=1) * 0.5**0.5 if self.bias else x
+
+    def apply(self, params: jax.Array, x: jax.Array) -> jax.Array:
+        """The finite network's outputs, (points,), for unit rows `x`."""
+        return jax.nn.relu(self._lift(x) @ params) @ readout(params)
+
+
+def readout(weights: jax.Array) -> jax.Array:
+    """a_r / √m. The units are exchangeable, so their signs may as well alternate."""
+    width = weights.shape[1]
+    return (1 - 2 * (jnp.arange(width, dtype=jnp.int32) & 1)).astype(weights.dtype) * width**-0.5
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _infinite_width(bias: bool, get: str, scale: float, t: jax.Array) -> jax.Array:
+    """The kernel from neural-tangents, where the first layer's share of the NTK is ntk − nngp."""
+    if bias:
+        first, last = (
+            stax.Dense(1, 2**0.5, 0.0, parameterization="standard"),
+            stax.Dense(1, 0.5**0.5),
+        )
+    else:
+        first, last = stax.Dense(1, 2**0.5), stax.Dense(1, 1.0)
+    both = tangents.at_cosines(stax.serial(first, stax.Relu(), last)[2], t, ("ntk", "nngp"))
+    return (both.ntk - both.nngp)[0] if get == "ntk" else scale * both.nngp[0]
