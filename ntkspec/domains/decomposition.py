@@ -89,10 +89,10 @@ def decompose(
     # float32 coordinates leave a grid's harmonics orthonormal only to about this much.
     on_grid = np.abs(overlaps - np.eye(len(overlaps))).max() < 1e-6 * (top + 1)
     if method == "quadrature" and not on_grid:
-        needed = (2 * top + 1) if domain.d == 1 else 2 * (top + 1) ** 2
+        needed = 2 * (top + 1) ** min(domain.d, 50)
         raise ValueError(
             f"these points and weights do not integrate degree {top} exactly: use the weights of "
-            f"a grid of at least {needed} points on S¹ or S², or method='least_squares'"
+            f"a grid of at least {needed:,} points, or method='least_squares'"
         )
     if np.linalg.cond(overlaps) > 1e10:
         raise ValueError(

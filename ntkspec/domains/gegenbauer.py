@@ -80,12 +80,13 @@ def cosine_rule(d: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """
     k = np.arange(2, size, dtype=float)
     squares = k * (k + d - 2) / ((2 * k + d - 1) * (2 * k + d - 3))
-    links = np.sqrt(np.concatenate([[1 / (d + 1)], squares]))
+    links = np.sqrt(np.concatenate([[1 / (d + 1)], squares]))[: size - 1]
     nodes = linalg.eigvalsh_tridiagonal(np.zeros(size), links, lapack_driver="sterf")
     nodes = (nodes - nodes[::-1]) / 2
     previous, current, total = np.zeros(size), np.ones(size), np.ones(size)
     with np.errstate(over="ignore", invalid="ignore"):
-        for before, link in zip([0.0, *links[:-1]], links, strict=True):
+        for before, link in itertools.pairwise([0.0, *links]):
             previous, current = current, (nodes * current - before * previous) / link
             total += current**2
-    return nodes, np.where(np.isfinite(total), 1 / total, 0)
+    weights = np.where(np.isfinite(total), 1 / total, 0)
+    return nodes, weights / weights.sum()

@@ -71,24 +71,24 @@ class Sphere:
         return x / np.linalg.norm(x, axis=1, keepdims=True)
 
     def grid(self, n: int) -> tuple[np.ndarray, np.ndarray]:
-        """Points and weights of a quadrature grid on S¹ or S².
+        """Points and weights of a quadrature grid.
 
-        The circle gets `n` equally spaced points. S² gets r Gauss–Legendre rings of 2r points,
-        for the least r with 2r² ≥ `n`; they integrate harmonics below degree 2r exactly.
+        The circle gets `n` equally spaced points. S^d gets r Gauss rings, each a grid on S^(d−1),
+        for the least r with 2r^d ≥ `n`. They integrate polynomials below degree 2r exactly.
         """
         n = arguments.integer("n", n, 1)
-        if self.d > 2:
-            raise ValueError(f"{self} has no grid, as only S¹ and S² do: use sample(n)")
-        arguments.require_memory(64 * n, f"n={n}", "use fewer points")
-        if self.d == 1:
-            angles = 2 * np.pi * np.arange(n) / n
-            return np.stack([np.cos(angles), np.sin(angles)], axis=1), np.full(n, 1 / n)
-        rings = math.isqrt((n + 1) // 2 - 1) + 1
-        heights, weights = special.roots_legendre(rings)
-        ring, _ = Sphere(1).grid(2 * rings)
-        around = np.kron(np.sqrt(1 - heights**2)[:, None], ring)
-        x = np.column_stack([np.repeat(heights, 2 * rings), around])
-        return x, np.repeat(weights / (4 * rings), 2 * rings)
+        rings = math.ceil((n / 2) ** (1 / self.d) - 1e-9)
+        size = n if self.d == 1 else 2.0 * rings ** min(self.d, 100)
+        arguments.require_memory(32 * size * self.d, f"this grid on {self}", "use sample(n)")
+        around = n if self.d == 1 else 2 * rings
+        angles = 2 * np.pi * np.arange(around) / around
+        x, weights = np.stack([np.cos(angles), np.sin(angles)], axis=1), np.full(around, 1 / around)
+        for d in range(2, self.d + 1):
+            heights, shares = gegenbauer.cosine_rule(d, rings)
+            rest = np.kron(np.sqrt(1 - heights**2)[:, None], x)
+            x = np.column_stack([np.repeat(heights, len(x)), rest])
+            weights = np.kron(shares, weights)
+        return x, weights
 
     def _design(self, degrees: np.ndarray, n: int | None, seed: int) -> tuple[np.ndarray, ...]:
         """Weighted points on which these degrees can be told apart."""

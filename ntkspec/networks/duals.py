@@ -58,23 +58,27 @@ def kinked(negative_slope: float, pair: Covariance, xp: Any) -> Moments:
 
 def erf(pair: Covariance, xp: Any) -> Moments:
     """The error function."""
-    gain = 2 / (1 + 2 * pair.q)
-    room = (1 - gain * pair.c) * (1 + gain * pair.c)
-    q, c = (2 * xp.arcsin(gain * v) / xp.pi for v in (pair.q, pair.c))
-    slope = 2 * gain / (xp.pi * xp.sqrt(room))
-    return Moments(q, c, q - c, slope, lambda: slope * gain**2 * pair.c / room)
+
+    def parts(c: Any, below: Any, above: Any) -> tuple[Any, Any]:
+        root = xp.sqrt(0.5 + below) * xp.sqrt(0.5 + above)
+        return root, 2 * xp.arctan(c / root) / xp.pi
+
+    q, (root, c) = parts(pair.q, 0 * pair.q, 2 * pair.q)[1], parts(*pair[1:])
+    slope = 2 / (xp.pi * root)
+    return Moments(q, c, q - c, slope, lambda: slope * pair.c / root**2)
 
 
 def gelu(pair: Covariance, xp: Any) -> Moments:
     """x Φ(x)."""
     edge = 1 + pair.q
 
-    def parts(c: Any) -> tuple[Any, Any, Any]:
-        root, angle = xp.sqrt((edge - c) * (edge + c)), xp.arcsin(c / edge)
-        even = (c**2 + (pair.q * root) ** 2) / (edge**2 * root) + c * angle
+    def parts(c: Any, below: Any, above: Any) -> tuple[Any, Any, Any]:
+        root = xp.sqrt(1 + below) * xp.sqrt(1 + above)
+        angle = xp.arctan(c / root)
+        even = (c / edge) ** 2 / root + (pair.q / edge) ** 2 * root + c * angle
         return root, angle, c / 4 + even / (2 * xp.pi)
 
-    q, (root, angle, c) = parts(pair.q)[2], parts(pair.c)
+    q, (root, angle, c) = parts(pair.q, 0 * pair.q, 2 * pair.q)[2], parts(*pair[1:])
     slope = (xp.pi / 2 + angle + pair.c / root * (1 / root**2 + 2 / edge)) / (2 * xp.pi)
 
     def curvature() -> Any:

@@ -32,12 +32,14 @@ ABOVE = 1e-150j
 class Cut(NamedTuple):
     """A branch cut from t = sign · exp(log_start) outwards.
 
-    `jump(u)` is Im K at start · (1 + u + i0). It keeps its relative accuracy for tiny u.
+    `jump(u)` is Im K at start · (1 + u + i0). It keeps its relative accuracy for tiny u. The next
+    branch point lies at u = `clearance` or further out.
     """
 
     sign: int
     log_start: float
     jump: Callable[[np.ndarray], np.ndarray]
+    clearance: float = np.inf
 
 
 class Formula(Protocol):
@@ -54,7 +56,7 @@ class Formula(Protocol):
         """(s, f) with K′(z) = f · exp(s). For real z beyond the radius of convergence, f is NaN."""
 
     def cuts(self) -> list[Cut]:
-        """The kernel's only singularities within |z| < 1.25, if one lies at 1; otherwise none."""
+        """The kernel's only singularities within |z| < 1.6, if one lies at 1; otherwise none."""
 
 
 @dataclass(frozen=True)

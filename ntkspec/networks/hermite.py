@@ -60,6 +60,15 @@ def _series(function: Callable[..., Any], q: jax.Array, how: Resolution) -> tupl
     return total[0], series[0], series[1]
 
 
+def _horner(series: jax.Array, rho: jax.Array) -> jax.Array:
+    """`jnp.polyval` as a loop. Unrolled, this many terms take seconds to compile."""
+
+    def step(total: jax.Array, term: jax.Array) -> tuple[jax.Array, None]:
+        return total * rho + term, None
+
+    return jax.lax.scan(step, jnp.zeros_like(rho), series, reverse=True, unroll=8)[0]
+
+
 def layer(function: Callable[..., Any], how: Resolution) -> Any:
     """A neural-tangents layer for `function`, on inputs that all have the same variance."""
 
@@ -70,8 +79,8 @@ def layer(function: Callable[..., Any], how: Resolution) -> Any:
         return k.replace(
             cov1=jnp.full_like(k.cov1, variance),
             cov2=jnp.full_like(k.cov2, variance),
-            nngp=jnp.polyval(values[::-1], rho, unroll=2),
-            ntk=k.ntk * jnp.polyval(slopes[::-1], rho, unroll=2),
+            nngp=_horner(values, rho),
+            ntk=k.ntk * _horner(slopes, rho),
             is_gaussian=False,
         )
 

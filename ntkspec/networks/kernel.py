@@ -13,7 +13,7 @@ from ntkspec import arguments
 from ntkspec.domains.points import LENGTH_TOLERANCE, cosines, unit_rows
 from ntkspec.feedback import SpectrumWarning, warn
 from ntkspec.networks import tangents
-from ntkspec.networks.formula import ALL_POWERS, Formula, Laplace, Powers, Gaussian
+from ntkspec.networks.formula import ALL_POWERS, Formula, Gaussian, Laplace, Powers
 from ntkspec.precision import float64, is_traced
 
 

@@ -86,9 +86,19 @@ class Recursion:
             return []
         log_start = float(np.log1p(2 * self.b_var / self.w_var))
         cuts = [Cut(1, 0.0, functools.partial(self._jump, 1))]
-        if log_start < np.log(1.25):
-            cuts.append(Cut(-1, log_start, functools.partial(self._jump, -1)))
+        if log_start < np.log(1.6):
+            cuts.append(Cut(-1, log_start, functools.partial(self._jump, -1), self._clearance()))
         return cuts
+
+    def _clearance(self) -> float:
+        """1 + the second layer's correlation, where the first one's is −1.
+
+        It is small if layers are near the identity. Their branch points then lie just beyond the
+        first one's, and just across its cut.
+        """
+        w, b, slope = self.w_var, self.b_var, self.negative_slope
+        variance = (w + b) * (self.residual + w * (1 + slope**2) / 2) + b
+        return ((w + b) * w * (1 - slope) ** 2 / 2 + 2 * b) / variance if self.depth > 1 else np.inf
 
     def _jump(self, sign: int, u: np.ndarray) -> np.ndarray:
         start = 1 if sign > 0 else -1 - 2 * self.b_var / self.w_var

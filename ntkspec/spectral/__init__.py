@@ -1,0 +1,1 @@
+"""From a kernel and a domain to a `Spectrum`, a file per method."""

@@ -1,0 +1,174 @@
+"""`spectrum`: the choice of a method, and the warnings about what it found."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ntkspec import arguments
+from ntkspec.domains import Domain, Hypercube, Sphere, Torus, require_domain
+from ntkspec.feedback import SpectrumWarning, listed, warn
+from ntkspec.networks.formula import Formula
+from ntkspec.networks.fourier_features import TorusKernel
+from ntkspec.networks.kernel import Kernel
+from ntkspec.spectral import closed_form, extended, fourier, quadrature, series, walsh
+from ntkspec.spectral.estimate import Estimate
+from ntkspec.spectral.result import Spectrum
+
+SPHERE_METHODS = ("closed_form", "series", "extended", "quadrature", "gegenbauer")
+MAX_NUMERICAL_DEGREE = 20_000
+TARGET = 5e-10  # `auto` turns to extended precision where the series' error bound is above this
+SECONDS_PER_PASS = {"auto": 15, "extended": 600}
+
+
+def require_match(kernel: Any, domain: Any) -> None:
+    """Refuses a kernel and a domain that do not belong together."""
+    if not isinstance(kernel, Kernel | TorusKernel):
+        raise TypeError(
+            f"kernel={kernel!r} must be a Kernel: pass a network's .ntk or .nngp, "
+            "or Kernel.from_function(...) or Kernel.from_stax(...)"
+        )
+    require_domain(domain)
+    if isinstance(kernel, TorusKernel):
+        if domain != kernel._encoding.domain:
+            raise ValueError(f"{kernel} lives on {kernel._encoding.domain}, not on {domain}")
+    elif isinstance(domain, Torus):
+        raise ValueError(
+            f"{domain} needs a kernel of offsets: use FourierFeatures(network, ...).ntk"
+        )
+    else:
+        kernel._check_dimension(domain.d + isinstance(domain, Sphere))
+
+
+def spectrum(
+    kernel: Kernel | TorusKernel,
+    domain: Domain,
+    max_degree: int,
+    method: str = "auto",
+    *,
+    nodes: int | None = None,
+) -> Spectrum:
+    """The eigenvalues of a kernel, degree by degree.
+
+    On a sphere λ_k = E[K(t) P_k(t)] under the uniform probability measure, with P_k(1) = 1. So
+    Σ N_k λ_k = K(1), and `kernel.gram(x) / n` has eigenvalues near λ_k.
+
+    Args:
+        kernel: A network's `ntk` or `nngp`, or any other `Kernel`.
+        domain: A `Sphere`, a `Hypercube`, or for Fourier features a `Torus`.
+        max_degree: The highest degree: up to 20,000, or 10^6 in closed form.
+        method: "auto" takes the most accurate one. The others on a sphere are "closed_form" (the
+            NTK of `TwoLayerReLU`), "series" and "extended" (kernels with a formula), "quadrature"
+            (a Gauss rule in the angle) and "gegenbauer" (the plain rule in t).
+        nodes: The size of the "gegenbauer" rule.
+
+    Warns:
+        SpectrumWarning: If some degrees are unresolved, or negative.
+
+    Example:
+        >>> s = ns.spectrum(ns.MLP(depth=3).ntk, ns.Sphere(783), max_degree=1000)
+        >>> s.method, round(float(s.log_eigenvalues[1000]), 6)
+        ('series', -1228.160909)
+    """
+    require_match(kernel, domain)
+    degrees = domain.degrees(max_degree)
+    top = int(degrees.max())
+    methods = {Sphere: SPHERE_METHODS, Hypercube: ("walsh",), Torus: ("fourier",)}[type(domain)]
+    method = arguments.choice("method", method, ("auto", *methods))
+    if nodes is not None and method != "gegenbauer":
+        raise ValueError("nodes applies to method='gegenbauer' only: the others choose their own")
+
+    if isinstance(kernel, TorusKernel):
+        base, null = kernel._base, fourier.null(kernel, degrees)
+    else:
+        base, null = kernel, kernel._powers.null(degrees)
+    trace = float(base._ends()[1] if base._ends else base(1.0))
+    if isinstance(kernel, TorusKernel):
+        method, estimate = "fourier", fourier.eigenvalues(kernel, degrees)
+    elif isinstance(domain, Hypercube):
+        method, estimate = "walsh", walsh.eigenvalues(kernel, domain.d, top)
+    else:
+        method, estimate = _on_sphere(kernel, domain.d, null, method, nodes, trace)
+    result = Spectrum(kernel.name, domain, method, degrees, null, trace, estimate)
+    warn_about(result, _advice(method, base))
+    return result
+
+
+def _on_sphere(
+    kernel: Kernel, d: int, null: np.ndarray, method: str, nodes: int | None, trace: float
+) -> tuple[str, Estimate]:
+    top, formula = len(null) - 1, kernel._formula
+    if method in ("auto", "closed_form") and closed_form.applies(kernel):
+        return "closed_form", closed_form.eigenvalues(kernel, d, top)
+    if method == "closed_form":
+        raise ValueError(f"{kernel} has no closed form, as only TwoLayerReLU's NTK does")
+    arguments.integer("max_degree", top, 0, MAX_NUMERICAL_DEGREE)
+    if method == "gegenbauer":
+        size = max(2000, 2 * top) if nodes is None else nodes
+        size = arguments.integer("nodes", size, top + 2, 2 * MAX_NUMERICAL_DEGREE)
+        return method, quadrature.in_cosine(kernel, d, top, size)
+    if method == "quadrature" or (method == "auto" and formula is None):
+        return "quadrature", quadrature.in_angle(kernel, d, top)
+    if formula is None:
+        raise ValueError(
+            f"method={method!r} needs a formula, and {kernel} is known only by its values: "
+            "use method='quadrature'"
+        )
+    return _from_formula(formula, d, null, method, trace)
+
+
+def _from_formula(
+    formula: Formula, d: int, null: np.ndarray, method: str, trace: float
+) -> tuple[str, Estimate]:
+    estimate = series.eigenvalues(formula, d, len(null) - 1)
+    wanted = ~null if method == "extended" else ~null & (estimate.relative_error() > TARGET)
+    if method == "series" or (method == "auto" and not wanted.any()):
+        return "series", estimate
+    top = len(null) - 1 if method == "extended" else int(np.flatnonzero(wanted)[-1])
+    # The series gives each value's size, or a bound on it, and so the bits that it needs.
+    smallest = np.maximum(estimate.log_size, estimate.log_error)[wanted].min(
+        initial=math.log(trace)
+    )
+    bits = 96 + int((math.log(trace) - smallest) / math.log(2))
+    seconds = SECONDS_PER_PASS[method]
+    if extended.cost(formula, d, top, bits) > seconds or bits > extended.MAX_BITS:
+        if method == "auto":
+            return "series", estimate
+        raise ValueError(
+            f"method='extended' would take too long with the {bits:,} bits that "
+            f"max_degree={top} needs: lower it, or use method='series'"
+        )
+    precise = extended.eigenvalues(formula, d, wanted[: top + 1], bits, seconds)
+    if method == "extended":
+        return method, precise
+    return "series+extended", estimate.or_better(precise.padded(len(null)))
+
+
+def warn_about(result: Spectrum, advice: str) -> None:
+    """Warns once of negative degrees, and once of unresolved ones."""
+    negative = result.resolved & (result._estimate.sign < 0)
+    if negative.any():
+        warn(
+            f"{result.name} is not positive definite on {result.domain}: its eigenvalues are "
+            f"negative at {listed(result.degrees[negative])}",
+            SpectrumWarning,
+        )
+    unresolved = ~result.resolved & ~result.null
+    if not unresolved.any():
+        return
+    warn(
+        f"{result.name} on {result.domain} is below what method {result.method!r} can resolve at "
+        f"{listed(result.degrees[unresolved])}. There the eigenvalue is NaN, and `errors` bounds "
+        f"it. Lower max_degree if you can; {advice}.",
+        SpectrumWarning,
+    )
+
+
+def _advice(method: str, kernel: Kernel) -> str:
+    if method == "fourier":
+        return "features at those frequencies would raise them"
+    if kernel._formula is None:
+        return "a built-in kernel with a closed-form dual (relu, erf, gelu, …) reaches further"
+    if method in ("quadrature", "gegenbauer"):
+        return "method='auto' has no cancellation"
+    return "method='extended' spends more time on them"

@@ -1,0 +1,175 @@
+"""The eigenvalues of a kernel on a domain, with what is known of their accuracy."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ntkspec import arguments
+from ntkspec.domains import Domain, Sphere, Torus
+from ntkspec.feedback import listed
+from ntkspec.spectral.estimate import Estimate
+from ntkspec.tables import Table, Tabular
+
+RESOLVED_BELOW = 0.01
+
+
+def _exp(logs: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore", under="ignore"):
+        return np.exp(logs)
+
+
+def _scientific(log: float, sign: float = 1, digits: int = 9) -> str:
+    """A number as text from its logarithm, so that it may lie beyond float64."""
+    if log == -np.inf:
+        return "0"
+    exponent = int(np.floor(log / np.log(10)))
+    mantissa, carry = f"{sign * np.exp(log - exponent * np.log(10)):.{digits}e}".split("e")
+    return f"{mantissa}e{exponent + int(carry):+03d}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spectrum(Tabular):
+    """A kernel's eigenvalues by degree.
+
+    Each degree is `resolved` (its error is under 1% of it), `null` (zero by the kernel's
+    structure), or neither: too small for the method to see, so that its eigenvalue is NaN.
+
+    Attributes:
+        name: The kernel's name.
+        domain: The sphere, cube or torus.
+        method: How the eigenvalues were computed.
+        degrees: What the arrays are indexed by: 0, 1, …, or integer vectors on `Torus(2)`.
+        null: Which degrees are zero by the kernel's structure.
+        trace: K(1), the sum of N_k λ_k over all degrees, those beyond `max_degree` too.
+    """
+
+    name: str
+    domain: Domain
+    method: str
+    degrees: np.ndarray
+    null: np.ndarray
+    trace: float
+    _estimate: Estimate
+
+    @property
+    def resolved(self) -> np.ndarray:
+        """Which degrees are known to within 1%."""
+        return ~self.null & (self._estimate.relative_error() < RESOLVED_BELOW)
+
+    @property
+    def estimates(self) -> np.ndarray:
+        """The method's raw, signed values, at null and unresolved degrees too."""
+        return self._estimate.sign * _exp(self._estimate.log_size)
+
+    @property
+    def eigenvalues(self) -> np.ndarray:
+        """λ_k: 0 where null, and NaN where unresolved. Below 1e-308 use `log_eigenvalues`."""
+        return np.select([self.null, self.resolved], [0.0, self.estimates], np.nan)
+
+    @property
+    def log_eigenvalues(self) -> np.ndarray:
+        """log λ_k: −inf where null, and NaN where unresolved or negative."""
+        positive = self.resolved & (self._estimate.sign > 0)
+        return np.select([self.null, positive], [-np.inf, self._estimate.log_size], np.nan)
+
+    @property
+    def _log_errors(self) -> np.ndarray:
+        size, _, error = self._estimate
+        return np.select([self.null, self.resolved], [-np.inf, error], np.logaddexp(size, error))
+
+    @property
+    def errors(self) -> np.ndarray:
+        """A bound on the absolute error where resolved, and on |λ_k| itself where unresolved."""
+        return _exp(self._log_errors)
+
+    @property
+    def relative_errors(self) -> np.ndarray:
+        """The error as a share of the estimate; 0 where null. It holds where λ_k underflows."""
+        return np.where(self.null, 0.0, self._estimate.relative_error())
+
+    @property
+    def log_multiplicities(self) -> np.ndarray:
+        """log N_k."""
+        return self.domain.log_multiplicities(self.degrees)
+
+    @property
+    def multiplicities(self) -> np.ndarray:
+        """N_k, the number of eigenfunctions of each degree, as floats; inf beyond float64."""
+        return np.round(_exp(self.log_multiplicities))
+
+    @property
+    def fourier_coefficients(self) -> np.ndarray:
+        """On the circle, the cosine coefficients N_k λ_k of the paper's Eqs. 12 and 13."""
+        if self.domain not in (Sphere(1), Torus(1)):
+            raise ValueError(f"fourier_coefficients exist on the circle only, not on {self.domain}")
+        return self.multiplicities * self.eigenvalues
+
+    @property
+    def _radii(self) -> np.ndarray:
+        return self.degrees if self.degrees.ndim == 1 else np.linalg.norm(self.degrees, axis=1)
+
+    def decay_exponent(self, degrees: Any) -> float:
+        """Minus the slope of log λ_k against log k over `degrees`, null ones left out.
+
+        On `Torus(2)` it takes every frequency whose length rounds to one of `degrees`.
+        """
+        wanted = arguments.integers("degrees", degrees, 1, int(self.degrees.max()))
+        used = np.isin(np.round(self._radii), wanted) & ~self.null
+        self._require_known(used, "decay_exponent")
+        if len(np.unique(self._radii[used])) < 2:
+            raise ValueError("decay_exponent needs at least two degrees that are not null")
+        return -float(np.polyfit(np.log(self._radii[used]), self.log_eigenvalues[used], 1)[0])
+
+    def _require_known(self, used: np.ndarray, purpose: str) -> None:
+        unknown = used & np.isnan(self.log_eigenvalues)
+        if unknown.any():
+            raise ValueError(
+                f"{purpose} needs {listed(self.degrees[unknown])}, where the spectrum is "
+                "unresolved or negative: leave those out, or use a built-in kernel"
+            )
+
+    def _power(self, target: Any) -> np.ndarray:
+        """A target's mean square at every degree, from a sequence or a {degree: power} dict."""
+        if isinstance(target, dict):
+            rows = {tuple(np.ravel(k)): i for i, k in enumerate(self.degrees)}
+            given, target = target, np.zeros(len(self.degrees))
+            for degree, value in given.items():
+                if tuple(np.ravel(degree)) not in rows:
+                    raise ValueError(f"the target's degree {degree} is not in this spectrum")
+                target[rows[tuple(np.ravel(degree))]] = value
+        power = arguments.real_array("the target's power", target).ravel()
+        if power[len(self.degrees) :].any():
+            raise ValueError(
+                f"the target's power has {len(power)} entries, and the spectrum only "
+                f"{len(self.degrees)} degrees: give a mean square per degree, or raise max_degree"
+            )
+        if (power < 0).any():
+            raise ValueError(
+                "the target's power is a mean square per degree: it cannot be negative"
+            )
+        return np.concatenate([power, np.zeros(len(self.degrees))])[: len(self.degrees)]
+
+    def _null_among(self, modes: np.ndarray) -> str:
+        return listed(self.degrees[modes])
+
+    @property
+    def _statuses(self) -> np.ndarray:
+        return np.select([self.null, self.resolved], ["null", "resolved"], "unresolved")
+
+    def table(self) -> Table:
+        """A row per degree."""
+        size, sign, _ = self._estimate
+        bounds, errors, counts = self._log_errors, self.relative_errors, self.log_multiplicities
+        rows = []
+        for i, status in enumerate(self._statuses):
+            value, error = "0", None
+            if status == "resolved":
+                digits = int(np.clip(-np.log10(errors[i] + 1e-17), 2, 9))
+                value, error = _scientific(size[i], sign[i], digits), f"{errors[i]:.0e}"
+            elif status == "unresolved":
+                value = f"< {_scientific(bounds[i], digits=1)}"
+            count = round(np.exp(counts[i])) if counts[i] < 20 else _scientific(counts[i], digits=3)
+            rows.append((self.degrees[i].tolist(), value, error, count, str(status)))
+        columns = ("degree", "eigenvalue", "rel. error", "multiplicity", "status")
+        return Table(f"{self.name} on {self.domain} ({self.method})", columns, rows)

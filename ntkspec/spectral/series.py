@@ -1,0 +1,145 @@
+"""Eigenvalues without cancellation: λ_k = Σ b_n E[tⁿ P_k], in which no term is negative.
+
+The first b_n come from FFTs. A kernel that is singular at t = 1, as ReLU's are, has a tail that
+decays as a power. There b_n is an integral along the branch cuts, smooth in n, so that the sum over
+n becomes an integral over log n. A smooth kernel's tail is bounded, and dropped.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from ntkspec.domains.gegenbauer import log_gamma_ratio
+from ntkspec.networks.formula import Cut, Formula
+from ntkspec.spectral import taylor
+from ntkspec.spectral.estimate import EPS, Estimate
+
+HEAD = 96  # From here on, singularities beyond |z| = 1.6 add less than 1e-19 to b_n.
+MAX_COEFFICIENTS = 2**16
+
+
+class Terms(NamedTuple):
+    """Weighted coefficients of one parity at the powers `n`, which ascend and need not be whole.
+
+    Each is exp(log_scale) times: its value; its value under a rule of twice the step; its error.
+    """
+
+    n: np.ndarray
+    log_scale: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, n: np.ndarray, b: Estimate, fine: np.ndarray, coarse: np.ndarray) -> "Terms":
+        scale = np.maximum(b.log_size, b.log_error)
+        value, error = b.sign * np.exp(b.log_size - scale), np.exp(b.log_error - scale)
+        return cls(n, scale, np.stack([value * fine, value * coarse, error * fine]))
+
+
+def eigenvalues(formula: Formula, d: int, max_degree: int) -> Estimate:
+    """The eigenvalues on S^d, with errors that cover the coefficients, the tail and rounding."""
+    growth = taylor.Growth.of(formula)
+    build = _singular_terms if formula.cuts() else _smooth_terms
+    result = np.empty((3, max_degree + 1))
+    with np.errstate(under="ignore", divide="ignore"):
+        for parity, terms in enumerate(build(formula, growth, d, max_degree)):
+            result[:, parity::2] = _sum(terms, d, np.arange(parity, max_degree + 1, 2))
+    return Estimate(*result)
+
+
+def _log_moment(n: np.ndarray, d: int) -> np.ndarray:
+    """log E[tⁿ], for even n and smoothly between."""
+    low, high = np.minimum(n, d) / 2, np.maximum(n, d) / 2
+    return log_gamma_ratio(0.5, low) - log_gamma_ratio(high + 0.5, low)
+
+
+def _sum(terms: Terms, d: int, degrees: np.ndarray) -> np.ndarray:
+    """Rows of an `Estimate` for degrees of one parity, from E[tⁿ P_{k+2}] / E[tⁿ P_k]."""
+    result = np.empty((3, len(degrees)))
+    n, rows = terms.n, terms.rows
+    logs = terms.log_scale + _log_moment(n + degrees[:1].sum(), d)
+    offset, first = np.longdouble(0), np.abs(logs)
+    for i, k in enumerate(degrees):
+        start = np.searchsorted(n, k)
+        n, rows, logs, first = n[start:], rows[:, start:], logs[start:], first[start:]
+        # Keeping the leading terms near zero keeps their rounding small.
+        peak = logs.argmax()
+        offset, logs = offset + logs[peak], logs - logs[peak]
+        shares = np.exp(np.maximum(logs, -700))
+        value, coarse, error = rows @ shares
+        rounding = EPS * (64 + 4 * k + 4 * first[peak] + 4 * abs(float(offset)))
+        error += abs(value - coarse) + rounding * abs(value)
+        result[:, i] = offset + np.log(abs(value)), np.sign(value), offset + np.log(error)
+        logs += np.log((n - k) / (n + k + d + 1))
+    return result
+
+
+def _smooth_terms(formula: Formula, growth: taylor.Growth, d: int, max_degree: int) -> list[Terms]:
+    """Enough coefficients for the top degree, and Cauchy's bound on the rest as an error."""
+
+    def tail(start: int) -> tuple[np.ndarray, np.ndarray]:
+        n = start * 1.02 ** np.arange(1500)
+        logs = growth.bound(n - 1, growth.best(n - 1)) - np.log(n) + np.log(2 + 0.02 * n)
+        return n, np.minimum(logs, np.log(formula.value(np.ones(1))))
+
+    k = max_degree
+    n, logs = tail(k + 1)
+    low = (n - k + 1) / 2
+    logs += log_gamma_ratio(n - k + 1, k) - log_gamma_ratio(low, k + d / 2)  # ∝ E[tⁿ P_k]
+    needed = n[logs > logs.max() - 42].max() * 1.05 + 64
+    # Where the cap is far too low, more coefficients would not help.
+    count = int(min(needed, MAX_COEFFICIENTS) if needed < 4 * MAX_COEFFICIENTS else 2048)
+    count = max(count, 2 * k + 64) if count < needed else count
+    head = taylor.coefficients(formula, growth, count)
+    n, logs = tail(count)
+    rest = Estimate(np.full(len(n), -np.inf), np.zeros(len(n)), logs)
+    b = Estimate(*map(np.concatenate, zip(head, rest, strict=True)))
+    n = np.concatenate([np.arange(count), n])
+    chosen = [(n % 2 == parity) | (n >= count) for parity in (0, 1)]
+    return [Terms.of(n[c], Estimate(*(a[c] for a in b)), c[c], c[c]) for c in chosen]
+
+
+def _singular_terms(
+    formula: Formula, growth: taylor.Growth, d: int, max_degree: int
+) -> list[Terms]:
+    """Whole powers under a smooth window, and the rest as a trapezoid rule in log n."""
+    # E[tⁿ P_k] has a peak whose relative width is at least 1 / √min(d, k).
+    step = min(0.02, 0.25 / np.sqrt(min(d, max_degree + 1)))
+    width = 4 * step
+    clearance = min(cut.clearance for cut in formula.cuts())
+    count = int(np.clip(36 / np.log1p(clearance), HEAD, MAX_COEFFICIENTS // 2))
+    start = 2 * max_degree + 512 + count
+    span = 13 * width + np.log1p(max_degree / d) + 90 / (d + 1) + 2
+    smooth = start * np.exp(step * np.arange(int(span / step)))
+    whole = np.arange(int(start * np.exp(13 * width)))
+    n = np.concatenate([whole, smooth])
+    past = np.log(np.maximum(n, 1) / start) / width - 6.5
+    fine = special.erfc(past) / 2
+    fine[len(whole) :] = special.erfc(-past[len(whole) :]) / 2 * step * smooth / 2
+    coarse = fine * np.concatenate([np.ones(len(whole)), 2 * (np.arange(len(smooth)) % 2)])
+
+    head = taylor.coefficients(formula, growth, count)
+    sides = [(cut.sign, *_along_cut(cut, n[count:], formula.depth)) for cut in formula.cuts()]
+    result = []
+    for parity in (0, 1):
+        values = sum(sign**parity * value for sign, value, _ in sides)
+        rest = Estimate.of(values, sum(error for _, _, error in sides))
+        chosen = np.flatnonzero(np.concatenate([whole % 2 == parity, smooth > 0]))
+        chosen = chosen[np.argsort(n[chosen])]
+        b = Estimate(*(np.concatenate(pair)[chosen] for pair in zip(head, rest, strict=True)))
+        result.append(Terms.of(n[chosen], b, fine[chosen], coarse[chosen]))
+    return result
+
+
+def _along_cut(cut: Cut, n: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """One cut's share of b_n, (1/π) ∫ Im K(x + i0) x^(−n−1) dx, and its error."""
+    step = 0.08
+    log_x = np.exp(np.arange(np.log(60 / n.min()), -np.log(n.max()) - 27, -step))
+    fine = cut.jump(np.expm1(log_x)) * log_x * step / np.pi
+    # One coarser rule could agree by chance, where a branch point spoils the convergence.
+    coarser = [stride * fine * (np.arange(len(fine)) % stride == 1) for stride in (2, 3)]
+    rows = np.stack([fine, np.abs(fine), *coarser], axis=1)
+    blocks = np.array_split(n, 1 + len(n) // 2048)
+    sums = np.concatenate([np.exp(np.maximum(-np.outer(b, log_x), -600)) @ rows for b in blocks])
+    value, size, *coarse = sums.T * np.exp(-n * cut.log_start)
+    return value, np.abs(value - coarse).sum(axis=0) + 64 * EPS * depth * size
