@@ -1,0 +1,1 @@
+"""What a spectrum predicts: decay, learning time, bounds, evidence and learning curves."""

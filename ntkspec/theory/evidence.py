@@ -1,0 +1,79 @@
+"""The Gaussian-process evidence for a kernel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from ntkspec import arguments
+from ntkspec.spectral.sample import Gram
+from ntkspec.tables import Table, Tabular
+
+
+@dataclass(frozen=True, repr=False)
+class Evidence(Tabular):
+    """log p(y) under a Gaussian process with covariance C = gram + noise · I.
+
+    Attributes:
+        name: The kernel's name.
+        data_fit: −½ yᵀC⁻¹y, which is low for a target in the kernel's weak degrees.
+        occam: −½ log det C, which is low for a kernel that could explain many targets.
+        constant: −(n/2) log 2π.
+    """
+
+    name: str
+    data_fit: float
+    occam: float
+    constant: float
+
+    @property
+    def total(self) -> float:
+        """The log evidence. Of two kernels, the data favour the one for which it is higher."""
+        return self.data_fit + self.occam + self.constant
+
+    def table(self) -> Table:
+        """The three terms and their sum."""
+        row = (self.total, self.data_fit, self.occam, self.constant)
+        return Table(
+            f"Log evidence for {self.name}", ("total", "data fit", "Occam", "constant"), [row]
+        )
+
+
+def log_evidence(kernel: Any, x: Any, y: Any, noise: float = 0.0, *, get: str = "nngp") -> Evidence:
+    """The log density of the targets `y` at the points `x`, under a zero-mean Gaussian process.
+
+    Args:
+        kernel: A `Kernel`, usually a network's `nngp`; or a neural-tangents `kernel_fn`.
+        x: The points, a row each; at most 12,000.
+        y: The targets.
+        noise: The variance of their noise.
+        get: "nngp" or "ntk", for a `kernel_fn`.
+
+    Example:
+        >>> x = ns.Sphere(2).sample(50)
+        >>> y = ns.Sphere(2).harmonic(1, x)
+        >>> smooth, rough = (ns.Kernel.gaussian(bandwidth) for bandwidth in (1.0, 0.1))
+        >>> ns.log_evidence(smooth, x, y, 0.01).total > ns.log_evidence(rough, x, y, 0.01).total
+        True
+    """
+    gram, noise = Gram(kernel, x, get), arguments.number("noise", noise, zero=True)
+    n = len(gram.x)
+    y = arguments.vector("y", y, n)
+    covariance = gram.dense("use a subsample")
+    covariance[np.diag_indices(n)] += noise
+    rounding = 4 * n * np.finfo(float).eps * covariance.diagonal().max()
+    try:
+        root = linalg.cholesky(covariance, lower=True, overwrite_a=True)
+        if root.diagonal().min() ** 2 < rounding:
+            raise linalg.LinAlgError
+    except linalg.LinAlgError:
+        raise ValueError(
+            f"the Gram matrix of {gram.name} is singular with noise={noise:g}, as duplicate points "
+            f"or null degrees make it: pass a noise variance above {10 * rounding:.0e}"
+        ) from None
+    white = linalg.solve_triangular(root, y, lower=True)
+    occam = -np.log(root.diagonal()).sum()
+    return Evidence(
+        gram.name, -float(white @ white) / 2, float(occam), -n / 2 * float(np.log(2 * np.pi))
+    )
