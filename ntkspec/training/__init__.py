@@ -1,0 +1,1 @@
+"""Finite networks under optax, and what is measured on them."""

@@ -1,0 +1,51 @@
+"""Placing arrays on a mesh of devices, on one host or many, and getting them back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+AXIS = "devices"
+
+
+def mesh_of(devices: Sequence[Any]) -> Mesh:
+    """A mesh with one axis, along which the compiler chooses how to communicate."""
+    if not isinstance(devices, Sequence) or not devices or isinstance(devices, str):
+        raise TypeError(f"devices={devices!r} must be a list of JAX devices, such as jax.devices()")
+    return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
+
+
+def place(array: Any, mesh: Mesh, axis: int | None = None) -> jax.Array:
+    """An array that every process holds whole, split along `axis` or copied to each device."""
+    whole = np.asarray(array)
+    spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+    return jax.make_array_from_callback(whole.shape, NamedSharding(mesh, spec), lambda i: whole[i])
+
+
+def split_units(params: Any, mesh: Mesh) -> Any:
+    """Splits each parameter along its last axis that the number of devices divides."""
+
+    def split(leaf: Any) -> jax.Array:
+        axes = [i for i, size in enumerate(leaf.shape) if size % mesh.size == 0]
+        return place(leaf, mesh, axes[-1] if axes else None)
+
+    return jax.tree.map(split, params)
+
+
+def gather(tree: Any) -> Any:
+    """NumPy copies, whole on every process."""
+
+    def whole(array: Any) -> np.ndarray:
+        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+            return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+        return np.asarray(array)
+
+    return jax.tree.map(whole, tree)
+
+
+def from_first_process(tree: Any) -> Any:
+    """The first process's arrays, on all of them."""
+    return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)
