@@ -1,0 +1,93 @@
+"""Figure 3: cos 3θ on a small sample, without bias and with it."""
+
+from typing import Any
+
+import numpy as np
+import optax
+
+import ntkspec as ns
+from ntkspec.paper.context import (
+    LAZY_W_STD,
+    Context,
+    Numbers,
+    Settings,
+    angle_axis,
+    on_circle,
+)
+from ntkspec.plot import canvas
+from ntkspec.tables import Table
+
+CLAIM = (
+    "Without bias, a network fits cos 3θ on a few points only by even frequencies "
+    "that swing between them."
+)
+PRESETS = {
+    name: {"width": width, "n": 15}
+    for name, width in (("quick", 4000), ("cpu", 16_384), ("paper", 16_384))
+}
+
+
+def differences(settings: Settings) -> list[str]:
+    return [
+        f"The paper's settings are not known; this is a grid of {settings['n']} points, "
+        f"and lazy networks of width {settings['width']:,}."
+    ]
+
+
+def measure(settings: Settings, context: Context) -> Numbers:
+    circle, cases = ns.Sphere(1), []
+    seen, angles = (np.linspace(-np.pi, np.pi, n, endpoint=False) for n in (settings["n"], 360))
+    for bias in (False, True):
+        run = ns.train(
+            ns.TwoLayerReLU(bias, LAZY_W_STD),
+            on_circle(seen),
+            np.cos(3 * seen),
+            width=settings["width"],
+            optimizer=optax.sgd(5.0),
+            steps=100_000,
+            tolerance=0.01,
+            seed=context.seed,
+        )
+        outputs = run.predict(on_circle(angles))
+        power = ns.decompose(circle, on_circle(angles), outputs, 40).power
+        cases.append(
+            {
+                "bias": bias,
+                "outputs": outputs,
+                "power": power,
+                "steps": run.steps,
+                "status": run.status,
+            }
+        )
+    return {"seen": seen, "angles": angles, "cases": cases}
+
+
+def tables(numbers: Numbers) -> list[Table]:
+    rows = [
+        (
+            "yes" if c["bias"] else "no",
+            c["status"],
+            c["steps"],
+            f"{c['power'][3] / sum(c['power']):.1%}",
+            int(np.argmax(c["power"])),
+        )
+        for c in numbers["cases"]
+    ]
+    return [
+        Table("What was learnt", ("bias", "status", "steps", "share at k = 3", "strongest k"), rows)
+    ]
+
+
+def draw(numbers: Numbers) -> Any:
+    figure, (*sides, ax) = canvas.panels(3)
+    angles, seen = np.array(numbers["angles"]), np.array(numbers["seen"])
+    for i, (own, case) in enumerate(zip(sides, numbers["cases"], strict=True)):
+        name = "with bias" if case["bias"] else "without bias"
+        own.plot(angles, np.cos(3 * angles), color="0.7", linewidth=0.9)
+        own.plot(angles, case["outputs"], f"C{i}", linewidth=1.3)
+        own.plot(seen, np.cos(3 * seen), "k.")
+        angle_axis(own)
+        canvas.finish(own, "θ", "f(θ)", name)
+        ax.bar(np.arange(len(case["power"])), case["power"], label=name)
+    canvas.finish(ax, "frequency k", "mean square of the output")
+    return figure

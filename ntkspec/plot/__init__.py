@@ -1,0 +1,15 @@
+"""Results on matplotlib axes. Each function takes `ax=` and returns it."""
+
+from ntkspec.plot.spectra import asymptotics, decomposition, evidence, learning_curve, spectrum
+from ntkspec.plot.training import decay, run, sweep
+
+__all__ = [
+    "asymptotics",
+    "decay",
+    "decomposition",
+    "evidence",
+    "learning_curve",
+    "run",
+    "spectrum",
+    "sweep",
+]

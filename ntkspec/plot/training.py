@@ -1,0 +1,76 @@
+"""Plots of what was measured on finite networks."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ntkspec.feedback import listed
+from ntkspec.plot import canvas
+from ntkspec.training.decay_result import Decay
+from ntkspec.training.run import Run
+from ntkspec.training.sweep_result import Sweep
+
+
+def spread_steps(count: int, most: int) -> np.ndarray:
+    """About `most` indices in 1…count − 1, evenly spread on a logarithmic axis."""
+    return np.unique(np.geomspace(1, max(count - 1, 1), most).round().astype(int))[: count - 1]
+
+
+def decay(result: Decay, *, ax: Axes | None = None) -> Axes:
+    """Each degree's residual: lines for the prediction, and dots for the network."""
+    ax, colours = canvas.axes(ax), canvas.shades(len(result.degrees))
+    lines, dots = (spread_steps(len(result.steps), most) for most in (400, 30))
+    for i, (degree, colour) in enumerate(zip(result.degrees.tolist(), colours, strict=True)):
+        ax.plot(
+            result.steps[lines], result.predicted[lines, i], color=colour, lw=1.2, label=str(degree)
+        )
+        ax.plot(result.steps[dots], result.measured[dots, i], "o", color=colour, markersize=2.8)
+    null = result.eigenvalues == 0
+    if null.any():
+        words = f"null: {listed(result.degrees[null])}"
+        ax.text(
+            0.98,
+            1.02,
+            words,
+            ha="right",
+            va="bottom",
+            fontsize="small",
+            transform=ax.get_yaxis_transform(),
+        )
+        ax.set_ylim(top=1.11)
+    ax.set_xscale("log")
+    return canvas.finish(
+        ax,
+        "step t   (lines: $(1-ηλ_k)^t$, dots: network)",
+        "share of the target left",
+        loc="center left",
+        bbox_to_anchor=(1, 0.5),
+        title_fontsize="small",
+        handlelength=1,
+        labelspacing=0.3,
+        heading="k",
+    )
+
+
+def run(result: Run, *, ax: Axes | None = None, label: str | None = None) -> Axes:
+    """The loss against the step."""
+    ax = canvas.axes(ax)
+    ax.semilogy(result.losses, label=canvas.literal(label or ""))
+    return canvas.finish(ax, "step t", "loss")
+
+
+def sweep(result: Sweep, *, ax: Axes | None = None, label: str | None = None) -> Axes:
+    """Steps to converge against degree: a dot per run, and a line through the geometric means.
+
+    A degree at which some run did not converge gets a triangle on the top edge, and no mean.
+    """
+    ax, k, steps = canvas.axes(ax), result.degrees, np.maximum(result.steps, 1)
+    means, name = np.exp(np.log(steps).mean(axis=1)), result.name if label is None else label
+    (line,) = ax.plot(k, means, "o-", markersize=3.5, linewidth=1.2, label=canvas.literal(name))
+    ax.plot(k, steps, ".", color=line.get_color(), markersize=3, alpha=0.3)
+    failed = k[np.isnan(means)]
+    if failed.size:
+        place = {"transform": ax.get_xaxis_transform(), "color": line.get_color()}
+        ax.plot(failed, np.full(len(failed), 0.98), "^", label="not converged", **place)
+    ax.set_yscale("log")
+    canvas.degree_axis(ax, k)
+    return canvas.finish(ax, "degree k", "steps to converge")
