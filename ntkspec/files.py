@@ -121,5 +121,5 @@ def load(path: str | os.PathLike, *, network: Any = None) -> Any:
     leaves, structure = jax.tree.flatten(fresh)
     if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in result._start]:
         raise ValueError(f"the parameters in {path} do not have the shapes of this network's")
-    start, end = structure.unflatten(result._start), structure.unflatten(result._end)
+    start, end = (jax.tree.unflatten(structure, own) for own in (result._start, result._end))
     return dataclasses.replace(result, network=network, _start=start, _end=end, _model=model)

@@ -110,7 +110,7 @@ class TorusKernel:
         if d == 2 and v.shape[-1:] != (2,):
             raise ValueError(f"offsets has shape {v.shape}: Torus(2) needs (..., 2)")
         shape = v.shape[:-1] if d == 2 or (v.ndim == 2 and v.shape[1] == 1) else v.shape
-        rows = v.reshape(-1, d)
+        rows: Any = v.reshape(-1, d)
         if traced:
             with jax.default_matmul_precision("highest"):
                 return self._base(self._cosines(rows, jnp).reshape(shape))

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ntkspec.networks.tangents import stax
 
-TERMS = 512
+TERMS = 2048
 NODES = 2**14
 
 
@@ -28,6 +29,7 @@ FINE = Resolution(1 / 640, 0.5, 1.0)
 # Their differences from FINE bound the errors of the truncation and of the rule. The rule's error
 # at a kink depends on where the nodes fall, so it takes two rules not to miss it by chance.
 ROUGH = (FINE._replace(tail=0.0), Resolution(1 / 163, 0.0, 1.0), Resolution(1 / 149, 0.37, 1.0))
+MARGINS = np.array([1.0, 2.0, 2.0])  # The first difference brackets its error; the others estimate.
 
 
 def _series(function: Callable[..., Any], q: jax.Array, how: Resolution) -> tuple[Any, ...]:

@@ -183,14 +183,13 @@ def _infinite_width(
             stax.Dense(1, 0.0, 0.0, parameterization="standard"),
             stax.Dense(1, b_std, None),
         )
-        both = stax.parallel(stax.Dense(1, scale, None), bias)
-        return stax.serial(stax.FanOut(2), both, stax.FanInSum())
+        return tangents.summed(stax.Dense(1, scale, None), bias)
 
     make = layout.activation.layer
     phi = make() if make else hermite.layer(layout.activation.function, how)
     readout = block = stax.serial(phi, dense(w_std))
     if layout.residual:
-        block = stax.serial(stax.FanOut(2), stax.parallel(stax.Identity(), block), stax.FanInSum())
+        block = tangents.summed(stax.Identity(), block)
     # The points lie in a plane, so neural-tangents divides their products by 2.
     first = tangents.at_cosines(dense(w_std * 2**0.5)[2], t, None)
     names = ("nngp", "ntk", "cov1", "cov2")
@@ -214,5 +213,5 @@ def _numerical_error(function: Callable[..., jax.Array], t: np.ndarray) -> np.nd
             for how in (hermite.FINE, *hermite.ROUGH)
         )
     # The terms left out may cancel at a negative cosine, but not at its mirror image.
-    spread = np.abs(np.array(rough) - fine).sum(axis=0)[:-1].reshape(2, *t.shape).max(axis=0)
-    return 2 * spread + 1e-14 * abs(fine[-1])
+    spread = (hermite.MARGINS @ np.abs(np.array(rough) - fine))[:-1].reshape(2, *t.shape)
+    return spread.max(axis=0) + 1e-14 * abs(fine[-1])

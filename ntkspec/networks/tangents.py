@@ -36,6 +36,13 @@ def _load_stax() -> Any:
 stax = _load_stax()
 
 
+def summed(*branches: Any) -> Any:
+    """A layer that adds up independent branches, which neural-tangents can only warn must be so."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`FanIn` layers assume independent inputs")
+        return stax.serial(stax.FanOut(len(branches)), stax.parallel(*branches), stax.FanInSum())
+
+
 def at_cosines(
     kernel_fn: Callable[..., Any], t: jax.Array, get: Any, input_dim: int = 2, radius: float = 1.0
 ) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,21 @@ from ntkspec.networks.recursion import Recursion
 from ntkspec.networks.tangents import stax
 
 
+class Units(NamedTuple):
+    """The weights, a column per unit, with any biases in the last row; and the untrained signs."""
+
+    w: Any
+    a: Any
+
+    @property
+    def readout(self) -> jax.Array:
+        """a_r / √m."""
+        return jax.lax.stop_gradient(self.a) * len(self.a) ** -0.5
+
+
 @dataclass(frozen=True)
 class TwoLayerReLU:
-    """f(x) = m^(−1/2) Σ a_r max(w_r·x, 0), with fixed signs a_r and only w trained.
+    """f(x) = m^(−1/2) Σ a_r max(w_r·x, 0), with random, fixed signs a_r and only w trained.
 
     With t = cos θ, its NTK is t (π − θ) / 2π without bias and (t + 1)(π − θ) / 4π with it.
 
@@ -58,24 +70,19 @@ class TwoLayerReLU:
         function = functools.partial(_infinite_width, self.bias, get, scale)
         return Kernel(f"{self}.{get}", function, BLOCK_SIZES, formula.ends, formula, powers)
 
-    def init(self, key: jax.Array, input_dim: int, width: int) -> jax.Array:
-        """The weights, a column per unit. With bias, the last row holds the biases."""
-        shape = (input_dim, arguments.integer("width", width, 1))
-        return jnp.pad(self.w_std * normal(key, shape), ((0, int(self.bias)), (0, 0)))
+    def init(self, key: jax.Array, input_dim: int, width: int) -> Units:
+        """The finite network's weights `w` and signs `a`."""
+        draws = normal(key, (input_dim + 1, arguments.integer("width", width, 1)))
+        w = jnp.pad(self.w_std * draws[1:], ((0, int(self.bias)), (0, 0)))
+        return Units(w, jnp.copysign(1, draws[0]))
 
     def _lift(self, x: Any) -> jax.Array:
         """The inputs as the weights see them."""
         return jnp.pad(x, ((0, 0), (0, 1)), constant_values=1) * 0.5**0.5 if self.bias else x
 
-    def apply(self, params: jax.Array, x: jax.Array) -> jax.Array:
+    def apply(self, params: Units, x: jax.Array) -> jax.Array:
         """The finite network's outputs, (points,), for unit rows `x`."""
-        return jax.nn.relu(self._lift(x) @ params) @ readout(params)
-
-
-def readout(weights: jax.Array) -> jax.Array:
-    """a_r / √m. The units are exchangeable, so their signs may as well alternate."""
-    width = weights.shape[1]
-    return (1 - 2 * (jnp.arange(width, dtype=jnp.int32) & 1)).astype(weights.dtype) * width**-0.5
+        return jax.nn.relu(self._lift(x) @ params.w) @ params.readout
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

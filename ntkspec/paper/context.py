@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-Settings = Numbers = dict[str, Any]
+Settings = dict[str, Any]
+Numbers = dict[str, Any]
 
 # By homogeneity, weights this large make a target of size 1 as lazy as a tiny one.
 LAZY_W_STD = 100.0

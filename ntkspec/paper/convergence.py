@@ -69,12 +69,12 @@ def _target(row: Row, degree: int, x: np.ndarray, seed: int) -> np.ndarray:
     return np.sin(degree * (np.arctan2(x[:, 1], x[:, 0]) + phase))
 
 
-def _random_data(row: Row, n: int, degree: int, seed: int) -> tuple[np.ndarray, ...]:
+def _random_data(row: Row, n: int, degree: int, seed: int) -> tuple[Any, ...]:
     x = ns.Sphere(row.d).sample(n, seed)
     y = _target(row, degree, x, seed)
     if row.loss == "cross_entropy":
         return x, np.where(y > 0, 1, -1), np.abs(y) > 2 / 3
-    return x, y if row.depth > 1 else y / np.linalg.norm(y)
+    return x, y if row.depth > 1 else y / np.linalg.norm(y), None
 
 
 def _safe_rate(network: Any, d: int, seeds: range) -> float:
@@ -147,12 +147,18 @@ def measure_row(s: Settings, context: Context) -> Numbers:
         devices=context.devices,
         **rule,
     )
-    numbers = {**s, "seeds": seeds, "steps": result.steps, "status": result.status, "fit": None}
+    numbers: Numbers = {
+        **s,
+        "seeds": seeds,
+        "steps": result.steps,
+        "status": result.status,
+        "fit": None,
+    }
     if (~np.isnan(result.steps).any(axis=1)).sum() >= 2:
         numbers["fit"] = result.exponent()._asdict()
     fitted = np.isin(degrees, numbers["fit"]["degrees"]) if numbers["fit"] else degrees > 0
     if row.depth > 1:
-        x, y, weights, *_ = *data(degrees[0], seeds[0]), None
+        x, y, weights = data(degrees[0], seeds[0])
         run = ns.train(network, x, y, weights=weights, steps=s["cap"], seed=seeds[0], **rule)
         return {**numbers, "theory": row.d + 1, "predicted": None, "kernel_drift": run.kernel_drift}
     spectrum = ns.spectrum(network.ntk, ns.Sphere(row.d), degrees[-1])

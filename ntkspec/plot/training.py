@@ -69,8 +69,8 @@ def sweep(result: Sweep, *, ax: Axes | None = None, label: str | None = None) ->
     ax.plot(k, steps, ".", color=line.get_color(), markersize=3, alpha=0.3)
     failed = k[np.isnan(means)]
     if failed.size:
-        place = {"transform": ax.get_xaxis_transform(), "color": line.get_color()}
-        ax.plot(failed, np.full(len(failed), 0.98), "^", label="not converged", **place)
+        top, edge = np.full(len(failed), 0.98), ax.get_xaxis_transform()
+        ax.plot(failed, top, "^", label="not converged", color=line.get_color(), transform=edge)
     ax.set_yscale("log")
     canvas.degree_axis(ax, k)
     return canvas.finish(ax, "degree k", "steps to converge")

@@ -29,7 +29,7 @@ def _in_lattice(vectors: np.ndarray, generators: np.ndarray) -> np.ndarray:
         if row.any():
             pivot = np.flatnonzero(row)[0]
             vectors = vectors - np.outer(vectors[:, pivot] // row[pivot], row)
-    return ~vectors.any(axis=1)
+    return np.count_nonzero(vectors, axis=1) == 0
 
 
 def null(kernel: TorusKernel, degrees: np.ndarray) -> np.ndarray:

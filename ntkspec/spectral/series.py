@@ -122,8 +122,8 @@ def _singular_terms(
     sides = [(cut.sign, *_along_cut(cut, n[count:], formula.depth)) for cut in formula.cuts()]
     result = []
     for parity in (0, 1):
-        values = sum(sign**parity * value for sign, value, _ in sides)
-        rest = Estimate.of(values, sum(error for _, _, error in sides))
+        values = np.sum([sign**parity * value for sign, value, _ in sides], axis=0)
+        rest = Estimate.of(values, np.sum([error for _, _, error in sides], axis=0))
         chosen = np.flatnonzero(np.concatenate([whole % 2 == parity, smooth > 0]))
         chosen = chosen[np.argsort(n[chosen])]
         b = Estimate(*(np.concatenate(pair)[chosen] for pair in zip(head, rest, strict=True)))

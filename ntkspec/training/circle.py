@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.networks.two_layer import TwoLayerReLU, readout
+from ntkspec.networks.two_layer import TwoLayerReLU, Units
 
 BUCKETS_PER_POINT = 16
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -55,7 +55,7 @@ class Circle:
 
     def arrange(self, x: np.ndarray, dtype: np.dtype) -> tuple[SortedPoints, np.ndarray]:
         x, n = x.astype(dtype), len(x)
-        turns = _turn(*x.T, np)
+        turns = _turn(x[:, 0], x[:, 1], np)
         order = np.argsort(turns, kind="stable")
         buckets = 1 << (BUCKETS_PER_POINT * n - 1).bit_length()
         own = (turns[order] * (buckets / 4)).astype(np.int64)
@@ -65,18 +65,18 @@ class Circle:
         return SortedPoints(x[order], padded, table, probes), order
 
     def run(
-        self, params: jax.Array, points: SortedPoints, arrays: Any, slope: Callable[..., jax.Array]
+        self, params: Units, points: SortedPoints, arrays: Any, slope: Callable[..., jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
-        x, signs = self.network._lift(points.x).T, readout(params)
+        x, signs = self.network._lift(points.x).T, params.readout
         n = x.shape[1]
-        first, last = self._arcs(params, points)
+        first, last = self._arcs(params.w, points)
 
         # An arc through the angle 0 starts in a second copy of the table, and is on before it.
         def scatter(weights: jax.Array) -> jax.Array:
             changes = jnp.zeros(2 * n + 2, weights.dtype).at[first].add(weights, **_UNCHECKED)
             return changes.at[last].subtract(weights, **_UNCHECKED)
 
-        changes = jnp.stack([scatter(row * signs) for row in params])
+        changes = jnp.stack([scatter(row * signs) for row in params.w])
         wrapping = changes[:, n + 1 :]
         active = jnp.cumsum(changes[:, :n] + wrapping[:, :n], axis=1)
         outputs = ((active + wrapping.sum(axis=1, keepdims=True)) * x).sum(axis=0)
@@ -86,10 +86,10 @@ class Circle:
         over_arcs = [r.at[last].get(**_UNCHECKED) - r.at[first].get(**_UNCHECKED) for r in sums]
         return outputs, jnp.stack(over_arcs) * signs[None]
 
-    def _arcs(self, params: jax.Array, points: SortedPoints) -> tuple[jax.Array, jax.Array]:
+    def _arcs(self, w: jax.Array, points: SortedPoints) -> tuple[jax.Array, jax.Array]:
         """For each unit, the index of its first active point, and of the one after its last."""
-        wx, wy = params[0], params[1]
-        b = params[2] if self.network.bias else 0
+        wx, wy = w[0], w[1]
+        b = w[2] if self.network.bias else 0
         room = wx * wx + wy * wy - b * b  # Without room, the unit is always on or always off.
         s = jnp.sqrt(jnp.maximum(room, 0))
         start = _turn(s * wy - b * wx, -s * wx - b * wy, jnp)

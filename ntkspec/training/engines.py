@@ -2,7 +2,7 @@
 
 An engine arranges the points once, on the host. Its `run` takes the parameters, the arranged
 inputs, other per-point arrays arranged alike, and `slope(outputs, arrays)`, the loss's derivative
-in the outputs. It returns the outputs and the gradient.
+in the outputs. It returns the outputs, and the gradient in the movable parameters.
 """
 
 from collections.abc import Callable
@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntkspec import arguments
-from ntkspec.networks.two_layer import TwoLayerReLU, readout
+from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.training.circle import Circle
-from ntkspec.training.model import Model
+from ntkspec.training.model import Model, movable
 
 Slope = Callable[[jax.Array, Any], jax.Array]
 NAMES = ("auto", "circle", "blocked", "dense")
@@ -40,7 +40,7 @@ def _add_up(one_block: Callable[..., Any], params: Any, blocks: Any) -> tuple[ja
         outputs, grads = one_block(*block)
         return jax.tree.map(jnp.add, total, grads), outputs
 
-    grads, outputs = jax.lax.scan(step, jax.tree.map(jnp.zeros_like, params), blocks)
+    grads, outputs = jax.lax.scan(step, jax.tree.map(jnp.zeros_like, movable(params)), blocks)
     return outputs, grads
 
 
@@ -57,7 +57,7 @@ class Dense:
     def run(self, params: Any, inputs: Any, arrays: Any, slope: Slope) -> tuple[jax.Array, Any]:
         def one_block(x: jax.Array, own: Any) -> tuple[jax.Array, Any]:
             outputs, pull = jax.vjp(lambda p: self.model.apply(p, x), params)
-            return outputs, pull(slope(outputs, own))[0]
+            return outputs, movable(pull(slope(outputs, own))[0])
 
         return _add_up(one_block, params, (inputs, arrays))
 
@@ -76,11 +76,11 @@ class Blocked:
         return _in_blocks(x.astype(dtype), max(8, 2 * x.shape[1], entries // self.width))
 
     def run(self, params: Any, inputs: Any, arrays: Any, slope: Slope) -> tuple[jax.Array, Any]:
-        signs = readout(params)
+        signs = params.readout
 
         def one_block(points: jax.Array, own: Any) -> tuple[jax.Array, Any]:
             x = self.network._lift(points)
-            before = x @ params
+            before = x @ params.w
             outputs = jnp.maximum(before, 0) @ signs
             # Scaling the points, not the activations, keeps the last product's operand a mask.
             return outputs, (x * slope(outputs, own)[:, None]).T @ (before > 0).astype(x.dtype)

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from ntkspec.training import devices
 from ntkspec.training.engines import Engine
+from ntkspec.training.model import movable, moved
 
 LOSSES = ("squared", "cross_entropy")
 CHUNK = 1024
@@ -86,8 +87,8 @@ def _begin(recipe: Recipe, problem: Problem) -> State:
         offset = _evaluate(recipe, problem, problem.start, offset)[0]
     _, grads, record = _evaluate(recipe, problem, problem.start, offset)
     ceiling = RUNAWAY * jnp.maximum(record[0], problem.weights.sum())
-    change = jax.tree.map(jnp.zeros_like, problem.start)
-    state = recipe.optimizer.init(problem.start)
+    change = jax.tree.map(jnp.zeros_like, movable(problem.start))
+    state = recipe.optimizer.init(movable(problem.start))
     return State(jnp.int32(0), change, state, grads, record, offset, ceiling)
 
 
@@ -95,8 +96,9 @@ def _advance(recipe: Recipe, problem: Problem, state: State, until: jax.Array) -
     """Steps on to `until`, at most `CHUNK` away, and returns the records of those steps."""
     optimizer, first = optax.with_extra_args_support(recipe.optimizer), state.step
 
-    def moved(change: Any) -> Any:
-        return jax.tree.map(jnp.add, problem.start, change)
+    def loss_at(params: Any) -> jax.Array:
+        change = jax.tree.map(jnp.subtract, params, movable(problem.start))
+        return _evaluate(recipe, problem, moved(problem.start, change), state.offset)[2][0]
 
     def going(carry: tuple[State, jax.Array]) -> jax.Array:
         now, loss = carry[0], carry[0].record[0]
@@ -108,13 +110,13 @@ def _advance(recipe: Recipe, problem: Problem, state: State, until: jax.Array) -
         updates, inner = optimizer.update(
             now.grads,
             now.optimizer,
-            moved(now.change),
+            movable(moved(problem.start, now.change)),
             value=now.record[0],
             grad=now.grads,
-            value_fn=lambda params: _evaluate(recipe, problem, params, now.offset)[2][0],
+            value_fn=loss_at,
         )
         change = optax.apply_updates(now.change, updates)
-        _, grads, record = _evaluate(recipe, problem, moved(change), now.offset)
+        _, grads, record = _evaluate(recipe, problem, moved(problem.start, change), now.offset)
         after = State(now.step + 1, change, inner, grads, record, now.offset, now.ceiling)
         return after, jax.lax.dynamic_update_index_in_dim(records, record, now.step - first, 0)
 
@@ -183,8 +185,7 @@ def _status(losses: np.ndarray, target: float, ceiling: float) -> str:
     last = losses[-1]
     if last <= target:
         return "converged"
-    # A run may also end far above its start, with no sign of coming back.
-    stranded = (
-        last > 10 * losses[0] > 0 and last >= 0.99 * losses[len(losses) * 9 // 10 - 1 :].max()
-    )
+    # A spike may also kill the units, and leave the run stuck about where it began, or above.
+    stalled = last >= 0.99 * losses[max(len(losses) * 9 // 10 - 1, 0) :].max()
+    stranded = stalled and last > losses[0] / 2 > 0 and losses.max() > 10 * losses[0]
     return "diverged" if stranded or not last < ceiling else "step_cap"

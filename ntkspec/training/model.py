@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from ntkspec import arguments
 from ntkspec.domains.points import unit_rows
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
-from ntkspec.networks.two_layer import TwoLayerReLU
+from ntkspec.networks.two_layer import TwoLayerReLU, Units
 
 BuiltIn = MLP | TwoLayerReLU | FourierFeatures
 COPIES = 10  # of the parameters that a run holds: start, change, gradient, optimiser, temporaries
@@ -54,6 +55,17 @@ class Custom:
 def trained_leaves(params: Any) -> Any:
     """A pytree with None in place of whatever is not a float array."""
     return jax.tree.map(lambda leaf: leaf if _is_trained(leaf) else None, params)
+
+
+def movable(params: Any) -> Any:
+    """What the optimiser sees: all the parameters but a two-layer network's signs."""
+    return params.w if isinstance(params, Units) else params
+
+
+def moved(params: Any, change: Any) -> Any:
+    """The parameters after a change to their movable part."""
+    after = jax.tree.map(operator.add, movable(params), change)
+    return params._replace(w=after) if isinstance(params, Units) else after
 
 
 def embed(network: Any, x: Any) -> np.ndarray:
@@ -115,7 +127,7 @@ def build(
     width = arguments.integer("width", width, 1, 2**31 - 1)
     core = network.network if isinstance(network, FourierFeatures) else network
     depth = core.depth if isinstance(core, MLP) else 1
-    size = float(width) * (x.shape[1] + 1 + (depth - 1) * width) * np.dtype(dtype).itemsize
+    size = float(width) * (x.shape[1] + 2 + (depth - 1) * width) * np.dtype(dtype).itemsize
     arguments.require_memory(COPIES * size, f"{network} at width={width:,}", "lower the width")
     block = max(1, math.ceil(2**24 / (width * depth)))
     return Model(core, width, block), core.init(key, x.shape[1], width)

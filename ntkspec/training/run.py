@@ -15,7 +15,7 @@ from ntkspec.precision import training_dtype, working_in
 from ntkspec.tables import Table, Tabular
 from ntkspec.training import devices as placement
 from ntkspec.training import engines, loop, tangent
-from ntkspec.training.model import Model, build, embed, name_of
+from ntkspec.training.model import Model, build, embed, moved, name_of
 from ntkspec.training.objective import MAX_STEPS, Objective, require_optimizer
 
 DRIFT_POINTS = 32
@@ -202,7 +202,7 @@ def train(
             f"{len(records) - 1} steps. Lower the learning rate: see max_learning_rate.",
             TrainingWarning,
         )
-    end = jax.tree.map(np.add, start, change)
+    end = moved(start, change)
     some = rows[np.random.default_rng(0).permutation(len(rows))[:DRIFT_POINTS]]
     history = records[:, 0], records[:, 1:], status
     return Run(network, model.width or None, *history, chosen.name, center, start, end, some, model)

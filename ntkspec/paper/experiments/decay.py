@@ -76,11 +76,9 @@ def tables(numbers: Numbers) -> list[Table]:
 def draw(numbers: Numbers) -> Any:
     figure, axes = canvas.panels(3)
     for ax, case in zip(axes, numbers["cases"], strict=True):
-        arrays = (
-            np.array(case[key])
-            for key in ("degrees", "steps", "measured", "predicted", "eigenvalues")
-        )
-        scalars = (case[key] for key in ("learning_rate", "amplitude", "n", "kernel_drift"))
-        ns.plot.decay(ns.Decay(case["title"], ns.Sphere(case["d"]), *arrays, *scalars), ax=ax)
+        names = ("degrees", "steps", "measured", "predicted", "eigenvalues")
+        fields = {name: case[name] for name in ("learning_rate", "amplitude", "n", "kernel_drift")}
+        fields |= {name: np.array(case[name]) for name in names}
+        ns.plot.decay(ns.Decay(case["title"], ns.Sphere(case["d"]), **fields), ax=ax)
         ax.set_title(f"{case['title']}, width {case['width']:,}", fontsize="medium")
     return figure
