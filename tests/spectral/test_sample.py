@@ -1,0 +1,80 @@
+import jax
+import numpy as np
+import pytest
+
+import ntkspec as ns
+from ntkspec.spectral import sample
+
+KERNEL = ns.TwoLayerReLU().ntk
+
+
+def assert_eigenpairs(s, gram, atol=1e-13):
+    matrix, vectors = gram / len(gram), s.eigenvectors
+    np.testing.assert_allclose(
+        s.eigenvalues, np.linalg.eigvalsh(matrix)[::-1][: vectors.shape[1]], atol=atol
+    )
+    np.testing.assert_allclose(matrix @ vectors, vectors * s.eigenvalues, atol=atol)
+    np.testing.assert_allclose(vectors.T @ vectors, np.eye(vectors.shape[1]), atol=1e-10)
+
+
+@pytest.mark.parametrize("n", [1, 2, 32, 33])
+def test_shuffled_and_turned_grid_goes_through_the_fft(n):
+    rng = np.random.default_rng(0)
+    angles, y = 0.3 + 2 * np.pi * rng.permutation(n) / n, rng.normal(size=n)
+    x = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    s = ns.sample_spectrum(KERNEL, x)
+    assert s.method == "fft"
+    assert_eigenpairs(s, KERNEL.gram(x))
+    np.testing.assert_allclose(s.alignment(y), (y @ s.eigenvectors) ** 2 / n, atol=1e-14)
+
+
+def test_large_grid_needs_no_matrix():
+    s = ns.sample_spectrum(KERNEL, ns.Sphere(1).grid(200_000)[0])
+    exact = ns.spectrum(KERNEL, ns.Sphere(1), 5).eigenvalues
+    np.testing.assert_allclose(s.eigenvalues[:11], exact[s.degrees[:11]], rtol=1e-7)
+
+
+def test_large_sample_is_refused_with_the_way_out():
+    with pytest.raises(ValueError, match="GB.*top="):
+        ns.sample_spectrum(KERNEL, ns.Sphere(2).sample(60_000))
+
+
+def test_leading_pairs_without_the_matrix(monkeypatch, capsys):
+    monkeypatch.setattr(sample, "DENSE_FOR_TOP", 0)
+    x = ns.Sphere(15).sample(1200)
+    s, gram = ns.sample_spectrum(KERNEL, x, top=20, progress=True), KERNEL.gram(x)
+    assert s.method == "lobpcg" and "Gram matrix" in capsys.readouterr().err
+    assert_eigenpairs(s, gram, atol=1e-6 * s.eigenvalues[0])
+    misfit = np.linalg.norm(gram @ s.eigenvectors / 1200 - s.eigenvectors * s.eigenvalues, axis=0)
+    np.testing.assert_allclose(s.residuals, misfit, atol=1e-13)
+
+
+@pytest.mark.parametrize("d", [2, 4])
+def test_eigenvectors_are_labelled_by_degree(d):
+    sphere, kernel = ns.Sphere(d), ns.TwoLayerReLU(bias=False).ntk
+    s = ns.sample_spectrum(kernel, sphere.sample(400))
+    counts = ns.spectrum(kernel, sphere, 2).multiplicities.astype(int)
+    np.testing.assert_array_equal(np.bincount(s.degrees[: counts.sum()]), counts)
+    assert not s.null[: counts.sum()].any()
+
+
+def test_null_directions_are_told_from_weak_ones():
+    x, w = ns.Sphere(2).grid(128)
+    plain = ns.sample_spectrum(ns.TwoLayerReLU(bias=False).ntk, x, weights=w)
+    lost = (plain.eigenvalues == 0) & plain.null
+    assert lost.sum() == 64 - 3  # all the odd functions but the linear ones
+    weak = ns.sample_spectrum(ns.Kernel.gaussian(3), x, weights=w)
+    assert not weak.resolved.all() and not weak.null.any()
+
+
+def test_any_kernel_fn_on_any_inputs():
+    layers = ns.stax.Conv(4, (2, 2)), ns.stax.Relu(), ns.stax.GlobalAvgPool(), ns.stax.Dense(1)
+    kernel_fn, images = (
+        ns.stax.serial(*layers)[2],
+        np.random.default_rng(0).normal(size=(12, 4, 4, 2)),
+    )
+    s = ns.sample_spectrum(kernel_fn, images, get="nngp")
+    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
+        gram = np.asarray(jax.jit(lambda x: kernel_fn(x, None, "nngp"))(images))
+    assert_eigenpairs(s, gram)
+    assert (s.degrees == -1).all()

@@ -1,0 +1,100 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+
+import ntkspec as ns
+from ntkspec import storage
+from ntkspec.paper import report
+
+V1 = Path(__file__).with_name("data") / "v1"
+X = ns.Sphere(1).sample(8)
+
+
+def test_spectrum_comes_back_whole(tmp_path):
+    with pytest.warns(ns.SpectrumWarning):
+        s = ns.spectrum(ns.TwoLayerReLU(bias=False).ntk, ns.Sphere(99), 40, "quadrature")
+    ns.save(s, tmp_path / "new" / "s")
+    back = ns.load(str(tmp_path / "new" / "s"))
+    assert (back.domain, back.trace, repr(back)) == (s.domain, s.trace, repr(s))
+    for name in ("eigenvalues", "log_eigenvalues", "errors", "estimates", "null", "resolved"):
+        np.testing.assert_array_equal(getattr(back, name), getattr(s, name))
+
+
+@pytest.mark.parametrize(
+    ("network", "x", "width", "is_code"),
+    [
+        (ns.MLP(2, "erf", b_std=0.1), X, 8, False),
+        (ns.FourierFeatures(ns.TwoLayerReLU(), [1, 3], [1, 2]), X[:, 0], 8, False),
+        (ns.MLP(1, lambda u: u**3), X, 8, True),
+        (ns.standard_mlp(2, 8), X, None, True),
+    ],
+)
+def test_run_predicts_after_loading(network, x, width, is_code, tmp_path):
+    run = ns.train(network, x, X[:, 1], width=width, optimizer=optax.sgd(1e-3), steps=5)
+    ns.save(run, tmp_path / "run.npz")
+    ns.save(ns.load(tmp_path / "run.npz"), tmp_path / "again.npz")
+    if is_code:
+        with pytest.raises(ValueError, match="network="):
+            ns.load(tmp_path / "again.npz").predict(x)
+    back = ns.load(tmp_path / "again.npz", network=network if is_code else None)
+    np.testing.assert_array_equal(back.losses, run.losses)
+    np.testing.assert_array_equal(back.predict(x), run.predict(x))
+
+
+def test_version_1_keeps_opening(tmp_path):
+    s = ns.load(V1 / "spectrum.npz")
+    np.testing.assert_allclose(s.eigenvalues, [1 / 16, 1 / 12, 7 / 256, 0, 7 / 3072], rtol=1e-13)
+    run, (v, _) = ns.load(V1 / "run.npz"), ns.Torus(1).grid(8)
+    assert np.mean((run.predict(v) - v[:, 0]) ** 2) / 2 == pytest.approx(run.losses[-1])
+    decay = ns.load(V1 / "decay.npz")
+    np.testing.assert_allclose(decay.predicted[1], 1 - decay.learning_rate * decay.eigenvalues)
+    assert len(decay.gaps) == 4
+    sweep, x = ns.load(V1 / "sweep.npz"), ns.Sphere(1).grid(16)[0]
+    shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
+    resumed = ns.sweep(
+        ns.TwoLayerReLU(),
+        lambda k, seed: (x, ns.Sphere(1).harmonic(k, x)),
+        [1, 2],
+        width=64,
+        optimizer=optax.sgd(4.0),
+        steps=200,
+        tolerance=0.3,
+        checkpoint=tmp_path / "checkpoint.json",
+    )
+    np.testing.assert_array_equal(resumed.steps, sweep.steps)
+    page = report.write(tmp_path).read_text()
+    assert "The bound for cos kθ" in page and "25 of 25" in page
+
+
+def test_newer_damaged_and_foreign_files(tmp_path, monkeypatch):
+    path, whole = tmp_path / "s.npz", (V1 / "spectrum.npz").read_bytes()
+    flipped = bytearray(whole)
+    flipped[whole.index(b"closed_form")] ^= 1
+    for content in (b"", b"text", whole[:-100], bytes(flipped)):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged"):
+            ns.load(path)
+    np.savez(path, header=np.array([{}], dtype=object))
+    with pytest.raises(ValueError, match="damaged"):
+        ns.load(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "FORMAT_VERSION", 2)
+        ns.save(ns.load(V1 / "spectrum.npz"), path)
+    with pytest.raises(ValueError, match="version 2.*upgrade"):
+        ns.load(path)
+
+
+def test_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    storage.write_json(tmp_path / "a.json", "test", {"value": 1})
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        storage.write_json(tmp_path / "a.json", "test", {"value": 2})
+    assert [json.loads(path.read_text())["value"] for path in tmp_path.iterdir()] == [1]

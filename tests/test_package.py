@@ -1,0 +1,69 @@
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import ntkspec as ns
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    *("arguments", "feedback", "tables", "precision", "storage", "domains", "networks", "spectral"),
+    *("theory", "training", "files", "plot", "paper", "cli", "__main__", "__init__"),
+]
+
+
+def python(code):
+    return subprocess.run(
+        [sys.executable, "-c", code], check=True, capture_output=True, text=True
+    ).stdout
+
+
+def test_import_and_help_load_nothing_heavy():
+    code = """
+import contextlib, sys, ntkspec.cli
+with contextlib.suppress(SystemExit):
+    ntkspec.cli.main(["reproduce", "--help"])
+print({"jax", "numpy", "matplotlib"} & sys.modules.keys())
+"""
+    assert python(code).endswith("set()\n")
+
+
+def test_use_changes_no_setting_and_loads_no_tensorflow():
+    code = """
+import sys, jax, optax
+before = dict(jax.config.values)
+import ntkspec as ns
+for name in set(ns.__all__) - {"plot"}:
+    getattr(ns, name)
+ns.MLP(1).ntk(0.5)
+changed = [name for name, value in before.items() if jax.config.values[name] != value]
+print(changed, {"tensorflow", "matplotlib", "neural_tangents"} & sys.modules.keys())
+"""
+    assert python(code) == "[] set()\n"
+
+
+def test_public_names_are_documented():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert sorted(ns.__all__) == sorted(" ".join([*ns._HOMES.values(), "plot"]).split())
+    for name in ns.__all__:
+        assert getattr(ns, name).__doc__ and re.search(rf"\b{name}\b", reference)
+
+
+def test_imports_point_one_way():
+    for path in (ROOT / "ntkspec").rglob("*.py"):
+        own = path.relative_to(ROOT / "ntkspec").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                for package, layer, *_ in (
+                    f"{node.module}.{a.name}".split(".") for a in node.names
+                ):
+                    assert package != "matplotlib" or own == "plot", path
+                    assert package != "ntkspec" or LAYERS.index(layer) <= LAYERS.index(own), path
+
+
+def test_readme_example_prints_what_it_shows(capsys):
+    readme = (ROOT / "README.md").read_text()
+    code, shown = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", readme, re.S).groups()
+    exec(code, {})
+    assert capsys.readouterr().out == shown

@@ -1,0 +1,211 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import ntkspec as ns
+from ntkspec.feedback import progress_bar
+from ntkspec.networks.two_layer import Units
+from ntkspec.precision import working_in
+from ntkspec.training import engines, loop, tangent
+from ntkspec.training.model import Model
+from ntkspec.training.objective import Objective, descent
+
+CIRCLE, NET = ns.Sphere(1), ns.TwoLayerReLU()
+X = CIRCLE.sample(50)
+Y = CIRCLE.harmonic(2, X)
+SMALL = {"width": 64, "optimizer": descent(1.0), "steps": 20}
+
+
+def test_steps_are_those_of_the_textbook():
+    run = ns.train(
+        NET, X, Y, width=30, optimizer=optax.sgd(0.02), steps=40, reduction="sum", center=False
+    )
+    w, x = run.initial_params.w.copy(), np.c_[X, np.ones(50)] / np.sqrt(2)
+    a, losses = run.initial_params.a / np.sqrt(30), []
+    for _ in range(41):
+        outputs = np.maximum(x @ w, 0) @ a
+        losses.append(np.sum((outputs - Y) ** 2) / 2)
+        w -= 0.02 * (x.T * (outputs - Y)) @ (x @ w > 0) * a
+    np.testing.assert_allclose(run.losses, losses, rtol=1e-12)
+    np.testing.assert_allclose(run.predict(X), outputs, atol=1e-12)
+
+
+def awkward_points(kind):
+    if kind == "grid":
+        return CIRCLE.grid(100)[0]
+    crowd = 1 + 1e-6 * np.arange(20)
+    return np.vstack(
+        [X, X[:20], X[[0] * 9], np.c_[np.cos(crowd), np.sin(crowd)], [[1, 0], [0, -1]]]
+    )
+
+
+# Adam magnifies rounding by its rate over its ε. At ten times this rate, even the two engines that
+# form the whole matrix differ by 1e-10.
+@pytest.mark.parametrize("optimizer", [optax.sgd(2.0), optax.adam(1e-3)], ids=["sgd", "adam"])
+@pytest.mark.parametrize(("kind", "bias"), [("grid", True), ("crowded", True), ("crowded", False)])
+def test_circle_engine_equals_the_dense_one(optimizer, kind, bias):
+    net, x, dtype = ns.TwoLayerReLU(bias), awkward_points(kind), np.dtype("float64")
+    start = np.random.default_rng(0).normal(size=(2 + bias, 200))
+    start[:, :3] = 0
+    if bias:
+        start[2, 1:11] = [1, -1, *[30, -30] * 4]  # always on, and always off
+    ends = []
+    for name in ("circle", "dense"):
+        with working_in(dtype), progress_bar(100, "", "", False) as bar:
+            engine = engines.choose(name, Model(net, 200), x)
+            objective = Objective("squared", "mean", None, None)
+            problem = objective.problem(
+                engine,
+                Units(start, (-1.0) ** np.arange(200)),
+                x,
+                CIRCLE.harmonic(3, x),
+                None,
+                None,
+                dtype,
+            )
+            state, [outcome] = loop.descend(
+                loop.Recipe(engine, optimizer, "squared", True), problem, 100, bar
+            )
+        ends.append(np.append(state.change, outcome.records))
+    np.testing.assert_allclose(*ends, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("d", [2, 6])
+def test_blocked_engine_equals_the_dense_one(d):
+    x, rng = ns.Sphere(d).sample(101), np.random.default_rng(0)
+    settings = {
+        "width": 20_000,
+        "optimizer": optax.adam(0.01),
+        "steps": 20,
+        "weights": rng.random(101),
+    }
+    fast, dense = (
+        ns.train(NET, x, x[:, 0] ** 3, engine=name, **settings) for name in ("auto", "dense")
+    )
+    assert fast.engine == "blocked"
+    np.testing.assert_allclose(fast.losses, dense.losses, rtol=1e-10)
+    np.testing.assert_allclose(fast.params.w, dense.params.w, atol=1e-10)
+
+
+def test_many_points_go_in_blocks():
+    x = ns.Sphere(2).sample(60_000)
+    run = ns.train(ns.MLP(1), x, x[:, 0], width=600, optimizer=optax.sgd(0.5), steps=2)
+    assert run.losses[-1] == pytest.approx(np.mean((run.predict(x) - x[:, 0]) ** 2) / 2)
+    assert run.losses[-1] < run.losses[0]
+
+
+def test_run_starts_at_zero_and_stops_at_the_tolerance(capsys):
+    run = ns.train(
+        NET, X, Y, width=500, optimizer=optax.sgd(4.0), steps=5000, tolerance=0.1, progress=True
+    )
+    assert run.converged and run.engine == "circle" and "training" in capsys.readouterr().err
+    assert run.losses[0] == pytest.approx(np.mean(Y**2) / 2)
+    assert run.losses[-1] <= 0.01 * run.losses[0] < run.losses[-2]
+    assert not ns.train(NET, X, Y, **{**SMALL, "steps": 0}).predict(X).any()
+
+
+def test_other_spellings_give_the_same_run():
+    x, y = np.array([[1, 0], [0, 1], [-1, 0]]), np.array([1, -2, 3])
+    clean = ns.train(NET, x.astype(float), y.astype(float), **SMALL).losses
+    for a, b in [(x.tolist(), y.tolist()), (jnp.asarray(x), y[:, None]), (x.astype(np.float32), y)]:
+        np.testing.assert_array_equal(ns.train(NET, a, b, **SMALL).losses, clean)
+    single = ns.train(NET, x, y, dtype=jnp.float32, **SMALL)
+    assert single.params.w.dtype == np.float32
+    np.testing.assert_allclose(single.losses, clean, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("net", "rate"), [(NET, 1e3), (NET, 100), (ns.MLP(2), 30)])
+def test_divergence_stops_the_run(net, rate):
+    with pytest.warns(ns.TrainingWarning, match="diverged"):
+        run = ns.train(net, X, Y, width=200, optimizer=optax.sgd(rate), steps=3000)
+    assert run.diverged and not run.converged
+
+
+def test_a_spike_that_recovers_is_no_divergence():
+    run = ns.train(NET, X, 1e-4 * Y, width=2000, optimizer=optax.sgd(14.0), steps=4000)
+    assert run.losses.max() > 1e6 * run.losses[0] and run.losses[-1] < 1e-3 * run.losses.max()
+    assert not run.diverged
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.lbfgs(), optax.adamw(optax.linear_schedule(0.1, 0, 50)), optax.polyak_sgd(5.0)],
+    ids=["lbfgs", "adamw", "polyak"],
+)
+def test_any_optimizer(optimizer):
+    run = ns.train(NET, X, Y, width=200, optimizer=optimizer, steps=50)
+    assert run.losses[-1] < 0.1 * run.losses[0]
+    assert set(run.params.a) == {-1, 1}
+
+
+def test_cross_entropy():
+    net, settings = (
+        ns.standard_mlp(3, 16, residual=True),
+        {"optimizer": optax.sgd(0.2), "steps": 5000},
+    )
+    run = ns.train(net, X, Y > 0, loss="cross-entropy", target_loss=0.2, **settings)
+    assert run.converged and run.losses[0] == pytest.approx(np.log(2))
+    assert run.losses[-1] == pytest.approx(np.mean(np.log1p(np.exp(-np.sign(Y) * run.predict(X)))))
+
+
+def linear(params, x):
+    return x @ params["w"]
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        {"w": np.zeros(2)},
+        lambda key: {"w": jnp.zeros(2), "name": "mine"},
+        lambda key, x: {"w": jnp.zeros((x.shape[1], 1))},
+        lambda rngs, *args, **kwargs: {"w": 0 * args[0][0]},
+        lambda rng, input_shape: ((-1, 1), {"w": jnp.zeros(input_shape[1])}),
+    ],
+)
+def test_every_convention_of_init(init):
+    run = ns.train((init, linear), 3 * X, 3 * X @ [2, -1], optimizer=descent(0.2), steps=100)
+    np.testing.assert_allclose(run.params["w"].ravel(), [2, -1], atol=1e-9)
+
+
+def test_equinox_model_comes_back_whole():
+    network = (lambda key: eqx.nn.MLP(2, "scalar", 16, 1, key=key), lambda m, x: jax.vmap(m)(x))
+    run = ns.train(network, X, Y, optimizer=optax.adam(0.05), steps=100, center=False)
+    assert isinstance(run.params, eqx.nn.MLP) and run.losses[-1] < 0.1 * run.losses[0]
+
+
+@pytest.mark.parametrize("entries", [20, 64 * 90])
+def test_empirical_kernel_in_little_memory(monkeypatch, entries):
+    x = CIRCLE.sample(70)
+    start = ns.train(NET, x, x[:, 0], **{**SMALL, "width": 30, "steps": 0}).initial_params.w
+    active = (np.c_[x, np.ones(70)] @ start > 0).astype(float)
+    monkeypatch.setattr(tangent, "JACOBIAN_ENTRIES", entries)
+    exact = (x @ x.T + 1) / 2 * (active @ active.T) / 30
+    np.testing.assert_allclose(ns.empirical_kernel(NET, x, width=30), exact, atol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"width": 0}, ValueError, "width=0 must be at least 1"),
+        ({"width": None}, ValueError, "needs a width"),
+        ({"network": ns.MLP(3), "width": 10**7}, ValueError, "GB"),
+        ({"y": Y[:-1]}, ValueError, r"needs \(50,\)"),
+        ({"y": np.where(np.arange(50) == 7, np.nan, Y)}, ValueError, "row 7"),
+        ({"x": 2 * X}, ValueError, "row 0 of x has length 2"),
+        ({"optimizer": 0.1}, TypeError, "optax.sgd"),
+        ({"dtype": "float16"}, ValueError, "float32, float64"),
+        ({"loss": "cross_entropy"}, ValueError, "labels"),
+        ({"network": NET.ntk}, TypeError, r"\(init, apply\)"),
+        (
+            {"network": ({"w": np.eye(2)}, linear), "width": None},
+            ValueError,
+            "one output per point",
+        ),
+    ],
+)
+def test_mistakes_are_named(changes, error, message):
+    with pytest.raises(error, match=message):
+        ns.train(**{"network": NET, "x": X, "y": Y, **SMALL, **changes})
