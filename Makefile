@@ -1,0 +1,45 @@
+# Every target sets up what it needs: uv in .tools, and the packages, without TensorFlow, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+UV ?= .tools/bin/uv
+# For an accelerator: EXTRA=cuda, EXTRA=cuda12 or EXTRA=tpu.
+EXTRA ?=
+ARGS ?=
+
+BIN = $(VENV)/bin
+ready = $(VENV)/.ready-$(1)-$(EXTRA)
+
+.PHONY: demo test lint docs bench wheel
+.PRECIOUS: $(call ready,%)
+
+demo: $(call ready,base)
+	$(BIN)/ntkspec reproduce $(ARGS)
+
+test: $(call ready,test)
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+lint: $(call ready,lint)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(call ready,docs)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/sphinx-build -q -W --keep-going docs docs/_build/html
+
+bench: $(call ready,base)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+wheel: | $(filter .tools/%,$(UV))
+	$(UV) build --quiet --wheel --clear --python $(PYTHON)
+
+.tools/bin/uv:
+	$(PYTHON) -m venv .tools
+	.tools/bin/python -m pip install --quiet "uv>=0.9.18"
+
+$(VENV)/pyvenv.cfg: | $(filter .tools/%,$(UV))
+	$(UV) venv --quiet --python $(PYTHON) $(VENV)
+
+$(call ready,%): pyproject.toml $(VENV)/pyvenv.cfg | $(filter .tools/%,$(UV))
+	$(UV) pip install --quiet --compile-bytecode --python $(VENV) \
+		--editable ".$(if $(EXTRA),[$(EXTRA)])" $(if $(filter-out base,$*),--group $*)
+	@touch $@

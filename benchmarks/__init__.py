@@ -1,0 +1,1 @@
+"""The benchmark suite. Run it with `make bench`, on an idle machine."""

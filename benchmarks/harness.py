@@ -1,0 +1,56 @@
+"""Clocks, memory and the machine's description."""
+
+import os
+import platform
+import resource
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+Row = dict[str, Any]
+
+
+def seconds(function: Callable[[], Any], repeats: int = 1) -> float:
+    """The median time of some calls."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        jax.block_until_ready(function())
+        times.append(time.perf_counter() - started)
+    return sorted(times)[repeats // 2]
+
+
+def peak_memory() -> Row:
+    """This process's peak so far, and an accelerator's if there is one."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    row = {"peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
+    if stats := jax.local_devices()[0].memory_stats():
+        row["device GB"] = stats["peak_bytes_in_use"] / 1e9
+    return row
+
+
+def machine() -> Row:
+    """The packages, the device and the processor."""
+    from ntkspec.paper.runner import environment
+
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.split(": ")[1] for line in lines if line.startswith("model name"))
+    return {**environment(), "cpu": next(names, platform.processor()), "cores": os.cpu_count()}
+
+
+def text(value: Any) -> str:
+    """A cell, to three digits."""
+    if isinstance(value, float):
+        return (
+            f"{value:,.0f}"
+            if 1e3 <= value < 1e6
+            else f"{value:.1e}"
+            if abs(value) < 1e-3
+            else f"{value:.3g}"
+        )
+    return "–" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,0 +1,98 @@
+"""Spectra against SciPy's Gauss–Gegenbauer rule, and the leading eigenpairs of a large sample."""
+
+import csv
+import functools
+import warnings
+from pathlib import Path
+
+import numpy as np
+from scipy import special
+
+import ntkspec as ns
+from benchmarks.harness import Row, peak_memory, seconds
+
+REFERENCE = Path(__file__).parents[1] / "tests/data/eigenvalues.csv"
+KERNELS = {
+    "ReLU, depth 3": lambda: ns.MLP(3).ntk,
+    "two-layer": lambda: ns.TwoLayerReLU().ntk,
+    "erf, depth 3": lambda: ns.MLP(3, "erf", 1.5, 0.1).ntk,
+    "sin, depth 3": lambda: ns.MLP(3, "sin", 1.5, 0.1).ntk,
+    "erf, depth 10, w_std 3": lambda: ns.MLP(10, "erf", 3, 0.1).ntk,
+    "sin, depth 20, w_std 3": lambda: ns.MLP(20, "sin", 3, 0.1).ntk,
+}
+
+
+def _scipy_rule(kernel: ns.Kernel, d: int, max_degree: int) -> np.ndarray:
+    alpha, k = (d - 1) / 2, np.arange(max_degree + 1)[:, None]
+    t, weights = special.roots_gegenbauer(10_000, alpha)
+    polynomials = special.eval_gegenbauer(k, alpha, t) / special.eval_gegenbauer(k, alpha, 1.0)
+    return polynomials @ (weights * kernel(t)) / weights.sum()
+
+
+def methods(d: int) -> list[Row]:
+    """Each method's time, and its worst error against the reference table."""
+    warnings.simplefilter("ignore")
+    with REFERENCE.open() as file:
+        rows = [
+            r for r in csv.reader(file) if r[:7] == ["mlp", "3", "relu", "2", "0", "ntk", str(d)]
+        ]
+    exact = {int(r[7]): np.exp(float(r[8])) for r in rows if int(r[7]) <= 100}
+    kernel, result = ns.MLP(3).ntk, []
+    for method in ("series", "quadrature", "gegenbauer", "extended", "SciPy"):
+        call = functools.partial(ns.spectrum, kernel, ns.Sphere(d), 100, method)
+        if method == "SciPy":
+            call = functools.partial(_scipy_rule, kernel, d, 100)
+        cold, warm, s = seconds(call), seconds(call, 3), call()
+        values, resolved = (s, None) if method == "SciPy" else (s.estimates, int(s.resolved.sum()))
+        error = np.abs(values[list(exact)] / list(exact.values()) - 1).max()
+        result.append(
+            {
+                "sphere": f"S^{d}",
+                "method": method,
+                "rel. error": error,
+                "resolved of 101": resolved,
+                "cold s": cold,
+                "warm s": warm,
+            }
+        )
+    return [{**row, "speed-up": result[-1]["warm s"] / row["warm s"]} for row in result]
+
+
+def degree(name: str, d: int, max_degree: int) -> list[Row]:
+    """The first call's time, and the stated error, at one size."""
+    kernel, sphere, spectrum, found = KERNELS[name](), ns.Sphere(d), ns.spectrum, []
+    cold = seconds(lambda: found.append(spectrum(kernel, sphere, max_degree)))
+    outcome = {
+        "method": found[0].method,
+        "error bound": found[0].relative_errors.max(),
+        "cold s": cold,
+    }
+    return [{"NTK": name, "sphere": f"S^{d}", "degree": max_degree, **outcome, **peak_memory()}]
+
+
+def sample() -> list[Row]:
+    """20 pairs for 20,000 points in R⁶⁴, whose Gram matrix would take 3.2 GB."""
+    x, found = ns.Sphere(63).sample(20_000), []
+    took = seconds(lambda: found.append(ns.sample_spectrum(ns.MLP(3).ntk, x, top=20)))
+    residual = found[0].residuals.max() / found[0].eigenvalues[0]
+    return [{"NTK": "ReLU, depth 3", "s": took, "largest residual / λ₁": residual, **peak_memory()}]
+
+
+_DEGREES = [
+    *(("ReLU, depth 3", 2, top) for top in (100, 1000, 10_000)),
+    ("ReLU, depth 3", 1, 10_000),
+    ("ReLU, depth 3", 3071, 1000),
+    ("two-layer", 783, 1000),
+    ("erf, depth 3", 2, 1000),
+    ("sin, depth 3", 783, 1000),
+    ("erf, depth 10, w_std 3", 2, 1000),
+    ("sin, depth 20, w_std 3", 9, 1000),
+]
+GROUPS = {
+    "methods": (
+        "A depth-3 ReLU NTK to degree 100, against SciPy's rule of 10,000 nodes",
+        [(methods, d) for d in (2, 9, 99)],
+    ),
+    "degrees": ("method='auto' at higher degrees", [(degree, *case) for case in _DEGREES]),
+    "sample": ("The leading 20 eigenpairs for 20,000 points in R⁶⁴", [(sample,)]),
+}
