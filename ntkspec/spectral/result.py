@@ -80,7 +80,7 @@ class Spectrum(Tabular):
 
     @property
     def errors(self) -> np.ndarray:
-        """A bound on the absolute error where resolved, and on |λ_k| itself where unresolved."""
+        """A bound on the absolute error where resolved, and on λ_k's size where unresolved."""
         return _exp(self._log_errors)
 
     @property

@@ -137,7 +137,7 @@ def predict_residual(
         n: The number of points, for "sum".
 
     Returns:
-        An array of shape (*steps.shape, degrees): 1 where null, and NaN where unresolved.
+        An array with one more axis than `steps`: 1 where null, and NaN where unresolved.
 
     Example:
         >>> s = ns.spectrum(ns.TwoLayerReLU(bias=False).ntk, ns.Sphere(2), max_degree=3)
@@ -179,7 +179,7 @@ def steps_to_learn(
     reduction: str = "mean",
     n: int | None = None,
 ) -> np.ndarray:
-    """The least t with |1 − ηλ_k|^t ≤ `tolerance`, for each degree, as floats.
+    """The least t with abs(1 − ηλ_k)^t ≤ `tolerance`, for each degree, as floats.
 
     It is inf where the degree is null (or t is beyond float64), and NaN where it is unresolved.
     `tolerance` is a ratio of residual norms. The other arguments are those of `predict_residual`.
