@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 MAX_DEGREE = 10**6
+MAX_NUMERICAL_DEGREE = 20_000  # for whatever goes through the degrees one by one
 
 
 def _scalar(name: str, value: Any, wanted: str) -> float:

@@ -71,7 +71,7 @@ def decompose(
     n, degrees = len(x), domain.degrees(max_degree)
     y, w = arguments.vector("y", y, n), arguments.sample_weights(weights, n)
     method = arguments.choice("method", method, METHODS)
-    top = int(degrees[-1])
+    top = arguments.integer("max_degree", max_degree, 0, arguments.MAX_NUMERICAL_DEGREE)
     size = domain._dimension(top)
     if method == "auto" and domain.d > 2 and weights is None and size > min(n / 2, MAX_BASIS):
         method = "estimate"

@@ -13,6 +13,7 @@ from ntkspec.domains.points import require_points, unit_rows
 
 MAX_DIMENSION = 10**6
 MAX_DEFAULT_POINTS = 8192
+MAX_DEFAULT_GRID = 2**15
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,9 @@ class Sphere:
         if self.d <= 2:
             needed = 2 * top + 1 if self.d == 1 else 2 * (top + 1) ** 2
             ample = max(1024, 32 * top) if self.d == 1 else 2 * max(16, 4 * top) ** 2
-            require_points(n or ample, needed, top, self)
-            return self.grid(n or ample)
+            n = n or min(ample, MAX_DEFAULT_GRID)
+            require_points(n, needed, top, self)
+            return self.grid(n)
         dimension = self._dimension(top)
         n = n or int(np.clip(32 * dimension, 1024, MAX_DEFAULT_POINTS))
         require_points(n, dimension, top, self)
@@ -108,7 +110,7 @@ class Sphere:
 
         The pole is the first axis by default, which on the circle gives √2 cos kθ.
         """
-        degree = arguments.integer("degree", degree, 0, arguments.MAX_DEGREE)
+        degree = arguments.integer("degree", degree, 0, arguments.MAX_NUMERICAL_DEGREE)
         rows = self._points(x)
         t = rows[:, 0] if pole is None else rows @ self._points(np.atleast_2d(pole), "pole")[0]
         log_scale = float(self.log_multiplicities(degree)) / 2
@@ -118,7 +120,7 @@ class Sphere:
 
     def basis(self, degree: int, x: Any) -> np.ndarray:
         """An orthonormal basis of the harmonics of one degree, of shape (points, N_k)."""
-        degree = arguments.integer("degree", degree, 0, arguments.MAX_DEGREE)
+        degree = arguments.integer("degree", degree, 0, arguments.MAX_NUMERICAL_DEGREE)
         rows = self._points(x)
         if degree == 0:
             return np.ones((len(rows), 1))

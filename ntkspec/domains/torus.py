@@ -9,7 +9,7 @@ import numpy as np
 from ntkspec import arguments
 from ntkspec.domains.points import require_points
 
-MAX_DEGREE = {1: 20_000, 2: 256}
+MAX_DEGREE = {1: arguments.MAX_NUMERICAL_DEGREE, 2: 256}
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Kernel:
     name: str
     _function: Callable[[Any], Any]
     _block_sizes: tuple[int, ...] = ()  # empty for a function that is not jitted
-    _ends: Callable[[], np.ndarray] | None = None  # K(−1) and K(1), where `_function` is inexact
+    _ends: Callable[[], Any] | None = None  # K(−1) and K(1), where `_function` is inexact
     _formula: Formula | None = None
     _powers: Powers = ALL_POWERS
     _uncertainty: Callable[[np.ndarray], np.ndarray] | None = None  # bounds `_function`'s error
@@ -113,15 +113,16 @@ class Kernel:
                 pass  # The kernel's own parameters are traced.
         return self._traced(jnp.asarray(t))
 
-    def _traced(self, t: jax.Array) -> jax.Array:
+    def _traced(self, t: jax.Array, interior: bool = False) -> jax.Array:
+        """K at traced cosines. With `interior` none is ±1, so the ends need no compiling."""
         t = jnp.clip(t.astype(jnp.result_type(t, 1.0)), -1, 1)
         try:
             values = jnp.broadcast_to(self._function(t.ravel()), t.size).reshape(t.shape)
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise TypeError(f"{self} cannot be traced: write it with jax.numpy") from error
-        if self._ends is None:
+        if self._ends is None or interior:
             return values
-        low, high = self._ends().tolist()
+        low, high = jnp.asarray(self._ends(), values.dtype)
         return jnp.where(t == 1, high, jnp.where(t == -1, low, values))
 
     def _values(self, t: np.ndarray) -> np.ndarray:
@@ -175,7 +176,8 @@ class Kernel:
         """
         if not callable(function):
             raise TypeError(f"function={function!r} must be a function of the cosine")
-        label = str(name or getattr(function, "__name__", "function")).replace("<lambda>", "K")
+        own = getattr(function, "__name__", None) or getattr(function, "name", "<lambda>")
+        label = str(name or ("K" if own == "<lambda>" else own))
         return cls(label, function, _uncertainty=_constant(uncertainty))
 
     @classmethod
@@ -265,7 +267,6 @@ def _ends_if_isotropic(kernel_fn: Any, get: str, input_dim: int, radius: float) 
     t = np.array([-1.0, 1.0, -0.6, 0.1, 0.8])
     axes = np.linalg.qr(np.random.default_rng(0).standard_normal((input_dim, 2)))[0].T
     turned = radius * np.stack([t, np.sqrt(1 - t**2)], axis=1) @ axes
-    # Without jit there are no fused multiply-adds, so 1 − t² is exactly zero at the ends.
     with float64(), jax.ensure_compile_time_eval(), jax.numpy_rank_promotion("allow"):
         try:
             here = np.asarray(
@@ -274,6 +275,9 @@ def _ends_if_isotropic(kernel_fn: Any, get: str, input_dim: int, radius: float) 
             there = np.asarray(kernel_fn(jnp.asarray(turned[1:2]), jnp.asarray(turned), get))
         except (ValueError, TypeError, IndexError, NotImplementedError, AssertionError) as error:
             raise ValueError(f"{refusal} (it raised {error!r})") from error
-    if here.shape != (1, 5) or np.abs(here - there)[0, 2:].max() > 1e-7 * np.abs(here).max():
-        raise ValueError(refusal)
-    return here[0, :2]
+        if here.shape != (1, 5) or np.abs(here - there)[0, 2:].max() > 1e-7 * np.abs(here).max():
+            raise ValueError(refusal)
+        try:
+            return np.asarray(tangents.at_ends(kernel_fn, get, input_dim, radius))
+        except (TypeError, AttributeError):  # A user's wrapper may take only arrays.
+            return here[0, :2]

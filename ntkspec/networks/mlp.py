@@ -103,7 +103,8 @@ class MLP:
         layout = _Layout(activation, self.depth, self.residual, zero_bias, get)
         function = functools.partial(_infinite_width, layout, self.w_std, self.b_std)
         name = f"{self}.{get}"
-        if is_traced(self.w_std) or is_traced(self.b_std):
+        traced = is_traced(self.w_std) or is_traced(self.b_std)
+        if traced and activation.dual != "kinked":
             return Kernel(name, function, BLOCK_SIZES)
         if activation.dual is None:
             bound = functools.partial(_numerical_error, function)
@@ -120,6 +121,8 @@ class MLP:
             residual=self.residual,
             get=get,
         )
+        if traced:
+            return Kernel(name, function, BLOCK_SIZES, formula.traced_ends)
         return Kernel(name, function, BLOCK_SIZES, formula.ends, formula, self._powers(get))
 
     def _powers(self, get: str) -> Powers:
@@ -168,6 +171,7 @@ class _Layout(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@tangents.trusted()
 def _infinite_width(
     layout: _Layout, w_std: Any, b_std: Any, t: jax.Array, how: hermite.Resolution = hermite.FINE
 ) -> jax.Array:
@@ -198,10 +202,9 @@ def _infinite_width(
         result = block[2](first.replace(**arrays))
         return {name: getattr(result, name) for name in names}, None
 
-    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
-        start = {name: getattr(first, name) for name in names}
-        arrays, _ = jax.lax.scan(deeper, start, length=layout.depth - 1)
-        return getattr(readout[2](first.replace(**arrays)), layout.get)[0]
+    start = {name: getattr(first, name) for name in names}
+    arrays, _ = jax.lax.scan(deeper, start, length=layout.depth - 1)
+    return getattr(readout[2](first.replace(**arrays)), layout.get)[0]
 
 
 def _numerical_error(function: Callable[..., jax.Array], t: np.ndarray) -> np.ndarray:

@@ -2,8 +2,11 @@
 
 import functools
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ntkspec.networks import duals
@@ -121,3 +124,16 @@ class Recursion:
     def ends(self) -> np.ndarray:
         """K(−1) and K(1), which neural-tangents gets right to only 7 digits under jit."""
         return self._ends
+
+    def traced_ends(self) -> jax.Array:
+        """The same for traced variances, in which neural-tangents' gradient is wrong there."""
+
+        def sqrt(v: jax.Array) -> jax.Array:
+            # A gap that is zero stays zero whatever the variances, and so has no gradient.
+            return jnp.where(v > 0, jnp.sqrt(jnp.where(v > 0, v, 1)), 0)
+
+        def polyval(terms: list[float], v: jax.Array) -> jax.Array:
+            return jnp.polyval(jnp.asarray(terms), v)
+
+        xp = SimpleNamespace(**{**vars(jnp), "sqrt": sqrt, "polyval": polyval})
+        return self.value(jnp.array([-1.0, 1.0]), xp)

@@ -5,12 +5,13 @@ neither. So the installed folder is registered as an empty package under a priva
 `stax` is imported from that, unmodified.
 """
 
+import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -37,10 +38,17 @@ stax = _load_stax()
 
 
 def summed(*branches: Any) -> Any:
-    """A layer that adds up independent branches, which neural-tangents can only warn must be so."""
-    with warnings.catch_warnings():
+    """A layer that adds up independent branches. Build and call it inside `trusted`."""
+    return stax.serial(stax.FanOut(len(branches)), stax.parallel(*branches), stax.FanInSum())
+
+
+@contextlib.contextmanager
+def trusted() -> Iterator[None]:
+    """Silences the reminder that summed branches must be independent, and allows broadcasting."""
+    with warnings.catch_warnings(), jax.numpy_rank_promotion("allow"):
         warnings.filterwarnings("ignore", "`FanIn` layers assume independent inputs")
-        return stax.serial(stax.FanOut(len(branches)), stax.parallel(*branches), stax.FanInSum())
+        with jax.default_matmul_precision("highest"):
+            yield
 
 
 def at_cosines(
@@ -52,6 +60,16 @@ def at_cosines(
     others = jnp.pad(jnp.stack([t, sine], axis=1), ((0, 0), (0, input_dim - 2)))
     with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
         return kernel_fn(radius * jnp.eye(1, input_dim, dtype=t.dtype), radius * others, get)
+
+
+def at_ends(kernel_fn: Callable[..., Any], get: str, input_dim: int, radius: float) -> jax.Array:
+    """K(−1) and K(1), from covariances that equal the variances to the last bit.
+
+    Call it outside jit, whose fused multiply-adds would part them again.
+    """
+    signs = jnp.array([-1.0, 1.0])
+    k = at_cosines(stax.Identity()[2], signs, None, input_dim, radius)
+    return kernel_fn(k.replace(nngp=k.cov1 * signs[None], cov2=k.cov1 * signs**2), get=get)[0]
 
 
 def integrates_numerically(kernel_fn: Any) -> bool:

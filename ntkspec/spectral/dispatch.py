@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from ntkspec import arguments
+from ntkspec.arguments import MAX_NUMERICAL_DEGREE
 from ntkspec.domains import Domain, Hypercube, Sphere, Torus, require_domain
 from ntkspec.feedback import SpectrumWarning, listed, warn
 from ntkspec.networks.formula import Formula
 from ntkspec.networks.fourier_features import TorusKernel
 from ntkspec.networks.kernel import Kernel
+from ntkspec.precision import is_traced
 from ntkspec.spectral import closed_form, extended, fourier, quadrature, series, walsh
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.result import Spectrum
 
 SPHERE_METHODS = ("closed_form", "series", "extended", "quadrature", "gegenbauer")
-MAX_NUMERICAL_DEGREE = 20_000
 TARGET = 5e-10  # `auto` turns to extended precision where the series' error bound is above this
 SECONDS_PER_PASS = {"auto": 15, "extended": 600}
 
@@ -82,7 +83,10 @@ def spectrum(
         base, null = kernel._base, fourier.null(kernel, degrees)
     else:
         base, null = kernel, kernel._powers.null(degrees)
-    trace = float(base._ends()[1] if base._ends else base(1.0))
+    trace = base._ends()[1] if base._ends else base(1.0)
+    if is_traced(trace):
+        raise TypeError("spectrum cannot run under jit, vmap or grad: use project there")
+    trace = float(trace)
     if isinstance(kernel, TorusKernel):
         method, estimate = "fourier", fourier.eigenvalues(kernel, degrees)
     elif isinstance(domain, Hypercube):

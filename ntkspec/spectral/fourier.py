@@ -4,21 +4,20 @@ import numpy as np
 from flint import fmpz_mat
 from scipy import fft
 
+from ntkspec.domains.torus import MAX_DEGREE
 from ntkspec.networks.fourier_features import TorusKernel
 from ntkspec.spectral import quadrature
 from ntkspec.spectral.estimate import EPS, Estimate
-
-MAX_FEATURE_FREQUENCY = {1: 20_000, 2: 256}
 
 
 def frequencies(kernel: TorusKernel) -> np.ndarray:
     """The features' frequencies as integers."""
     domain = kernel._encoding.domain
     b = domain._frequencies(kernel._encoding.frequencies, "the features' frequencies")
-    if np.abs(b).max() > MAX_FEATURE_FREQUENCY[domain.d]:
+    if np.abs(b).max() > MAX_DEGREE[domain.d]:
         raise ValueError(
             f"the feature frequency {np.abs(b).max()} is above the limit of "
-            f"{MAX_FEATURE_FREQUENCY[domain.d]:,} for a spectrum on {domain}"
+            f"{MAX_DEGREE[domain.d]:,} for a spectrum on {domain}"
         )
     return b
 

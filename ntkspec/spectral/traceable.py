@@ -9,7 +9,7 @@ from ntkspec.domains import Domain, Hypercube, Sphere, gegenbauer
 from ntkspec.networks.fourier_features import TorusKernel
 from ntkspec.networks.kernel import Kernel
 from ntkspec.spectral import fourier, walsh
-from ntkspec.spectral.dispatch import MAX_NUMERICAL_DEGREE, require_match
+from ntkspec.spectral.dispatch import require_match
 from ntkspec.spectral.quadrature import scan_degrees
 
 
@@ -35,7 +35,7 @@ def project(kernel: Kernel | TorusKernel, domain: Domain, max_degree: int) -> ja
     """
     require_match(kernel, domain)
     degrees = domain.degrees(max_degree)
-    top = arguments.integer("max_degree", max_degree, 0, MAX_NUMERICAL_DEGREE)
+    top = arguments.integer("max_degree", max_degree, 0, arguments.MAX_NUMERICAL_DEGREE)
     with jax.default_matmul_precision("highest"):
         if isinstance(kernel, TorusKernel):
             return _on_torus(kernel, degrees, top)
@@ -46,7 +46,7 @@ def project(kernel: Kernel | TorusKernel, domain: Domain, max_degree: int) -> ja
         edges = gegenbauer.panel_edges(domain.d, top)
         angles, weights = gegenbauer.angle_rule(domain.d, edges[:-1], edges[1:])
         t = jnp.asarray(np.cos(angles).ravel())
-        return _sums(domain.d, top, t, weights.ravel() * kernel._traced(t))
+        return _sums(domain.d, top, t, weights.ravel() * kernel._traced(t, interior=True))
 
 
 def _sums(d: int, max_degree: int, t: jax.Array, terms: jax.Array) -> jax.Array:

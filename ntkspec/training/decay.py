@@ -167,7 +167,7 @@ def _distinct(degrees: Any, domain: Domain) -> np.ndarray:
         result = Torus(2)._frequencies(degrees, "degrees")
         same = [max(tuple(k), tuple(-k)) for k in result]
     else:
-        result = arguments.integers("degrees", degrees, 0, arguments.MAX_DEGREE)
+        result = arguments.integers("degrees", degrees, 0, arguments.MAX_NUMERICAL_DEGREE)
         same = result.tolist()
     if len(set(same)) < len(same):
         raise ValueError(f"degrees={result.tolist()} names a degree twice")

@@ -75,6 +75,9 @@ class Decay(Tabular):
             [f"> {self.steps[-1]}" if np.isnan(t) else int(t) for t in self._first_below(c, 0.05)]
             for c in (self.predicted, self.measured)
         ]
+        counts[0] = [
+            "never" if v == 0 else t for v, t in zip(self.eigenvalues, counts[0], strict=True)
+        ]
         gaps = self.gaps
         rounded = [[f"{value:.4f}" for value in gap] for gap in gaps.values()]
         rows = list(zip(self.degrees.tolist(), self.eigenvalues, *counts, *rounded, strict=True))

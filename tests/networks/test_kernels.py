@@ -30,7 +30,7 @@ def test_formulas_equal_neural_tangents(activation, style):
 
 
 @pytest.mark.filterwarnings("ignore:`FanIn`")
-@pytest.mark.parametrize("input_dim", [2, 7])
+@pytest.mark.parametrize("input_dim", [2, 7, 784])
 def test_mlp_equals_the_same_stack_in_stax(input_dim):
     dense = stax.Dense(9, 1.3, 0.2)
     skip = stax.parallel(stax.Identity(), stax.serial(stax.Relu(), dense))

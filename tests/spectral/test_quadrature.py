@@ -144,3 +144,11 @@ def test_projection_under_vmap_in_float32():
     np.testing.assert_allclose(
         slopes, [float(mpmath.besseli(3, g, derivative=1)) for g in (1, 2)], rtol=1e-4
     )
+
+
+def test_gradients_at_the_ends():
+    # Without bias, both ends are homogeneous of degree 6 in w_std.
+    slopes = jax.jacrev(lambda w: ns.MLP(2, w_std=w).ntk([-1.0, 1.0]))(1.0)
+    np.testing.assert_allclose(slopes, 6 * ns.MLP(2, w_std=1).ntk([-1, 1]), rtol=1e-5)
+    with pytest.raises(TypeError, match="use project"):
+        jax.grad(lambda w: ns.spectrum(ns.MLP(2, w_std=w).ntk, ns.Sphere(1), 3).trace)(1.0)

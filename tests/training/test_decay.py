@@ -93,6 +93,8 @@ def test_empirical_spectrum_of_a_wide_network(d, n):
         (CIRCLE, [40], {"n": 64}, "at least 81 points"),
         (ns.Sphere(99), [3], {}, "at least 176,750 points"),
         (CIRCLE, [2], {"learning_rate": 20}, "less than 11.39"),
+        (ns.Sphere(2), [300], {}, "at least 181,202 points"),
+        (CIRCLE, [10**6], {}, "limit of 20,000"),
         (CIRCLE, [2.5], {}, "whole number"),
         (CIRCLE, [-1], {}, "at least 0"),
         (CIRCLE, [2, 2], {}, "twice"),
