@@ -90,33 +90,22 @@ def measure_decay(
         values, largest = _empirical_eigenvalues(network, x, w, targets, **finite)
     else:
         values, largest = _eigenvalues(kernel, domain, degrees)
-    rate = (
-        1 / largest if learning_rate is None else arguments.number("learning_rate", learning_rate)
-    )
-    if rate * largest >= 2:
-        raise ValueError(
-            f"learning_rate={rate:g} diverges: "
-            f"the largest eigenvalue needs less than {2 / largest:.4g}"
-        )
-    if steps is None:
-        slowest = np.abs(1 - rate * values[values > 0]).max(initial=0.9)
-        steps = int(min(3.5 / max(-np.log(slowest), 1e-9), MAX_DEFAULT_STEPS)) + 1
+    rate = _stable_rate(learning_rate, largest)
+    steps = _enough_steps(rate, values) if steps is None else steps
     t = np.arange(arguments.integer("steps", steps, 0, MAX_STEPS) + 1)
     arguments.require_memory(64 * t.size * len(degrees), f"steps={steps}", "take fewer")
 
     if shared is None:
         shared = not (isinstance(network, TwoLayerReLU) and x.shape[1] == 2)
-    groups = np.array_split(
-        np.arange(len(degrees)), 1 if arguments.flag("shared", shared) else len(degrees)
-    )
+    runs = 1 if arguments.flag("shared", shared) else len(degrees)
+    groups = np.array_split(np.arange(len(degrees)), runs)
     sampled = linearized = None
     if arguments.flag("split", split):
         if kernel is not None:
             matrix = Gram(kernel, x).dense("lower n, or leave out split")
             sampled = _linear_curves(matrix, w, targets, groups, rate, t)
-        linearized = _linear_curves(
-            empirical_kernel(network, x, **finite), w, targets, groups, rate, t
-        )
+        matrix = empirical_kernel(network, x, **finite)
+        linearized = _linear_curves(matrix, w, targets, groups, rate, t)
 
     measured, drifts, departures = np.full((len(t), len(degrees)), np.nan), [], []
     for group in groups:
@@ -153,13 +142,31 @@ def measure_decay(
         measured,
         predicted,
         values,
-        float(rate),
+        rate,
         amplitude,
         len(x),
         drift,
         sampled,
         linearized,
     )
+
+
+def _stable_rate(learning_rate: float | None, largest: float) -> float:
+    if learning_rate is None:
+        return 1 / largest
+    rate = arguments.number("learning_rate", learning_rate)
+    if rate * largest >= 2:
+        raise ValueError(
+            f"learning_rate={rate:g} diverges: "
+            f"the largest eigenvalue needs less than {2 / largest:.4g}"
+        )
+    return rate
+
+
+def _enough_steps(rate: float, values: np.ndarray) -> int:
+    """What the slowest degree that is not null needs to fall to exp(−3.5), or 3%."""
+    slowest = np.abs(1 - rate * values[values > 0]).max(initial=0.9)
+    return int(min(3.5 / max(-np.log(slowest), 1e-9), MAX_DEFAULT_STEPS)) + 1
 
 
 def _distinct(degrees: Any, domain: Domain) -> np.ndarray:
