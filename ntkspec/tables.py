@@ -50,9 +50,9 @@ class Table:
         def row(tag: str, cells: Sequence[Any]) -> str:
             return f"<tr>{''.join(f'<{tag}>{html.escape(_text(c))}</{tag}>' for c in cells)}</tr>"
 
-        # The classes keep MathJax from reading a label's dollar signs as mathematics.
+        # Notebooks style the first class; the others keep MathJax off a label's dollar signs.
         return (
-            '<table class="tex2jax_ignore mathjax_ignore">'
+            '<table class="dataframe tex2jax_ignore mathjax_ignore">'
             f"<caption>{html.escape(self.title)}</caption>"
             f"<thead>{row('th', self.columns)}</thead>"
             f"<tbody>{''.join(row('td', cells) for cells in self.rows)}</tbody></table>"
