@@ -15,8 +15,9 @@ ready = $(VENV)/.ready-$(1)-$(EXTRA)
 demo: $(call ready,base)
 	$(BIN)/ntkspec reproduce $(ARGS)
 
+# Two workers fill two cores, so BLAS threads would only spin against each other.
 test: $(call ready,test)
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(call ready,lint)
 	$(BIN)/ruff check .
