@@ -15,3 +15,10 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace["ns"] = ntkspec
+
+
+@pytest.fixture
+def broadcasting():
+    """For tests that call Flax or Equinox themselves, whose layers promote ranks."""
+    with jax.numpy_rank_promotion("allow"):
+        yield

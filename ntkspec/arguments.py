@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 MAX_DEGREE = 10**6
 MAX_NUMERICAL_DEGREE = 20_000  # for whatever goes through the degrees one by one
+MAX_SEED = 2**31 - 1
 
 
 def _scalar(name: str, value: Any, wanted: str) -> float:
@@ -23,7 +25,7 @@ def _scalar(name: str, value: Any, wanted: str) -> float:
     raise TypeError(f"{name}={value!r} must be {wanted}")
 
 
-def integer(name: str, value: Any, low: int = 0, high: int = 2**62) -> int:
+def integer(name: str, value: object, low: int = 0, high: int = 2**62) -> int:
     """Returns a whole number in [low, high], given in any numeric type."""
     as_float = _scalar(name, value, "a whole number")
     if not as_float.is_integer():
@@ -32,10 +34,10 @@ def integer(name: str, value: Any, low: int = 0, high: int = 2**62) -> int:
         raise ValueError(f"{name}={value} must be at least {low}")
     if as_float > high:
         raise ValueError(f"{name}={value} is above the limit of {high:,}")
-    return int(value)
+    return int(value)  # type: ignore[call-overload]
 
 
-def number(name: str, value: Any, *, zero: bool = False, below: float = math.inf) -> float:
+def number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> float:
     """Returns a finite positive float, or a non-negative one if `zero` is set."""
     result = _scalar(name, value, "a number")
     if not (0 < result < below or (zero and result == 0)):
@@ -45,17 +47,17 @@ def number(name: str, value: Any, *, zero: bool = False, below: float = math.inf
     return result
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """Returns a bool, and refuses strings, since "False" is true."""
     if isinstance(value, str) or value not in (0, 1):
         raise TypeError(f"{name}={value!r} must be True or False")
     return bool(value)
 
 
-def choice(name: str, value: Any, options: Iterable[str]) -> str:
+def choice(name: str, value: object, options: Iterable[str]) -> str:
     """Returns the option that `value` spells, whatever its case and separators."""
 
-    def bare(word: Any) -> str:
+    def bare(word: object) -> str:
         return "".join(c for c in str(word).lower() if c not in "-_ ")
 
     known = {bare(option): option for option in options}
@@ -66,6 +68,7 @@ def choice(name: str, value: Any, options: Iterable[str]) -> str:
 
 def integers(name: str, values: Any, low: int = 0, high: int = 2**62) -> np.ndarray:
     """Returns a non-empty int64 vector from a number, a range or any sequence."""
+    require_unmasked(name, values)
     if isinstance(values, range) and values:
         integer(name, max(values[0], values[-1]), low, high)
         require_memory(40 * len(values), name, "give fewer")
@@ -77,8 +80,38 @@ def integers(name: str, values: Any, low: int = 0, high: int = 2**62) -> np.ndar
     return result
 
 
-def real_array(name: str, values: Any) -> np.ndarray:
+def seeds(name: str, values: object) -> np.ndarray:
+    """Returns whole numbers to seed with, and refuses a JAX key, which passes for two of them."""
+    if isinstance(values, jax.Array):
+        is_raw_key = values.dtype == np.uint32 and values.shape[-1:] == (2,)
+        if is_raw_key or jax.dtypes.issubdtype(values.dtype, jax.dtypes.prng_key):
+            raise TypeError(
+                f"{name} takes whole numbers, not a JAX key: for jax.random.key(7), pass {name}=7"
+            )
+    return integers(name, values, 0, MAX_SEED)
+
+
+def seed(value: object) -> int:
+    """Returns one whole number to seed a network with."""
+    first, *others = seeds("seed", value)
+    if others:
+        raise TypeError(f"seed={value!r} must be a whole number")
+    return int(first)
+
+
+def require_unmasked(name: str, values: object) -> None:
+    """Refuses masked entries, since converting an array drops its mask and keeps their values."""
+    parts = values if isinstance(values, list | tuple) else [values]
+    if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
+        raise ValueError(
+            f"{name} has masked entries: leave those rows out, or choose their values with "
+            ".filled(...)"
+        )
+
+
+def real_array(name: str, values: object) -> np.ndarray:
     """Returns a finite float64 array, or names the first row that is not finite."""
+    require_unmasked(name, values)
     try:
         array = np.asarray(values)
         if np.iscomplexobj(array):
@@ -92,7 +125,7 @@ def real_array(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def vector(name: str, values: Any, size: int, per: str = "point") -> np.ndarray:
+def vector(name: str, values: object, size: int, per: str = "point") -> np.ndarray:
     """Returns `size` finite floats from an array of shape (size,) or (size, 1)."""
     array = real_array(name, values)
     if array.shape not in ((size,), (size, 1)):
@@ -100,7 +133,39 @@ def vector(name: str, values: Any, size: int, per: str = "point") -> np.ndarray:
     return array.reshape(size)
 
 
-def sample_weights(weights: Any, size: int) -> np.ndarray:
+def targets(name: str, values: object, size: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns (size, *shape) floats, for a network whose output at a point has that shape.
+
+    With several outputs, whole numbers in place of the last axis are labels, and become one-hot.
+    """
+    if not shape:
+        return vector(name, values, size)
+    array, wanted, classes = real_array(name, values), (size, *shape), shape[-1]
+    if array.shape == wanted or (classes == 1 and array.shape == wanted[:-1]):
+        return array.reshape(wanted)
+    if array.shape not in (wanted[:-1], (*wanted[:-1], 1)):
+        raise ValueError(
+            f"{name} has shape {array.shape}: it needs {wanted}, a value for each of the network's "
+            f"outputs, or {wanted[:-1]} for labels from 0 to {classes - 1}"
+        )
+    labels = array.reshape(wanted[:-1])
+    if (labels % 1).any():
+        raise ValueError(
+            f"{name} has one output per point, and the network has {classes}: give it the shape "
+            f"{wanted}, or whole numbers as labels"
+        )
+    if labels.min() < 0 or labels.max() >= classes:
+        is_from_one = labels.min() >= 1 and labels.max() == classes
+        fix = f"pass {name} - 1" if is_from_one else "renumber them, or add outputs"
+        raise ValueError(
+            f"{name} has labels from {labels.min():g} to {labels.max():g}, and the network's "
+            f"{classes} outputs stand for 0 to {classes - 1}: {fix}"
+        )
+    require_memory(8 * math.prod(wanted), f"{name} as one-hot rows", "use fewer points")
+    return (labels[..., None] == np.arange(classes)).astype(float)
+
+
+def sample_weights(weights: object, size: int) -> np.ndarray:
     """Returns weights that sum to 1; equal ones for None."""
     if weights is None:
         return np.full(size, 1 / size)

@@ -2,19 +2,20 @@
 
 import inspect
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 
 class SpectrumWarning(UserWarning):
-    """A spectrum has unresolved or negative degrees, or a target lies in its null space."""
+    """A spectrum has unresolved or negative degrees, a target lies in its null space, or a
+    prediction reaches beyond what the spectrum or the method can support."""
 
 
 class TrainingWarning(UserWarning):
-    """A run diverged or left the lazy regime, or a fit had to leave runs out."""
+    """A run diverged, left the lazy regime or was spoilt by rounding; or a part of a network, a
+    checkpoint or a fit is not what it may seem."""
 
 
 def warn(message: str, category: type[Warning]) -> None:
@@ -25,16 +26,15 @@ def warn(message: str, category: type[Warning]) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
-def listed(degrees: Any) -> str:
+def listed(degrees: np.ndarray) -> str:
     """Names some degrees in a few words."""
-    items: Sequence[Any] = degrees.tolist()
-    words = [str(tuple(k) if isinstance(k, list) else k) for k in items]
+    words = [str(tuple(k) if isinstance(k, list) else k) for k in degrees.tolist()]
     if len(words) > 8:
         return f"degrees {', '.join(words[:5])}, …, {words[-1]} ({len(words)} in all)"
     return f"degree{'s' * (len(words) != 1)} {', '.join(words)}"
 
 
-def progress_bar(total: int | None, label: str, unit: str, show: bool | None) -> Any:
+def progress_bar(total: int | None, label: str, unit: str, show: bool | None) -> tqdm:
     """A bar on stderr. With `show=None` it appears in a terminal, after one second."""
     return tqdm(
         total=total,

@@ -2,33 +2,35 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
+from ntkspec import hardware
 from ntkspec.arguments import choice
+
+EPS = float(np.finfo(float).eps)
 
 
 @contextlib.contextmanager
 def float64() -> Iterator[None]:
-    """Computes in float64: on the default device, or on the host if that is a TPU."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.enable_x64(True))
-        if jax.default_backend() == "tpu":
-            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+    """Computes in float64: on the default device, or on the host if that device cannot."""
+    place = contextlib.nullcontext() if hardware.current().has_float64 else hardware.on_host()
+    with jax.enable_x64(True), place:
         yield
 
 
-def training_dtype(dtype: Any) -> np.dtype:
+def training_dtype(dtype: DTypeLike | None) -> np.dtype:
     """Returns float32 or float64; for None, the widest that the default device has."""
-    on_tpu = jax.default_backend() == "tpu"
+    has_float64 = hardware.current().has_float64
     if dtype is None:
-        return np.dtype("float32" if on_tpu else "float64")
+        return np.dtype("float64" if has_float64 else "float32")
     with contextlib.suppress(TypeError):
         dtype = np.dtype(dtype).name
     name = choice("dtype", dtype, ("float32", "float64"))
-    if on_tpu and name == "float64":
+    if name == "float64" and not has_float64:
         raise ValueError("dtype='float64' does not exist on a TPU: pass dtype='float32'")
     return np.dtype(name)
 
@@ -40,12 +42,18 @@ def working_in(dtype: np.dtype) -> Iterator[None]:
         yield
 
 
-def is_traced(value: Any) -> bool:
-    """Whether `value` belongs to an enclosing jit, vmap or grad."""
-    try:
-        np.asarray(value)
-    except jax.errors.TracerArrayConversionError:
-        return True
-    except ValueError:
-        pass
+def rounding_of(dtype: np.dtype) -> float:
+    """The relative spacing of a dtype's numbers, and no less than float64's."""
+    return max(float(jnp.finfo(dtype).eps), EPS) if jnp.issubdtype(dtype, jnp.inexact) else EPS
+
+
+def is_traced(*values: object) -> bool:
+    """Whether any of the values holds an array of an enclosing jit, vmap or grad."""
+    for value in values:
+        try:
+            np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            return True
+        except (TypeError, ValueError):
+            continue
     return False

@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Version 2 changed these formats. The others are still written as version 1, which they equal.
+CHANGED_IN_VERSION_2 = ("result", "checkpoint")
 
 
 def write_bytes(path: str | os.PathLike, content: bytes) -> None:
@@ -47,14 +49,15 @@ def plain(value: Any) -> Any:
 
 def to_json(kind: str, content: dict[str, Any]) -> str:
     """The JSON text of a record, headed by its format and version."""
-    record = {"format": f"ntkspec.{kind}", "version": FORMAT_VERSION, **plain(content)}
+    version = FORMAT_VERSION if kind in CHANGED_IN_VERSION_2 else 1
+    record = {"format": f"ntkspec.{kind}", "version": version, **plain(content)}
     return json.dumps(record, indent=1, ensure_ascii=False) + "\n"
 
 
 def _from_json(text: bytes, kind: str, path: Path) -> dict[str, Any]:
     try:
         record = json.loads(text)
-        found, version = record.pop("format"), int(record.pop("version"))
+        found, version = record.pop("format"), int(record["version"])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(path, error) from None
     if found != f"ntkspec.{kind}":
@@ -78,7 +81,7 @@ def write_json(path: str | os.PathLike, kind: str, content: dict[str, Any]) -> N
 
 
 def read_json(path: str | os.PathLike, kind: str) -> dict[str, Any]:
-    """Reads what `write_json` wrote."""
+    """Reads what `write_json` wrote, and its "version"."""
     source = Path(path).expanduser()
     return _from_json(source.read_bytes(), kind, source)
 
@@ -107,21 +110,3 @@ def read_arrays(path: str | os.PathLike, kind: str) -> tuple[dict[str, Any], dic
     except (zipfile.BadZipFile, zlib.error, ValueError, LookupError, EOFError, RuntimeError) as e:
         raise damaged(source, e) from None
     return _from_json(header, kind, source), arrays
-
-
-def require_same_settings(
-    path: str | os.PathLike, saved: dict[str, Any], wanted: dict[str, Any]
-) -> None:
-    """Refuses to reuse or overwrite a file that was made under other settings."""
-    wanted = plain(wanted)
-    changes = [
-        f"{key} was {saved.get(key)!r}, now {wanted.get(key)!r}"
-        for key in sorted(saved.keys() | wanted.keys())
-        if saved.get(key) != wanted.get(key)
-    ]
-    if changes:
-        summary = "; ".join(change if len(change) < 90 else change[:89] + "…" for change in changes)
-        raise FileExistsError(
-            f"{path} was saved under other settings ({summary}): "
-            "choose another place for the new results, or delete the old ones"
-        )

@@ -4,10 +4,9 @@ import html
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 
-def _text(cell: Any) -> str:
+def _text(cell: object) -> str:
     if cell is None:
         return "–"
     if isinstance(cell, numbers.Real) and not isinstance(cell, numbers.Integral):
@@ -21,14 +20,15 @@ class Table:
 
     title: str
     columns: Sequence[str]
-    rows: Sequence[Sequence[Any]]
+    rows: Sequence[Sequence[object]]
+    note: str = ""  # a line beneath the rows
 
     def abridged(self, most: int = 16) -> "Table":
         """The table with its middle rows left out, if it has more than `most`."""
         if len(self.rows) <= most:
             return self
         rows = [*self.rows[: most - 4], ["…"] * len(self.columns), *self.rows[-3:]]
-        return Table(self.title, self.columns, rows)
+        return Table(self.title, self.columns, rows, self.note)
 
     def __repr__(self) -> str:
         cells = [list(self.columns), *([_text(cell) for cell in row] for row in self.rows)]
@@ -42,20 +42,22 @@ class Table:
             ).rstrip()
             for row in cells
         ]
-        return "\n".join([self.title, *lines])
+        return "\n".join([self.title, *lines, *self.note.splitlines()])
 
     def html(self) -> str:
         """The table as HTML."""
 
-        def row(tag: str, cells: Sequence[Any]) -> str:
+        def row(tag: str, cells: Sequence[object]) -> str:
             return f"<tr>{''.join(f'<{tag}>{html.escape(_text(c))}</{tag}>' for c in cells)}</tr>"
 
+        note = f'<tr><td colspan="{len(self.columns)}">{html.escape(self.note)}</td></tr>'
         # Notebooks style the first class; the others keep MathJax off a label's dollar signs.
         return (
             '<table class="dataframe tex2jax_ignore mathjax_ignore">'
             f"<caption>{html.escape(self.title)}</caption>"
             f"<thead>{row('th', self.columns)}</thead>"
-            f"<tbody>{''.join(row('td', cells) for cells in self.rows)}</tbody></table>"
+            f"<tbody>{''.join(row('td', cells) for cells in self.rows)}</tbody>"
+            f"{f'<tfoot>{note}</tfoot>' if self.note else ''}</table>"
         )
 
     _repr_html_ = html

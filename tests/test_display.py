@@ -27,7 +27,7 @@ SMALL = {"width": 64, "optimizer": optax.sgd(4.0), "steps": 30}
         ("spectrum", lambda: ns.sample_spectrum(NET.ntk, X), "rank"),
         ("asymptotics", lambda: ns.asymptotics(NET.ntk, CIRCLE), "exponent"),
         ("decomposition", lambda: ns.decompose(CIRCLE, X, X[:, 0], 3), "power"),
-        ("learning_curve", lambda: ns.learning_curve(S, [0, 1], [2, 4]), "test MSE"),
+        ("learning_curve", lambda: ns.learning_curve(S, [0, 1], [2, 4], ridge=1), "test MSE"),
         ("evidence", lambda: ns.log_evidence(NET.nngp, X, X[:, 0], 0.1), "Occam"),
         ("run", lambda: ns.train(NET, X, X[:, 0], **SMALL), "step_cap"),
         ("decay", lambda: ns.measure_decay(NET, CIRCLE, [2, 3], width=2048, n=16), "measured"),

@@ -56,16 +56,17 @@ def test_version_1_keeps_opening(tmp_path):
     assert len(decay.gaps) == 4
     sweep, x = ns.load(V1 / "sweep.npz"), ns.Sphere(1).grid(16)[0]
     shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
-    resumed = ns.sweep(
-        ns.TwoLayerReLU(),
-        lambda k, seed: (x, ns.Sphere(1).harmonic(k, x)),
-        [1, 2],
-        width=64,
-        optimizer=optax.sgd(4.0),
-        steps=200,
-        tolerance=0.3,
-        checkpoint=tmp_path / "checkpoint.json",
-    )
+    with pytest.warns(ns.TrainingWarning, match="format 1"):
+        resumed = ns.sweep(
+            ns.TwoLayerReLU(),
+            lambda k, seed: (x, ns.Sphere(1).harmonic(k, x)),
+            [1, 2],
+            width=64,
+            optimizer=optax.sgd(4.0),
+            steps=200,
+            tolerance=0.3,
+            checkpoint=tmp_path / "checkpoint.json",
+        )
     np.testing.assert_array_equal(resumed.steps, sweep.steps)
     page = report.write(tmp_path).read_text()
     assert "The bound for cos kθ" in page and "25 of 25" in page
@@ -83,9 +84,9 @@ def test_newer_damaged_and_foreign_files(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="damaged"):
         ns.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", 2)
+        patch.setattr(storage, "FORMAT_VERSION", 3)
         ns.save(ns.load(V1 / "spectrum.npz"), path)
-    with pytest.raises(ValueError, match="version 2.*upgrade"):
+    with pytest.raises(ValueError, match="version 3.*upgrade"):
         ns.load(path)
 
 

@@ -8,8 +8,9 @@ import ntkspec as ns
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("arguments", "feedback", "tables", "precision", "storage", "domains", "networks", "spectral"),
-    *("theory", "training", "files", "plot", "paper", "cli", "__main__", "__init__"),
+    *("arrays", "arguments", "feedback", "tables", "hardware", "precision", "programs", "storage"),
+    *("domains", "kernels", "networks", "spectral", "theory", "training", "measure"),
+    *("files", "plot", "paper", "cli", "__main__", "__init__"),
 ]
 
 
@@ -45,7 +46,6 @@ print(changed, {"tensorflow", "matplotlib", "neural_tangents"} & sys.modules.key
 
 def test_public_names_are_documented():
     reference = (ROOT / "docs/api.md").read_text()
-    assert sorted(ns.__all__) == sorted(" ".join([*ns._HOMES.values(), "plot"]).split())
     for name in ns.__all__:
         assert getattr(ns, name).__doc__ and re.search(rf"\b{name}\b", reference)
 
@@ -60,6 +60,21 @@ def test_imports_point_one_way():
                 ):
                     assert package != "matplotlib" or own == "plot", path
                     assert package != "ntkspec" or LAYERS.index(layer) <= LAYERS.index(own), path
+
+
+def test_no_module_reaches_into_anothers_underscore_members():
+    named_tuples = {"_replace", "_asdict"}
+    for path in (ROOT / "ntkspec").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        reached = {
+            node.attr
+            for node in nodes
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls")
+        }
+        reached |= {
+            a.name for node in nodes if isinstance(node, ast.ImportFrom) for a in node.names
+        }
+        assert not {name for name in reached if re.match("_[^_]", name)} - named_tuples, path
 
 
 def test_readme_example_prints_what_it_shows(capsys):

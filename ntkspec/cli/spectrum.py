@@ -33,7 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--get", metavar="ntk|nngp", help="which of a network's kernels (default: ntk)")
     add("--bias", action=argparse.BooleanOptionalAction, help="two-layer: with bias (the default)")
     add("--depth", type=float, help="mlp: hidden layers (default: 1)")
-    add("--activation", help="mlp: relu (the default), leaky_relu, abs, erf, gelu, sin or tanh")
+    add(
+        "--activation",
+        help="mlp: relu (the default), leaky_relu, abs, erf, gelu, sin, tanh, "
+        "sigmoid, silu or softplus",
+    )
     add("--w-std", type=float, help="the weights' scale (default: sqrt 2 for mlp, 1 for two-layer)")
     add("--b-std", type=float, help="mlp: the biases' scale (default: 0)")
     add("--bias-init", metavar="normal|zero", help="mlp: how the biases start (default: normal)")
@@ -106,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
     )
     columns = {
         "degree": s.degrees,
-        "status": s._statuses,
+        "status": s.statuses,
         "eigenvalue": s.eigenvalues,
         "log_eigenvalue": s.log_eigenvalues,
         "error": s.errors,

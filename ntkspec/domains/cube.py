@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ntkspec import arguments
 from ntkspec.domains.points import require_points, unit_rows
@@ -37,9 +37,9 @@ class Hypercube:
         """0, 1, …, `max_degree`, which is at most d."""
         return np.arange(arguments.integer("max_degree", max_degree, 0, self.d) + 1)
 
-    def log_multiplicities(self, degrees: Any) -> np.ndarray:
+    def log_multiplicities(self, degrees: ArrayLike) -> np.ndarray:
         """log C(d, k), the number of parities of k coordinates."""
-        return np.array([math.log(math.comb(self.d, int(k))) for k in degrees])
+        return np.array([math.log(math.comb(self.d, int(k))) for k in np.ravel(degrees)])
 
     def sample(self, n: int, seed: int = 0) -> np.ndarray:
         """`n` independent uniform corners, as rows."""
@@ -55,8 +55,11 @@ class Hypercube:
         bits = np.arange(2**self.d)[:, None] >> np.arange(self.d) & 1
         return (1 - 2 * bits) / np.sqrt(self.d), np.full(len(bits), 1 / len(bits))
 
-    def _design(self, degrees: np.ndarray, n: int | None, seed: int) -> tuple[np.ndarray, ...]:
-        """Weighted points on which these degrees can be told apart."""
+    def design(self, degrees: np.ndarray, n: int | None, seed: int) -> tuple[np.ndarray, ...]:
+        """Weighted points on which these degrees can be told apart.
+
+        :meta private:
+        """
         n = n or DEFAULT_POINTS
         if 2**self.d <= n:
             return self.grid()
@@ -65,7 +68,7 @@ class Hypercube:
         require_points(n, min(needed, 10**300), top, self)
         return self.sample(n, seed), np.full(n, 1 / n)
 
-    def harmonic(self, degree: int, x: Any) -> np.ndarray:
+    def harmonic(self, degree: int, x: ArrayLike) -> np.ndarray:
         """The parity of the first `degree` coordinates, ±1."""
         degree = arguments.integer("degree", degree, 0, self.d)
         rows = unit_rows(x)

@@ -2,18 +2,26 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
 
 from ntkspec import arguments
 from ntkspec.domains import gegenbauer
 from ntkspec.domains.points import cosines, require_points
 from ntkspec.domains.sphere import Sphere
+from ntkspec.feedback import SpectrumWarning, warn
 from ntkspec.tables import Table, Tabular
 
 METHODS = ("auto", "quadrature", "least_squares", "estimate")
 MAX_BASIS = 2500
+# Uniform points are taken for uneven ones this rarely: as a probability, and in standard errors.
+FALSE_ALARM, UNEVEN_SCORE = 1e-9, 8.0
+# A fit that leaves less than this share of the mean square is exact, to float32's rounding.
+EXACT_FIT = 1e-10
+UNEVEN = "the points are not uniform on {}, and so do not show the powers of y there"
+USE_SAMPLE = "for its parts along the data's own modes, use sample_spectrum(kernel, x).alignment(y)"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +51,13 @@ class Decomposition(Tabular):
 
 
 def decompose(
-    domain: Sphere, x: Any, y: Any, max_degree: int, *, weights: Any = None, method: str = "auto"
+    domain: Sphere,
+    x: ArrayLike,
+    y: ArrayLike,
+    max_degree: int,
+    *,
+    weights: ArrayLike | None = None,
+    method: str = "auto",
 ) -> Decomposition:
     """Splits the values `y` at the points `x` into spherical harmonics, degree by degree.
 
@@ -58,6 +72,13 @@ def decompose(
             it needs uniform points but no basis, and so serves in high dimension. "auto" takes
             the first of these that applies.
 
+    Raises:
+        ValueError: If the method needs uniform points, and these are plainly not.
+
+    Warns:
+        SpectrumWarning: If the points are not uniform and y has higher degrees, which then leak
+            into a least-squares fit.
+
     Example:
         >>> sphere = ns.Sphere(2)
         >>> x, weights = sphere.grid(128)
@@ -67,12 +88,12 @@ def decompose(
     """
     if not isinstance(domain, Sphere):
         raise TypeError(f"domain={domain!r} must be a Sphere(d)")
-    x = domain._points(x)
+    x = domain.checked(x)
     n, degrees = len(x), domain.degrees(max_degree)
     y, w = arguments.vector("y", y, n), arguments.sample_weights(weights, n)
     method = arguments.choice("method", method, METHODS)
     top = arguments.integer("max_degree", max_degree, 0, arguments.MAX_NUMERICAL_DEGREE)
-    size = domain._dimension(top)
+    size = domain.count_harmonics(top)
     if method == "auto" and domain.d > 2 and weights is None and size > min(n / 2, MAX_BASIS):
         method = "estimate"
     if method == "estimate":
@@ -114,23 +135,61 @@ def decompose(
         power.append(c @ c - np.trace(covariance))
         errors.append(np.sqrt(4 * np.sum((c @ root) ** 2) + 2 * np.sum(covariance**2)))
         components.append(b @ c)
+    if not exact and w @ (y - basis @ coefficients) ** 2 > EXACT_FIT * (w @ y**2):
+        _check_leakage(domain, overlaps[0, 1:], w, sum(power), w @ y**2)
     name = "quadrature" if exact else "least_squares"
     return Decomposition(degrees, np.array(power), np.array(errors), np.array(components), name)
 
 
+def _check_leakage(
+    domain: Sphere, means: np.ndarray, w: np.ndarray, fitted: float, mean_square: float
+) -> None:
+    """Objects to a fit on points where the harmonics' `means` are too far from zero for chance."""
+    if not means.size or means @ means / (w @ w) < special.chdtri(len(means), FALSE_ALARM):
+        return
+    if fitted > 2 * mean_square:
+        raise ValueError(
+            f"{UNEVEN.format(domain)}: the fitted ones sum to {fitted:.3g}, where its mean square "
+            f"is {mean_square:.3g}; {USE_SAMPLE}"
+        )
+    warn(
+        f"{UNEVEN.format(domain)}: its higher degrees leak into the fit by more than `errors` "
+        f"says. Pass weights that even the points out; or, {USE_SAMPLE}",
+        SpectrumWarning,
+    )
+
+
 def _estimate(domain: Sphere, x: np.ndarray, y: np.ndarray, degrees: np.ndarray) -> Decomposition:
     """The U-statistic for each degree's power, with its jackknife error."""
-    n = len(x)
-    log_sizes = domain.log_multiplicities(degrees)
+    n, count = len(x), len(degrees)
+    # Centred data shows that it is uneven only from degree 2 on.
+    log_sizes = domain.log_multiplicities(np.arange(max(count, 3)))
     if log_sizes[-1] > 300:
         raise ValueError(f"max_degree={degrees[-1]} has too many harmonics on {domain}: lower it")
-    components = np.empty((len(degrees), n))
+    functions = np.stack([y, np.ones(n)])
+    components = np.empty((2, len(log_sizes), n))
     step = max(1, 2**22 // n)
     for start in range(0, n, step):
         rows = slice(start, start + step)
         polynomials = gegenbauer.polynomials(domain.d, cosines(x[rows], x))
-        for k, p in enumerate(itertools.islice(polynomials, len(degrees))):
-            components[k, rows] = np.exp(log_sizes[k]) * (p @ y - y[rows]) / (n - 1)
-    shares = components * y
-    errors = 2 * np.sqrt(n - 1) / (n - 2) * shares.std(axis=1)
-    return Decomposition(degrees, shares.mean(axis=1), errors, components, "estimate")
+        for k, p in enumerate(itertools.islice(polynomials, len(log_sizes))):
+            from_others = functions @ p.T - functions[:, rows]
+            components[:, k, rows] = np.exp(log_sizes[k]) * from_others / (n - 1)
+    shares = components * functions[:, None]
+    power, errors = shares.mean(axis=2), 2 * np.sqrt(n - 1) / (n - 2) * shares.std(axis=2)
+
+    # On uniform points a constant has no power above degree 0, but for this much scatter.
+    scatter = np.maximum(errors[1], np.sqrt(2 * np.exp(log_sizes) / (n * (n - 1))))
+    uneven = np.flatnonzero(power[1, 1:] > UNEVEN_SCORE * scatter[1:]) + 1
+    if uneven.size:
+        raise ValueError(
+            f"{UNEVEN.format(domain)}: a constant would get the power {power[1, uneven[0]]:.3g} "
+            f"at degree {uneven[0]}; {USE_SAMPLE}"
+        )
+    return Decomposition(
+        degrees=degrees,
+        power=power[0, :count],
+        errors=errors[0, :count],
+        components=components[0, :count],
+        method="estimate",
+    )

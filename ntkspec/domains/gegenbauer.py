@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.polynomial import legendre
 from scipy import linalg, special
 
 PANEL_NODES = 32
 
 
-def log_gamma_ratio(a: Any, b: Any) -> np.ndarray:
+def log_gamma_ratio(a: float | np.ndarray, b: float | np.ndarray) -> np.ndarray:
     """log Γ(a + b) − log Γ(a), without the cancellation that a large `a` brings."""
 
     def stirling(z: np.ndarray) -> np.ndarray:
@@ -60,7 +61,26 @@ def panel_edges(d: int, max_degree: int, at_least: int = 8) -> np.ndarray:
 @functools.cache
 def legendre_rule() -> tuple[np.ndarray, np.ndarray]:
     """The Gauss–Legendre rule on [−1, 1] that each panel uses."""
-    return np.polynomial.legendre.leggauss(PANEL_NODES)
+    return legendre.leggauss(PANEL_NODES)
+
+
+def panel_probes() -> np.ndarray:
+    """Where on [−1, 1] `panel_misfits` needs a function's values: the nodes, then the ends."""
+    return np.append(legendre_rule()[0], [-1.0, 1.0])
+
+
+def panel_misfits(samples: np.ndarray) -> np.ndarray:
+    """How far a function is from a polynomial on each panel, from its values on the last axis."""
+    return np.abs(samples @ _misfit_rows().T).max(axis=-1)
+
+
+@functools.cache
+def _misfit_rows() -> np.ndarray:
+    """Rows that take a panel's values to its last Legendre coefficients, and to the interpolant's
+    errors at the ends. The ends reveal a jump that lies outside all the nodes."""
+    to_coefficients = np.linalg.inv(legendre.legvander(legendre_rule()[0], PANEL_NODES - 1))
+    at_ends = legendre.legvander([-1.0, 1.0], PANEL_NODES - 1) @ to_coefficients
+    return np.block([[to_coefficients[-4:], np.zeros((4, 2))], [at_ends, -np.eye(2)]])
 
 
 def angle_rule(d: int, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

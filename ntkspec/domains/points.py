@@ -1,21 +1,38 @@
 """Unit vectors as users bring them, and the cosines between them."""
 
-from typing import Any
-
 import numpy as np
 
-from ntkspec.arguments import real_array
+from ntkspec.arguments import real_array, require_unmasked
+from ntkspec.precision import EPS
 
 LENGTH_TOLERANCE = 1e-3
 
 
-def unit_rows(x: Any, name: str = "x") -> np.ndarray:
+def near_unit(rows: np.ndarray) -> bool:
+    """Whether every row is a point of a sphere, up to rounding."""
+    lengths = np.linalg.norm(rows, axis=1)
+    return rows.shape[1] > 1 and bool(np.abs(lengths - 1).max() <= LENGTH_TOLERANCE)
+
+
+def any_rows(x: object, name: str = "x") -> np.ndarray:
+    """Returns float64 rows of any length. A vector stands for points of one coordinate."""
+    rows = real_array(name, x)
+    if rows.ndim not in (1, 2) or not rows.size:
+        raise ValueError(
+            f"{name} has shape {rows.shape}: it needs (points, coordinates), "
+            f"as {name}.reshape(len({name}), -1) gives for images"
+        )
+    return rows.reshape(len(rows), -1)
+
+
+def unit_rows(x: object, name: str = "x") -> np.ndarray:
     """Returns float64 rows of length 1, from rows that have that length up to rounding."""
     fix = f"{name} / np.linalg.norm({name}, axis=1, keepdims=True)"
+    require_unmasked(name, x)
     try:
         rows = real_array(name, x)
     except ValueError as error:
-        raise ValueError(f"{error}, then normalise with {fix}") from None
+        raise ValueError(f"{error}; normalising with {fix} makes NaN of a zero row") from None
     if rows.ndim != 2 or rows.shape[0] == 0 or rows.shape[1] < 2:
         raise ValueError(
             f"{name} has shape {rows.shape}: it needs (points, d + 1), a unit vector per row; "
@@ -25,8 +42,10 @@ def unit_rows(x: Any, name: str = "x") -> np.ndarray:
     wrong = np.flatnonzero(np.abs(lengths - 1) > LENGTH_TOLERANCE)
     if wrong.size:
         raise ValueError(
-            f"row {wrong[0]} of {name} has length {lengths[wrong[0]]:.6g}, not 1: "
-            f"drop any zero rows, then normalise with {fix}"
+            f"row {wrong[0]} of {name} has length {lengths[wrong[0]]:.6g}, not 1, and this call "
+            "needs points of a sphere. If the lengths matter, as they do in coordinates, use MLP, "
+            "which takes any rows, or FourierFeatures on [0, 1)^d. If only the directions do, "
+            f"drop any zero rows and pass {fix}"
         )
     return rows / lengths[:, None]
 
@@ -37,13 +56,13 @@ def cosines(x1: np.ndarray, x2: np.ndarray) -> np.ndarray:
     ReLU kernels have square-root ends, which would turn a cosine's last bit into an error of 1e-8.
     """
     t = x1 @ x2.T
-    edge = 1 - (4 + np.sqrt(x1.shape[1])) * np.finfo(float).eps
+    edge = 1 - (4 + np.sqrt(x1.shape[1])) * EPS
     t[t > edge] = 1
     t[t < -edge] = -1
     return t
 
 
-def require_points(points: int, needed: float, degree: Any, domain: Any) -> None:
+def require_points(points: int, needed: float, degree: int, domain: object) -> None:
     """Refuses a sample that is too small to tell a degree from the others."""
     if points < needed:
         raise ValueError(

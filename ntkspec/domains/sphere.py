@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from ntkspec import arguments
@@ -41,7 +41,7 @@ class Sphere:
         """0, 1, …, `max_degree`."""
         return np.arange(arguments.integer("max_degree", max_degree, 0, arguments.MAX_DEGREE) + 1)
 
-    def log_multiplicities(self, degrees: Any) -> np.ndarray:
+    def log_multiplicities(self, degrees: ArrayLike) -> np.ndarray:
         """log N_k, where N_k counts the independent harmonics of degree k."""
         k = np.maximum(np.asarray(degrees, float), 1)
         low, high = np.minimum(k, self.d - 1), np.maximum(k, self.d - 1)
@@ -49,12 +49,19 @@ class Sphere:
         logs = np.log((2 * k + self.d - 1) / (k + self.d - 1)) + log_binomial
         return np.where(np.asarray(degrees) == 0, 0.0, logs)
 
-    def _dimension(self, max_degree: int) -> float:
-        """The number of independent harmonics up to a degree: N_k of the next sphere."""
+    def count_harmonics(self, max_degree: int) -> float:
+        """The number of independent harmonics up to a degree: N_k of the next sphere.
+
+        :meta private:
+        """
         log = special.logsumexp(self.log_multiplicities(np.arange(max_degree + 1)))
         return round(math.exp(log)) if log < 700 else math.inf
 
-    def _points(self, x: Any, name: str = "x") -> np.ndarray:
+    def checked(self, x: ArrayLike, name: str = "x") -> np.ndarray:
+        """The user's points as unit rows of this sphere.
+
+        :meta private:
+        """
         rows = unit_rows(x, name)
         if rows.shape[1] != self.d + 1:
             raise ValueError(
@@ -91,8 +98,11 @@ class Sphere:
             weights = np.kron(shares, weights)
         return x, weights
 
-    def _design(self, degrees: np.ndarray, n: int | None, seed: int) -> tuple[np.ndarray, ...]:
-        """Weighted points on which these degrees can be told apart."""
+    def design(self, degrees: np.ndarray, n: int | None, seed: int) -> tuple[np.ndarray, ...]:
+        """Weighted points on which these degrees can be told apart.
+
+        :meta private:
+        """
         top = int(degrees.max())
         if self.d <= 2:
             needed = 2 * top + 1 if self.d == 1 else 2 * (top + 1) ** 2
@@ -100,28 +110,28 @@ class Sphere:
             n = n or min(ample, MAX_DEFAULT_GRID)
             require_points(n, needed, top, self)
             return self.grid(n)
-        dimension = self._dimension(top)
+        dimension = self.count_harmonics(top)
         n = n or int(np.clip(32 * dimension, 1024, MAX_DEFAULT_POINTS))
         require_points(n, dimension, top, self)
         return self.sample(n, seed), np.full(n, 1 / n)
 
-    def harmonic(self, degree: int, x: Any, pole: Any = None) -> np.ndarray:
+    def harmonic(self, degree: int, x: ArrayLike, pole: ArrayLike | None = None) -> np.ndarray:
         """The zonal harmonic √N_k P_k(x·pole), whose mean square is 1.
 
         The pole is the first axis by default, which on the circle gives √2 cos kθ.
         """
         degree = arguments.integer("degree", degree, 0, arguments.MAX_NUMERICAL_DEGREE)
-        rows = self._points(x)
-        t = rows[:, 0] if pole is None else rows @ self._points(np.atleast_2d(pole), "pole")[0]
+        rows = self.checked(x)
+        t = rows[:, 0] if pole is None else rows @ self.checked(np.atleast_2d(pole), "pole")[0]
         log_scale = float(self.log_multiplicities(degree)) / 2
         if log_scale > 690:
             raise ValueError(f"degree={degree} is too high for {self}: its harmonics overflow")
         return math.exp(log_scale) * gegenbauer.polynomial(degree, self.d, t)
 
-    def basis(self, degree: int, x: Any) -> np.ndarray:
+    def basis(self, degree: int, x: ArrayLike) -> np.ndarray:
         """An orthonormal basis of the harmonics of one degree, of shape (points, N_k)."""
         degree = arguments.integer("degree", degree, 0, arguments.MAX_NUMERICAL_DEGREE)
-        rows = self._points(x)
+        rows = self.checked(x)
         if degree == 0:
             return np.ones((len(rows), 1))
         if self.d <= 2:

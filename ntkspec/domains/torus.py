@@ -1,14 +1,15 @@
 """The flat torus."""
 
-import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ntkspec import arguments
 from ntkspec.domains.points import require_points
 
+MAX_DIMENSION = 10**6
+# A spectrum lists every frequency, and so exists in these dimensions only.
 MAX_DEGREE = {1: arguments.MAX_NUMERICAL_DEGREE, 2: 256}
 
 
@@ -17,7 +18,7 @@ class Torus:
     """[0, 1)^d with its ends joined. Its harmonics are waves of integer frequency.
 
     Args:
-        d: 1 or 2.
+        d: The number of coordinates. A spectrum needs 1 or 2.
 
     Example:
         >>> ns.Torus(2).degrees(1)[:3].tolist()
@@ -27,26 +28,35 @@ class Torus:
     d: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "d", arguments.integer("d", self.d, 1, 2))
+        object.__setattr__(self, "d", arguments.integer("d", self.d, 1, MAX_DIMENSION))
 
     def __repr__(self) -> str:
         return f"Torus({self.d})"
 
     def degrees(self, max_degree: int) -> np.ndarray:
         """0, …, `max_degree`; for d = 2, every vector with entries up to that size, by length."""
+        if self.d not in MAX_DEGREE:
+            raise ValueError(
+                f"a spectrum on a torus needs d = 1 or 2, and not {self}: "
+                "use sample_spectrum(kernel, x) on points of it"
+            )
         top = arguments.integer("max_degree", max_degree, 0, MAX_DEGREE[self.d])
         if self.d == 1:
             return np.arange(top + 1)
         vectors = np.indices((2 * top + 1,) * 2).reshape(2, -1).T - top
         return vectors[np.argsort((vectors**2).sum(axis=1), kind="stable")]
 
-    def log_multiplicities(self, degrees: Any) -> np.ndarray:
+    def log_multiplicities(self, degrees: ArrayLike) -> np.ndarray:
         """For d = 1 a degree stands for both k and −k. For d = 2 each vector stands for itself."""
         if self.d == 1:
             return np.where(np.asarray(degrees) == 0, 0.0, np.log(2))
-        return np.zeros(len(degrees))
+        return np.zeros(len(np.asarray(degrees)))
 
-    def _points(self, v: Any, name: str = "x") -> np.ndarray:
+    def checked(self, v: ArrayLike, name: str = "x") -> np.ndarray:
+        """The user's points as rows of d coordinates.
+
+        :meta private:
+        """
         rows = arguments.real_array(name, v)
         if self.d == 1 and rows.ndim < 2:
             rows = rows.reshape(-1, 1)
@@ -54,8 +64,12 @@ class Torus:
             raise ValueError(f"{name} has shape {rows.shape}: {self} needs (points, {self.d})")
         return rows
 
-    def _frequencies(self, k: Any, name: str) -> np.ndarray:
-        rows = self._points(k, name)
+    def checked_frequencies(self, k: ArrayLike, name: str) -> np.ndarray:
+        """The user's frequencies as rows of d whole numbers.
+
+        :meta private:
+        """
+        rows = self.checked(k, name)
         if (rows != np.round(rows)).any():
             raise ValueError(f"{name} must be whole numbers on {self}, so that the waves close")
         return rows.astype(np.int64)
@@ -69,19 +83,24 @@ class Torus:
     def grid(self, n: int) -> tuple[np.ndarray, np.ndarray]:
         """Points and equal weights of the smallest regular grid with at least `n` points."""
         n = arguments.integer("n", n, 1)
-        arguments.require_memory(48 * n, f"n={n}", "use fewer points")
-        side = n if self.d == 1 else math.isqrt(n - 1) + 1
+        side = round(n ** (1 / self.d))
+        side += side**self.d < n
+        size = min(side**self.d, 10**30)
+        arguments.require_memory(24 * self.d * size, f"n={n}", "use fewer points")
         v = np.indices((side,) * self.d).reshape(self.d, -1).T / side
         return v, np.full(len(v), 1 / len(v))
 
-    def _design(self, degrees: np.ndarray, n: int | None, seed: int) -> tuple[np.ndarray, ...]:
-        """Weighted points on which these degrees can be told apart."""
+    def design(self, degrees: np.ndarray, n: int | None, seed: int) -> tuple[np.ndarray, ...]:
+        """Weighted points on which these degrees can be told apart.
+
+        :meta private:
+        """
         top = int(np.abs(degrees).max())
         n = n or (max(1024, 32 * top) if self.d == 1 else max(48, 8 * top) ** 2)
         require_points(n, (2 * top + 1) ** self.d, top, self)
         return self.grid(n)
 
-    def harmonic(self, degree: Any, x: Any) -> np.ndarray:
+    def harmonic(self, degree: ArrayLike, x: ArrayLike) -> np.ndarray:
         """The wave √2 cos 2πk·v, or 1 for k = 0. Its mean square is 1."""
-        (k,) = self._frequencies(np.reshape(degree, (1, -1)), "degree")
-        return np.cos(2 * np.pi * (self._points(x) @ k)) * (np.sqrt(2) if k.any() else 1)
+        (k,) = self.checked_frequencies(np.reshape(degree, (1, -1)), "degree")
+        return np.cos(2 * np.pi * (self.checked(x) @ k)) * (np.sqrt(2) if k.any() else 1)

@@ -1,1 +1,1 @@
-"""Architectures, each of which gives both its kernels and its finite network."""
+"""Finite networks: the built-in ones, those of other libraries, and their tangent kernels."""

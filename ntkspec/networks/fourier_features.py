@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ntkspec import arguments
+from ntkspec.arrays import Array
 from ntkspec.domains import Torus
-from ntkspec.networks.kernel import Kernel, gram_in_blocks
+from ntkspec.kernels.torus import Encoding, TorusKernel
 from ntkspec.networks.mlp import MLP
 from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.precision import is_traced
@@ -23,8 +24,8 @@ class FourierFeatures:
 
     Args:
         network: The `MLP` or `TwoLayerReLU` behind the features.
-        frequencies: The b_j, of shape (features,) on `Torus(1)` or (features, 2) on `Torus(2)`.
-            A spectrum needs whole numbers.
+        frequencies: The b_j, of shape (features,) on `Torus(1)` or (features, d) on `Torus(d)`.
+            A spectrum by frequency needs whole numbers, and d = 1 or 2.
         amplitudes: The a_j; equal by default. They may be traced, for `project`.
 
     Example:
@@ -40,95 +41,54 @@ class FourierFeatures:
     def __post_init__(self) -> None:
         if not isinstance(self.network, MLP | TwoLayerReLU):
             raise TypeError(f"network={self.network!r} must be an MLP or a TwoLayerReLU")
-        b = arguments.real_array("frequencies", self.frequencies)
-        b = (b.reshape(-1, 1) if b.ndim < 2 else b).copy()
-        if b.ndim != 2 or b.shape[1] > 2 or not b.size:
+        b = _frozen("frequencies", self.frequencies)
+        b = b.reshape(-1, 1) if b.ndim < 2 else b
+        if b.ndim != 2 or not b.size:
             raise ValueError(
-                f"frequencies has shape {b.shape}: it needs (features,) or (features, 2)"
+                f"frequencies has shape {b.shape}: it needs (features,) or (features, d)"
             )
-        a = np.ones(len(b)) if self.amplitudes is None else self.amplitudes
-        if not is_traced(a):
-            a = arguments.vector("amplitudes", a, len(b), per="frequency").copy()
-            if not a.any():
-                raise ValueError("amplitudes are all zero: at least one must not be")
-            a.flags.writeable = False
-        b.flags.writeable = False
+        a = _frozen("amplitudes", np.ones(len(b)) if self.amplitudes is None else self.amplitudes)
+        if a.shape not in ((len(b),), (len(b), 1)):
+            raise ValueError(
+                f"amplitudes has shape {a.shape}: it needs ({len(b)},), a value per frequency"
+            )
+        if not is_traced(a) and not a.any():
+            raise ValueError("amplitudes are all zero: at least one must not be")
         object.__setattr__(self, "frequencies", b)
-        object.__setattr__(self, "amplitudes", a)
+        object.__setattr__(self, "amplitudes", a.reshape(len(b)))
 
     def __repr__(self) -> str:
         count = len(self.frequencies)
         return f"FourierFeatures({self.network}, {count} frequenc{'y' if count == 1 else 'ies'})"
 
     @property
+    def _encoding(self) -> Encoding:
+        return Encoding(self.frequencies, self.amplitudes)
+
+    @property
     def domain(self) -> Torus:
         """The torus that the inputs lie on."""
-        return Torus(self.frequencies.shape[1])
+        return self._encoding.domain
 
-    @property
-    def _shares(self) -> Any:
-        return self.amplitudes**2 / (self.amplitudes**2).sum()
-
-    def features(self, v: Any) -> np.ndarray:
+    def features(self, v: ArrayLike) -> np.ndarray:
         """γ(v), of shape (points, 2 · features)."""
-        phases = 2 * np.pi * (self.domain._points(v) @ self.frequencies.T % 1)
-        a = self.amplitudes / np.linalg.norm(self.amplitudes)
-        return np.hstack([a * np.cos(phases), a * np.sin(phases)])
-
-    @property
-    def ntk(self) -> "TorusKernel":
-        """The neural tangent kernel at infinite width."""
-        return TorusKernel(f"{self}.ntk", self.network.ntk, self)
-
-    @property
-    def nngp(self) -> "TorusKernel":
-        """The output's covariance at the start, without centring."""
-        return TorusKernel(f"{self}.nngp", self.network.nngp, self)
-
-
-@dataclass(frozen=True, eq=False)
-class TorusKernel:
-    """K(Σ a_j² cos 2πb_j·(v − v′) / ‖a‖²): the kernel of a network behind Fourier features."""
-
-    name: str
-    _base: Kernel
-    _encoding: FourierFeatures
-
-    def __repr__(self) -> str:
-        return f"Kernel({self.name})"
-
-    def _cosines(self, offsets: Any, xp: Any) -> Any:
-        # Written with sines, the cosine is exactly 1 wherever the features coincide.
-        turns = offsets @ self._encoding.frequencies.T.astype(offsets.dtype)
-        return 1 - 2 * xp.sin(xp.pi * (turns - xp.round(turns))) ** 2 @ self._encoding._shares
-
-    def __call__(self, offsets: Any) -> Any:
-        """The kernel at offsets v − v′: of any shape on `Torus(1)`, and (…, 2) on `Torus(2)`."""
-        traced = is_traced(offsets) or is_traced(self._encoding.amplitudes)
-        v = jnp.asarray(offsets, float) if traced else arguments.real_array("offsets", offsets)
-        d = self._encoding.domain.d
-        if d == 2 and v.shape[-1:] != (2,):
-            raise ValueError(f"offsets has shape {v.shape}: Torus(2) needs (..., 2)")
-        shape = v.shape[:-1] if d == 2 or (v.ndim == 2 and v.shape[1] == 1) else v.shape
-        rows: Any = v.reshape(-1, d)
-        if traced:
-            with jax.default_matmul_precision("highest"):
-                return self._base(self._cosines(rows, jnp).reshape(shape))
-        return self._base(self._cosines_in_blocks(rows).reshape(shape))
-
-    def _cosines_in_blocks(self, offsets: np.ndarray) -> np.ndarray:
-        blocks = np.array_split(
-            offsets, 1 + offsets.size * len(self._encoding.frequencies) // 2**22
-        )
-        return np.clip(np.concatenate([self._cosines(block, np) for block in blocks]), -1, 1)
-
-    def _embed(self, v: Any) -> np.ndarray:
         return self._encoding.features(v)
 
-    def _values(self, t: np.ndarray) -> np.ndarray:
-        return self._base._values(t)
+    @property
+    def ntk(self) -> TorusKernel:
+        """The neural tangent kernel at infinite width."""
+        return TorusKernel(f"{self}.ntk", self.network.ntk, self._encoding)
 
-    def gram(self, x1: Any, x2: Any = None) -> np.ndarray:
-        """The matrix K(x1_i − x2_j), for points of the torus. `x2` defaults to `x1`."""
-        rows = self._embed(x1)
-        return gram_in_blocks(self._values, rows, rows if x2 is None else self._embed(x2))
+    @property
+    def nngp(self) -> TorusKernel:
+        """The output's covariance at the start, without centring."""
+        return TorusKernel(f"{self}.nngp", self.network.nngp, self._encoding)
+
+
+def _frozen(name: str, values: ArrayLike) -> Array:
+    """A checked copy that cannot be changed; or, of traced values, a traced array."""
+    if is_traced(values):
+        return jnp.asarray(values, float)
+    array = arguments.real_array(name, values).copy()
+    array.flags.writeable = False
+    return array

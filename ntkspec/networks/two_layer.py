@@ -2,25 +2,29 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ntkspec import arguments
-from ntkspec.networks import tangents
-from ntkspec.networks.formula import ALL_POWERS, EVEN_AND_LINEAR
-from ntkspec.networks.kernel import Kernel
-from ntkspec.networks.mlp import BLOCK_SIZES, describe, normal
-from ntkspec.networks.recursion import Recursion
-from ntkspec.networks.tangents import stax
+from ntkspec.arrays import Array, Scalar
+from ntkspec.kernels import tangents
+from ntkspec.kernels.formula import ALL_POWERS, EVEN_AND_LINEAR
+from ntkspec.kernels.kernel import Kernel
+from ntkspec.kernels.profile import Profile
+from ntkspec.kernels.recursion import Recursion
+from ntkspec.kernels.stack import BLOCK_SIZES
+from ntkspec.kernels.tangents import stax
+from ntkspec.networks.mlp import describe, normal
+from ntkspec.precision import is_traced
 
 
 class Units(NamedTuple):
     """The weights, a column per unit, with any biases in the last row; and the untrained signs."""
 
-    w: Any
-    a: Any
+    w: Array
+    a: Array
 
     @property
     def readout(self) -> jax.Array:
@@ -45,11 +49,12 @@ class TwoLayerReLU:
     """
 
     bias: bool = True
-    w_std: float = 1.0
+    w_std: Scalar = 1.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bias", arguments.flag("bias", self.bias))
-        object.__setattr__(self, "w_std", arguments.number("w_std", self.w_std))
+        if not is_traced(self.w_std):
+            object.__setattr__(self, "w_std", arguments.number("w_std", self.w_std))
 
     __repr__ = describe
 
@@ -63,12 +68,30 @@ class TwoLayerReLU:
         """The output's covariance at the start, without centring."""
         return self._kernel("nngp", self.w_std**2)
 
-    def _kernel(self, get: str, scale: float) -> Kernel:
+    def _kernel(self, get: str, scale: Scalar) -> Kernel:
         share = 0.5 if self.bias else 1.0
-        formula = Recursion("kinked", 0.0, 1, scale * share, 0.0, 1 - share, False, get, True)
-        powers = ALL_POWERS if self.bias and get == "ntk" else EVEN_AND_LINEAR
-        function = functools.partial(_infinite_width, self.bias, get, scale)
-        return Kernel(f"{self}.{get}", function, BLOCK_SIZES, formula.ends, formula, powers)
+        formula = Recursion(
+            activation="kinked",
+            negative_slope=0.0,
+            depth=1,
+            w_var=scale * share,
+            b_var=0.0,
+            b_gain=1 - share,
+            residual=False,
+            get=get,
+            fixed_readout=True,
+        )
+        traced = is_traced(scale)
+        profile = Profile(
+            name=f"{self}.{get}",
+            function=functools.partial(_infinite_width, self.bias, get, scale),
+            block_sizes=BLOCK_SIZES,
+            ends=formula.traced_ends if traced else formula.ends,
+            formula=None if traced else formula,
+            powers=ALL_POWERS if self.bias and get == "ntk" else EVEN_AND_LINEAR,
+            positive=True,
+        )
+        return Kernel.of(profile)
 
     def init(self, key: jax.Array, input_dim: int, width: int) -> Units:
         """The finite network's weights `w` and signs `a`."""
@@ -76,17 +99,20 @@ class TwoLayerReLU:
         w = jnp.pad(self.w_std * draws[1:], ((0, int(self.bias)), (0, 0)))
         return Units(w, jnp.copysign(1, draws[0]))
 
-    def _lift(self, x: Any) -> jax.Array:
-        """The inputs as the weights see them."""
+    def lift(self, x: Array) -> Array:
+        """The inputs as the weights see them.
+
+        :meta private:
+        """
         return jnp.pad(x, ((0, 0), (0, 1)), constant_values=1) * 0.5**0.5 if self.bias else x
 
     def apply(self, params: Units, x: jax.Array) -> jax.Array:
         """The finite network's outputs, (points,), for unit rows `x`."""
-        return jax.nn.relu(self._lift(x) @ params.w) @ params.readout
+        return jax.nn.relu(self.lift(x) @ params.w) @ params.readout
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _infinite_width(bias: bool, get: str, scale: float, t: jax.Array) -> jax.Array:
+def _infinite_width(bias: bool, get: str, scale: Scalar, t: jax.Array) -> jax.Array:
     """The kernel from neural-tangents, where the first layer's share of the NTK is ntk − nngp."""
     if bias:
         first, last = (

@@ -53,21 +53,24 @@ def saved(folder: Path) -> list[Record]:
 def prepare(names: Sequence[str], preset: str, seed: int, folder: Path, overwrite: bool) -> None:
     """Refuses a folder that holds results of other settings, before any work is done."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in names:
+    # The report shows all of the folder's experiments, and not only those that are asked for.
+    for name in EXPERIMENTS:
         path = folder / f"{name}.json"
-        if overwrite:
-            path.unlink(missing_ok=True)
-            shutil.rmtree(folder / "checkpoints" / name, ignore_errors=True)
-        elif path.exists():
-            record = read(path)
-            if (
-                record["settings"] != storage.plain(experiment(name).PRESETS[preset])
-                or record["seed"] != seed
-            ):
-                raise FileExistsError(
-                    f"{path} was saved under other settings (preset {record.get('preset')}, seed "
-                    f"{record['seed']}): choose another --out, or replace it with --overwrite"
-                )
+        if not path.exists() or (overwrite and name in names):
+            continue
+        record = read(path)
+        if name in names:
+            same = record["settings"] == storage.plain(experiment(name).PRESETS[preset])
+        else:
+            same = record.get("preset") == preset
+        if not same or record["seed"] != seed:
+            raise FileExistsError(
+                f"{path} was saved under other settings (preset {record.get('preset')}, seed "
+                f"{record['seed']}): choose another --out, or name {name} and pass --overwrite"
+            )
+    for name in names if overwrite else ():
+        (folder / f"{name}.json").unlink(missing_ok=True)
+        shutil.rmtree(folder / "checkpoints" / name, ignore_errors=True)
 
 
 def run(

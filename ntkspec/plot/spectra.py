@@ -28,8 +28,8 @@ def spectrum(
     """
     ax = canvas.axes(ax)
     if isinstance(result, Spectrum):
-        x, xlabel, null = result._radii, "degree k", result.null
-        (sizes, signs, _), limits = result._estimate, result._log_errors
+        x, xlabel, null = result.radii, "degree k", result.null
+        (sizes, signs, _), limits = result.log_estimate, result.log_errors
     else:
         x, xlabel = np.arange(1, len(result.estimates) + 1), "rank"
         null, signs = result.eigenvalues == 0, np.sign(result.estimates)

@@ -4,10 +4,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ntkspec.feedback import listed
+from ntkspec.measure.decay_result import Decay
+from ntkspec.measure.sweep_result import Sweep
 from ntkspec.plot import canvas
-from ntkspec.training.decay_result import Decay
 from ntkspec.training.run import Run
-from ntkspec.training.sweep_result import Sweep
 
 
 def spread_steps(count: int, most: int) -> np.ndarray:
@@ -52,9 +52,14 @@ def decay(result: Decay, *, ax: Axes | None = None) -> Axes:
 
 
 def run(result: Run, *, ax: Axes | None = None, label: str | None = None) -> Axes:
-    """The loss against the step."""
+    """The loss against the step, with the held-out loss dashed if there is one."""
     ax = canvas.axes(ax)
-    ax.semilogy(result.losses, label=canvas.literal(label or ""))
+    has_test = bool(result.test_losses.size)
+    name = canvas.literal(label or ("training" if has_test else ""))
+    (line,) = ax.semilogy(result.losses, label=name, alpha=0.5 if has_test else 1)
+    if has_test:
+        name = f"{name}, held out" if label else "held out"
+        ax.plot(result.test_steps, result.test_losses, "--", color=line.get_color(), label=name)
     return canvas.finish(ax, "step t", "loss")
 
 

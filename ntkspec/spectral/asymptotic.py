@@ -2,19 +2,27 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from ntkspec import arguments
 from ntkspec.domains import Sphere
-from ntkspec.networks.formula import Cut
-from ntkspec.networks.kernel import Kernel
+from ntkspec.kernels.formula import Cut
+from ntkspec.kernels.kernel import Kernel
+from ntkspec.kernels.profile import Profile
+from ntkspec.spectral import quadrature
 from ntkspec.spectral.dispatch import require_match
 from ntkspec.tables import Table, Tabular
 
 SMOOTH = (math.inf, 0.0)
+# A mild singularity is read off the eigenvalues on the circle, up to this degree, while they have
+# this relative error, and if there are this many of a parity.
+TAIL_DEGREE, TAIL_ERROR, FEWEST_DEGREES = 2048, 1e-2, 6
+# Over the last two octaves, a power law's log-log slope steepens by less than this factor.
+POWER_LAW_BELOW = 1.3
+MAX_MISFIT = 0.02  # of log λ from the fitted law
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,12 +49,11 @@ class Asymptotics(Tabular):
         with np.errstate(over="ignore"):
             return np.exp(self.log_constants)
 
-    def eigenvalues(self, degrees: Any) -> np.ndarray:
+    def eigenvalues(self, degrees: ArrayLike) -> np.ndarray:
         """The law's values at degrees of 1 and more."""
         k = arguments.integers("degrees", degrees, 1)
-        logs = self.log_constants[k % 2] - np.nan_to_num(self.exponents, posinf=0)[k % 2] * np.log(
-            k
-        )
+        exponents = np.nan_to_num(self.exponents, posinf=0)
+        logs = self.log_constants[k % 2] - exponents[k % 2] * np.log(k)
         with np.errstate(over="ignore"):
             return np.exp(logs)
 
@@ -64,7 +71,11 @@ def asymptotics(kernel: Kernel, domain: Sphere) -> Asymptotics:
     with C = 2^(ν+d−1) Γ((d+1)/2) Γ(ν + d/2) / (√π Γ(−ν)). The kernel must be smooth in between.
 
     Built-in kernels give ν and c_± to rounding. For one known only by its values they are fitted
-    near ±1, to about three digits, and an end with ν above 2 passes for smooth.
+    to about three digits: near ±1 for ν up to 2, and beyond that to its eigenvalues on the circle.
+    From about ν = 5 those sink into rounding too soon, and the end passes for smooth.
+
+    Raises:
+        ValueError: If the eigenvalues decay slowly but by no such law, as with a kink inside.
 
     Example:
         >>> ns.asymptotics(ns.MLP(depth=5).ntk, ns.Sphere(2)).exponents
@@ -72,24 +83,67 @@ def asymptotics(kernel: Kernel, domain: Sphere) -> Asymptotics:
     """
     if not isinstance(domain, Sphere):
         raise TypeError(f"domain={domain!r} must be a Sphere(d)")
-    require_match(kernel, domain)
-    if kernel._formula is not None:
-        cuts = {cut.sign: cut for cut in kernel._formula.cuts() if cut.log_start == 0}
+    profile = require_match(kernel, domain)
+    if profile.formula is not None:
+        cuts = {cut.sign: cut for cut in profile.formula.cuts() if cut.log_start == 0}
         ends = [_from_cut(cuts[sign]) if sign in cuts else SMOOTH for sign in (1, -1)]
-    elif kernel._uncertainty is not None and kernel._uncertainty(np.array([1 - 1e-4]))[0] > 1e-9:
+    elif profile.uncertainty is not None and profile.uncertainty(np.array([1 - 1e-4]))[0] > 1e-9:
         raise ValueError(f"{kernel} is too uncertain near t = 1 to tell how its eigenvalues decay")
     else:
-        ends = [_from_values(kernel, sign) for sign in (1, -1)]
-    nu = min(power for power, _ in ends)
-    plus, minus = (c if power == nu else 0.0 for power, c in ends)
-    d, exponents, log_constants = domain.d, np.full(2, np.inf), np.full(2, -np.inf)
+        ends = [_from_values(profile, sign) for sign in (1, -1)]
+    leading = min(nu for nu, _ in ends)
+    plus, minus = (c if nu == leading else 0.0 for nu, c in ends)
+    exponents, log_constants = np.full(2, np.inf), np.full(2, -np.inf)
     for parity, c in enumerate((plus + minus, plus - minus)):
-        cancels = abs(c) <= (1e-13 if kernel._formula else 1e-3) * abs(plus)
-        if not cancels:
-            gammas = special.gammaln([(d + 1) / 2, nu + d / 2, 0.5, -nu]) @ [1, 1, -1, -1]
-            exponents[parity] = d + 2 * nu
-            log_constants[parity] = math.log(abs(c)) + (nu + d - 1) * math.log(2) + gammas
+        nu = leading
+        if abs(c) <= (1e-13 if profile.formula else 1e-3) * abs(plus):
+            nu, c = SMOOTH if profile.formula else _from_circle(profile, parity)
+        if c:
+            exponents[parity] = domain.d + 2 * nu
+            log_constants[parity] = math.log(abs(c)) + _log_factor(nu, domain.d)
     return Asymptotics(kernel.name, domain, exponents, log_constants)
+
+
+def _log_factor(nu: float, d: int) -> float:
+    """log |C|."""
+    gammas = special.gammaln([(d + 1) / 2, nu + d / 2, 0.5, -nu]) @ [1, 1, -1, -1]
+    return (nu + d - 1) * math.log(2) + gammas
+
+
+def _from_circle(kernel: Profile, parity: int) -> tuple[float, float]:
+    """(ν, |c₊ ± c₋|) from one parity's eigenvalues on the circle, where the law's corrections are
+    a series in 1/k²."""
+    estimate = quadrature.in_angle(kernel, 1, TAIL_DEGREE, progress=False)
+    k = np.arange(2 + parity, TAIL_DEGREE + 1, 2)
+    resolved = k[estimate.relative_error()[k] < TAIL_ERROR]
+    if len(resolved) < FEWEST_DEGREES:
+        return SMOOTH
+    k = k[k <= resolved[-1]]
+    envelope = np.maximum.accumulate(estimate.log_size[k][::-1])[::-1]
+    quarter, half, last = np.interp(k[-1] / np.array([4, 2, 1]), k, envelope)
+    ends_abruptly = last - estimate.log_error[k[-1]] > 3 * -math.log(TAIL_ERROR)
+    if half - last > POWER_LAW_BELOW * (quarter - half) or (
+        ends_abruptly and k[-1] < TAIL_DEGREE - 1
+    ):
+        return SMOOTH
+
+    k = k[k >= k[-1] / 4]
+    logs, corrections = estimate.log_size[k], np.vander((k[0] / k) ** 2, 3, increasing=True)
+    weights = 1 / np.maximum(estimate.relative_error()[k], 1e-6)
+
+    def fit(design: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, float]:
+        solution = np.linalg.lstsq(weights[:, None] * design, weights * targets)[0]
+        return solution, float(np.abs(design @ solution - targets).max())
+
+    nu = (fit(np.column_stack([-np.log(k), corrections]), logs)[0][0] - 1) / 2
+    nu = round(2 * nu) / 2 if abs(2 * nu - round(2 * nu)) < 0.05 else round(nu, 3)
+    (log_constant, *_), misfit = fit(corrections, logs + (1 + 2 * nu) * np.log(k))
+    if misfit > MAX_MISFIT or nu <= 0 or nu % 1 == 0 or np.ptp(estimate.sign[k]):
+        raise ValueError(
+            f"the eigenvalues of {kernel} decay slowly, but by no law that its ends explain: "
+            "it seems to have a kink, a jump or a narrow peak inside (-1, 1)"
+        )
+    return nu, math.exp(log_constant - _log_factor(nu, 1))
 
 
 def _from_cut(cut: Cut) -> tuple[float, float]:
@@ -102,15 +156,15 @@ def _from_cut(cut: Cut) -> tuple[float, float]:
     return (nu, -jumps[0] / u[0] ** nu / math.sin(math.pi * nu)) if nu % 1 else SMOOTH
 
 
-def _from_values(kernel: Kernel, sign: int) -> tuple[float, float]:
+def _from_values(kernel: Profile, sign: int) -> tuple[float, float]:
     """(ν, c) from differences at halving distances, which remove the polynomial."""
     u = 2.0 ** -np.arange(6, 40)
-    rest = values = kernel(sign * (1 - u))
+    rest = values = kernel.values(sign * (1 - u))
     for power in range(3):
         rest = rest[:-1] - 2**power * rest[1:]
     u = u[: len(rest)]
     # A square-root end magnifies the rounding of its argument.
-    noise = 1e-16 * max(np.abs(values).max(), abs(kernel(1.0))) / np.sqrt(u)
+    noise = 1e-16 * max(np.abs(values).max(), abs(kernel.values(np.ones(1))[0])) / np.sqrt(u)
     clear = np.flatnonzero(np.cumprod(np.abs(rest) > 1e4 * noise))
     if len(clear) < 3:
         return SMOOTH

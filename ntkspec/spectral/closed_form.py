@@ -3,24 +3,25 @@
 import numpy as np
 
 from ntkspec.domains.gegenbauer import log_gamma_ratio
-from ntkspec.networks.kernel import Kernel
-from ntkspec.networks.recursion import Recursion
-from ntkspec.spectral.estimate import EPS, Estimate
+from ntkspec.kernels.profile import Profile
+from ntkspec.kernels.recursion import Recursion
+from ntkspec.precision import EPS
+from ntkspec.spectral.estimate import Estimate
 
 
-def applies(kernel: Kernel) -> bool:
+def applies(kernel: Profile) -> bool:
     """Whether `kernel` is the NTK of a `TwoLayerReLU`."""
-    formula = kernel._formula
+    formula = kernel.formula
     return isinstance(formula, Recursion) and formula.fixed_readout and formula.get == "ntk"
 
 
-def eigenvalues(kernel: Kernel, d: int, max_degree: int) -> Estimate:
+def eigenvalues(kernel: Profile, d: int, max_degree: int) -> Estimate:
     """Of (w t + b)(π − θ)/2π.
 
     The second factor is the step function's convolution with itself, so its eigenvalues are the
     squares of s_k = E[1(t > 0) P_k]. Multiplying by t then mixes neighbouring degrees.
     """
-    formula = kernel._formula
+    formula = kernel.formula
     assert isinstance(formula, Recursion)
     k = np.arange(max_degree + 2.0)
     odd, half = k[1::2] / 2, (d + 1) / 2

@@ -1,7 +1,7 @@
 """`spectrum`: the choice of a method, and the warnings about what it found."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,9 +9,10 @@ from ntkspec import arguments
 from ntkspec.arguments import MAX_NUMERICAL_DEGREE
 from ntkspec.domains import Domain, Hypercube, Sphere, Torus, require_domain
 from ntkspec.feedback import SpectrumWarning, listed, warn
-from ntkspec.networks.formula import Formula
-from ntkspec.networks.fourier_features import TorusKernel
-from ntkspec.networks.kernel import Kernel
+from ntkspec.kernels.formula import Formula
+from ntkspec.kernels.kernel import Kernel
+from ntkspec.kernels.profile import Profile
+from ntkspec.kernels.torus import TorusKernel
 from ntkspec.precision import is_traced
 from ntkspec.spectral import closed_form, extended, fourier, quadrature, series, walsh
 from ntkspec.spectral.estimate import Estimate
@@ -22,8 +23,8 @@ TARGET = 5e-10  # `auto` turns to extended precision where the series' error bou
 SECONDS_PER_PASS = {"auto": 15, "extended": 600}
 
 
-def require_match(kernel: Any, domain: Any) -> None:
-    """Refuses a kernel and a domain that do not belong together."""
+def require_match(kernel: object, domain: Domain) -> Profile:
+    """The kernel's function of the cosine, if the kernel and the domain belong together."""
     if not isinstance(kernel, Kernel | TorusKernel):
         raise TypeError(
             f"kernel={kernel!r} must be a Kernel: pass a network's .ntk or .nngp, "
@@ -31,14 +32,16 @@ def require_match(kernel: Any, domain: Any) -> None:
         )
     require_domain(domain)
     if isinstance(kernel, TorusKernel):
-        if domain != kernel._encoding.domain:
-            raise ValueError(f"{kernel} lives on {kernel._encoding.domain}, not on {domain}")
-    elif isinstance(domain, Torus):
+        if domain != kernel.encoding.domain:
+            raise ValueError(f"{kernel} lives on {kernel.encoding.domain}, not on {domain}")
+        return kernel.base.profile()
+    if isinstance(domain, Torus):
         raise ValueError(
             f"{domain} needs a kernel of offsets: use FourierFeatures(network, ...).ntk"
         )
-    else:
-        kernel._check_dimension(domain.d + isinstance(domain, Sphere))
+    profile = kernel.profile()
+    profile.check_dimension(domain.d + isinstance(domain, Sphere))
+    return profile
 
 
 def spectrum(
@@ -48,6 +51,7 @@ def spectrum(
     method: str = "auto",
     *,
     nodes: int | None = None,
+    progress: bool | None = None,
 ) -> Spectrum:
     """The eigenvalues of a kernel, degree by degree.
 
@@ -62,6 +66,7 @@ def spectrum(
             NTK of `TwoLayerReLU`), "series" and "extended" (kernels with a formula), "quadrature"
             (a Gauss rule in the angle) and "gegenbauer" (the plain rule in t).
         nodes: The size of the "gegenbauer" rule.
+        progress: Whether a long computation shows a bar; by default it does in a terminal.
 
     Warns:
         SpectrumWarning: If some degrees are unresolved, or negative.
@@ -71,7 +76,7 @@ def spectrum(
         >>> s.method, round(float(s.log_eigenvalues[1000]), 6)
         ('series', -1228.160909)
     """
-    require_match(kernel, domain)
+    profile = require_match(kernel, domain)
     degrees = domain.degrees(max_degree)
     top = int(degrees.max())
     methods = {Sphere: SPHERE_METHODS, Hypercube: ("walsh",), Torus: ("fourier",)}[type(domain)]
@@ -79,29 +84,52 @@ def spectrum(
     if nodes is not None and method != "gegenbauer":
         raise ValueError("nodes applies to method='gegenbauer' only: the others choose their own")
 
-    if isinstance(kernel, TorusKernel):
-        base, null = kernel._base, fourier.null(kernel, degrees)
-    else:
-        base, null = kernel, kernel._powers.null(degrees)
-    trace = base._ends()[1] if base._ends else base(1.0)
-    if is_traced(trace):
+    ends = profile.exact_ends()
+    trace = Kernel.of(profile)(1.0) if ends is None else ends[1]
+    encoding = kernel.encoding if isinstance(kernel, TorusKernel) else None
+    if is_traced(trace) or (encoding and is_traced(encoding.amplitudes)):
         raise TypeError("spectrum cannot run under jit, vmap or grad: use project there")
-    trace = float(trace)
-    if isinstance(kernel, TorusKernel):
-        method, estimate = "fourier", fourier.eigenvalues(kernel, degrees)
-    elif isinstance(domain, Hypercube):
-        method, estimate = "walsh", walsh.eigenvalues(kernel, domain.d, top)
+    if encoding:
+        null = fourier.null(encoding, profile.powers, degrees)
+        method, estimate = "fourier", fourier.eigenvalues(profile, encoding, degrees, progress)
+        # No sum of the features' frequencies outweighs all of those, and 0.
+        outweighing = slice(None) if top >= np.abs(encoding.frequencies).max() else None
     else:
-        method, estimate = _on_sphere(kernel, domain.d, null, method, nodes, trace)
-    result = Spectrum(kernel.name, domain, method, degrees, null, trace, estimate)
-    warn_about(result, _advice(method, base))
+        null = profile.powers.null(degrees)
+        if isinstance(domain, Hypercube):
+            method, estimate = "walsh", walsh.eigenvalues(profile, domain.d, top)
+        else:
+            request = _Request(domain.d, null, float(trace), nodes, progress)
+            method, estimate = _on_sphere(profile, method, request)
+        # Without negative Taylor coefficients, the eigenvalues of each parity descend.
+        outweighing = slice(-2, None) if profile.positive and top > 0 else None
+    ceilings = np.logaddexp(estimate.log_size, estimate.log_error)
+    result = Spectrum(
+        name=kernel.name,
+        domain=domain,
+        method=method,
+        degrees=degrees,
+        null=null,
+        trace=float(trace),
+        log_estimate=estimate,
+        log_beyond=math.inf if outweighing is None else float(ceilings[outweighing].max()),
+    )
+    warn_about(result, _advice(method, profile))
     return result
 
 
-def _on_sphere(
-    kernel: Kernel, d: int, null: np.ndarray, method: str, nodes: int | None, trace: float
-) -> tuple[str, Estimate]:
-    top, formula = len(null) - 1, kernel._formula
+class _Request(NamedTuple):
+    """What is wanted on a sphere: `null` has an entry for each degree."""
+
+    d: int
+    null: np.ndarray
+    trace: float
+    nodes: int | None
+    progress: bool | None
+
+
+def _on_sphere(kernel: Profile, method: str, request: _Request) -> tuple[str, Estimate]:
+    d, nodes, top, formula = request.d, request.nodes, len(request.null) - 1, kernel.formula
     if method in ("auto", "closed_form") and closed_form.applies(kernel):
         return "closed_form", closed_form.eigenvalues(kernel, d, top)
     if method == "closed_form":
@@ -110,21 +138,20 @@ def _on_sphere(
     if method == "gegenbauer":
         size = max(2000, 2 * top) if nodes is None else nodes
         size = arguments.integer("nodes", size, top + 2, 2 * MAX_NUMERICAL_DEGREE)
-        return method, quadrature.in_cosine(kernel, d, top, size)
+        return method, quadrature.in_cosine(kernel, d, top, size, request.progress)
     if method == "quadrature" or (method == "auto" and formula is None):
-        return "quadrature", quadrature.in_angle(kernel, d, top)
+        return "quadrature", quadrature.in_angle(kernel, d, top, request.progress)
     if formula is None:
         raise ValueError(
             f"method={method!r} needs a formula, and {kernel} is known only by its values: "
             "use method='quadrature'"
         )
-    return _from_formula(formula, d, null, method, trace)
+    return _from_formula(formula, method, request)
 
 
-def _from_formula(
-    formula: Formula, d: int, null: np.ndarray, method: str, trace: float
-) -> tuple[str, Estimate]:
-    estimate = series.eigenvalues(formula, d, len(null) - 1)
+def _from_formula(formula: Formula, method: str, request: _Request) -> tuple[str, Estimate]:
+    d, null, trace, _, progress = request
+    estimate = series.eigenvalues(formula, d, len(null) - 1, progress)
     wanted = ~null if method == "extended" else ~null & (estimate.relative_error() > TARGET)
     if method == "series" or (method == "auto" and not wanted.any()):
         return "series", estimate
@@ -142,7 +169,7 @@ def _from_formula(
             f"method='extended' would take too long with the {bits:,} bits that "
             f"max_degree={top} needs: lower it, or use method='series'"
         )
-    precise = extended.eigenvalues(formula, d, wanted[: top + 1], bits, seconds)
+    precise = extended.eigenvalues(formula, d, wanted[: top + 1], bits, seconds, progress)
     if method == "extended":
         return method, precise
     return "series+extended", estimate.or_better(precise.padded(len(null)))
@@ -150,7 +177,7 @@ def _from_formula(
 
 def warn_about(result: Spectrum, advice: str) -> None:
     """Warns once of negative degrees, and once of unresolved ones."""
-    negative = result.resolved & (result._estimate.sign < 0)
+    negative = result.resolved & (result.log_estimate.sign < 0)
     if negative.any():
         warn(
             f"{result.name} is not positive definite on {result.domain}: its eigenvalues are "
@@ -168,10 +195,10 @@ def warn_about(result: Spectrum, advice: str) -> None:
     )
 
 
-def _advice(method: str, kernel: Kernel) -> str:
+def _advice(method: str, kernel: Profile) -> str:
     if method == "fourier":
         return "features at those frequencies would raise them"
-    if kernel._formula is None:
+    if kernel.formula is None:
         return "a built-in kernel with a closed-form dual (relu, erf, gelu, …) reaches further"
     if method in ("quadrature", "gegenbauer"):
         return "method='auto' has no cancellation"

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-EPS = float(np.finfo(float).eps)
-
 
 class Estimate(NamedTuple):
     """log |λ_k|, the sign of λ_k, and the logarithm of a bound on its absolute error."""

@@ -1,26 +1,41 @@
 """Quadrature in extended precision: slow, but indifferent to cancellation."""
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 from flint import arb, ctx
 
 from ntkspec.domains.gegenbauer import next_polynomial
-from ntkspec.networks.formula import Formula
-from ntkspec.spectral.estimate import EPS, Estimate
+from ntkspec.feedback import progress_bar
+from ntkspec.kernels.formula import Formula
+from ntkspec.precision import EPS
+from ntkspec.spectral.estimate import Estimate
 
 MAX_BITS = 16_384
+_PRECISION_LOCK = threading.RLock()
+
+
+@contextlib.contextmanager
+def precision(bits: int) -> Iterator[None]:
+    """Sets python-flint's precision, and puts the user's back afterwards.
+
+    There is one setting for the whole process. So threads take turns, or each would compute with
+    the other's bits, and the last to finish would leave the wrong ones behind.
+    """
+    with _PRECISION_LOCK, ctx.workprec(bits):
+        yield
 
 
 def _namespace() -> SimpleNamespace:
     """The part of NumPy that formulas use, for object arrays of `arb`, at the current precision."""
 
-    def each(function: Callable[[Any], Any]) -> Any:
+    def each(function: Callable[[arb], arb]) -> arb:
         # Only midpoints are kept: the radii grow far beyond the true error.
         return np.frompyfunc(lambda v: function(arb(v).mid()), 1, 1)
 
@@ -43,7 +58,7 @@ def values(formula: Formula, t: np.ndarray) -> np.ndarray:
 
 
 def converge(
-    compute: Callable[[int], list[Any]],
+    compute: Callable[[int], list[arb]],
     wanted: np.ndarray,
     bits: int,
     depth: int,
@@ -54,18 +69,18 @@ def converge(
     `compute(bits)` aims at an absolute error of 2^(−bits) K(1).
     """
 
-    def run(bits: int) -> list[Any]:
-        with ctx.workprec(bits + 64 + 2 * depth):
+    def run(bits: int) -> list[arb]:
+        with precision(bits + 64 + 2 * depth):
             return [value.mid() for value in compute(bits)]
 
-    def log(value: Any) -> float:
+    def log(value: arb) -> float:
         return float(abs(value).mid().log()) if value.mid() != 0 else -math.inf
 
     earlier, growth = run(bits), 1.2
     while True:
         bits = int(growth * bits) + 32
         later = run(bits)
-        with ctx.workprec(bits + 64):
+        with precision(bits + 64):
             sizes = np.array([log(value) for value in later])
             changes = np.array([log(a - b) for a, b in zip(earlier, later, strict=True)])
         errors = np.maximum(changes, sizes.max() - bits * math.log(2))
@@ -85,24 +100,26 @@ def cost(formula: Formula, d: int, max_degree: int, bits: int) -> float:
 
 
 def eigenvalues(
-    formula: Formula, d: int, wanted: np.ndarray, bits: int, seconds: float
+    formula: Formula, d: int, wanted: np.ndarray, bits: int, seconds: float, progress: bool | None
 ) -> Estimate:
     """The eigenvalues on S^d, as far as passes of about `seconds` each can resolve them."""
     top = len(wanted) - 1
-    compute = functools.partial(_integrate, formula, d, top)
+    compute = functools.partial(_integrate, formula, d, top, progress)
     return converge(
         compute, wanted, bits, formula.depth, lambda b: cost(formula, d, top, b) < seconds
     )
 
 
-def _integrate(formula: Formula, d: int, max_degree: int, bits: int) -> list[Any]:
+def _integrate(
+    formula: Formula, d: int, max_degree: int, progress: bool | None, bits: int
+) -> list[arb]:
     """Gauss–Legendre panels on [0, π/2] and its mirror image, halving towards the poles."""
 
     @functools.cache
     def rule(size: int) -> np.ndarray:
         return np.array([arb.legendre_p_root(size, i, weight=True) for i in range(size)]).T
 
-    def panel(left: Any, right: Any) -> np.ndarray:
+    def panel(left: arb, right: arb) -> np.ndarray:
         half = (right - left) / 2
         nodes, weights = rule(bits // 4 + 4 + int(0.75 * (max_degree + d) * float(half)))
         angles = left + half * (1 + nodes)
@@ -127,7 +144,10 @@ def _integrate(formula: Formula, d: int, max_degree: int, bits: int) -> list[Any
     t, *weighted = np.hstack([*panels, rest])[:3]
     scale = (arb(d + 1) / 2).gamma() / (arb(d) / 2).gamma() / arb.pi().sqrt()
     previous, current, result = t, np.full(len(t), arb(1)), []
-    for k, terms in zip(range(max_degree + 1), itertools.cycle(weighted)):
-        result.append(scale * terms.dot(current))
-        previous, current = current, next_polynomial(arb(k), d, t, current, previous) if k else t
+    with progress_bar(max_degree + 1, f"{bits:,} bits", " degrees", progress) as bar:
+        for k, terms in zip(range(max_degree + 1), itertools.cycle(weighted)):
+            result.append(scale * terms.dot(current))
+            following = next_polynomial(arb(k), d, t, current, previous) if k else t
+            previous, current = current, following
+            bar.update()
     return result

@@ -1,9 +1,10 @@
 """The eigenvalues of a kernel on a domain, with what is known of their accuracy."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ntkspec import arguments
 from ntkspec.domains import Domain, Sphere, Torus
@@ -50,17 +51,19 @@ class Spectrum(Tabular):
     degrees: np.ndarray
     null: np.ndarray
     trace: float
-    _estimate: Estimate
+    log_estimate: Estimate
+    # log of a bound on every eigenvalue beyond `degrees`, if the kernel's structure gives one
+    log_beyond: float = math.inf
 
     @property
     def resolved(self) -> np.ndarray:
         """Which degrees are known to within 1%."""
-        return ~self.null & (self._estimate.relative_error() < RESOLVED_BELOW)
+        return ~self.null & (self.log_estimate.relative_error() < RESOLVED_BELOW)
 
     @property
     def estimates(self) -> np.ndarray:
         """The method's raw, signed values, at null and unresolved degrees too."""
-        return self._estimate.sign * _exp(self._estimate.log_size)
+        return self.log_estimate.sign * _exp(self.log_estimate.log_size)
 
     @property
     def eigenvalues(self) -> np.ndarray:
@@ -70,23 +73,27 @@ class Spectrum(Tabular):
     @property
     def log_eigenvalues(self) -> np.ndarray:
         """log λ_k: −inf where null, and NaN where unresolved or negative."""
-        positive = self.resolved & (self._estimate.sign > 0)
-        return np.select([self.null, positive], [-np.inf, self._estimate.log_size], np.nan)
+        positive = self.resolved & (self.log_estimate.sign > 0)
+        return np.select([self.null, positive], [-np.inf, self.log_estimate.log_size], np.nan)
 
     @property
-    def _log_errors(self) -> np.ndarray:
-        size, _, error = self._estimate
+    def log_errors(self) -> np.ndarray:
+        """log `errors`.
+
+        :meta private:
+        """
+        size, _, error = self.log_estimate
         return np.select([self.null, self.resolved], [-np.inf, error], np.logaddexp(size, error))
 
     @property
     def errors(self) -> np.ndarray:
         """A bound on the absolute error where resolved, and on λ_k's size where unresolved."""
-        return _exp(self._log_errors)
+        return _exp(self.log_errors)
 
     @property
     def relative_errors(self) -> np.ndarray:
         """The error as a share of the estimate; 0 where null. It holds where λ_k underflows."""
-        return np.where(self.null, 0.0, self._estimate.relative_error())
+        return np.where(self.null, 0.0, self.log_estimate.relative_error())
 
     @property
     def log_multiplicities(self) -> np.ndarray:
@@ -106,22 +113,30 @@ class Spectrum(Tabular):
         return self.multiplicities * self.eigenvalues
 
     @property
-    def _radii(self) -> np.ndarray:
+    def radii(self) -> np.ndarray:
+        """Each degree, or on `Torus(2)` its length.
+
+        :meta private:
+        """
         return self.degrees if self.degrees.ndim == 1 else np.linalg.norm(self.degrees, axis=1)
 
-    def decay_exponent(self, degrees: Any) -> float:
+    def decay_exponent(self, degrees: ArrayLike) -> float:
         """Minus the slope of log λ_k against log k over `degrees`, null ones left out.
 
         On `Torus(2)` it takes every frequency whose length rounds to one of `degrees`.
         """
         wanted = arguments.integers("degrees", degrees, 1, int(self.degrees.max()))
-        used = np.isin(np.round(self._radii), wanted) & ~self.null
-        self._require_known(used, "decay_exponent")
-        if len(np.unique(self._radii[used])) < 2:
+        used = np.isin(np.round(self.radii), wanted) & ~self.null
+        self.require_known(used, "decay_exponent")
+        if len(np.unique(self.radii[used])) < 2:
             raise ValueError("decay_exponent needs at least two degrees that are not null")
-        return -float(np.polyfit(np.log(self._radii[used]), self.log_eigenvalues[used], 1)[0])
+        return -float(np.polyfit(np.log(self.radii[used]), self.log_eigenvalues[used], 1)[0])
 
-    def _require_known(self, used: np.ndarray, purpose: str) -> None:
+    def require_known(self, used: np.ndarray, purpose: str) -> None:
+        """Refuses to go on if a degree that is `used` is unresolved or negative.
+
+        :meta private:
+        """
         unknown = used & np.isnan(self.log_eigenvalues)
         if unknown.any():
             raise ValueError(
@@ -129,40 +144,20 @@ class Spectrum(Tabular):
                 "unresolved or negative: leave those out, or use a built-in kernel"
             )
 
-    def _power(self, target: Any) -> np.ndarray:
-        """A target's mean square at every degree, from a sequence or a {degree: power} dict."""
-        if isinstance(target, dict):
-            rows = {tuple(np.ravel(k)): i for i, k in enumerate(self.degrees)}
-            given, target = target, np.zeros(len(self.degrees))
-            for degree, value in given.items():
-                if tuple(np.ravel(degree)) not in rows:
-                    raise ValueError(f"the target's degree {degree} is not in this spectrum")
-                target[rows[tuple(np.ravel(degree))]] = value
-        power = arguments.real_array("the target's power", target).ravel()
-        if power[len(self.degrees) :].any():
-            raise ValueError(
-                f"the target's power has {len(power)} entries, and the spectrum only "
-                f"{len(self.degrees)} degrees: give a mean square per degree, or raise max_degree"
-            )
-        if (power < 0).any():
-            raise ValueError(
-                "the target's power is a mean square per degree: it cannot be negative"
-            )
-        return np.concatenate([power, np.zeros(len(self.degrees))])[: len(self.degrees)]
-
-    def _null_among(self, modes: np.ndarray) -> str:
-        return listed(self.degrees[modes])
-
     @property
-    def _statuses(self) -> np.ndarray:
+    def statuses(self) -> np.ndarray:
+        """A word for each degree: "null", "resolved" or "unresolved".
+
+        :meta private:
+        """
         return np.select([self.null, self.resolved], ["null", "resolved"], "unresolved")
 
     def table(self) -> Table:
         """A row per degree."""
-        size, sign, _ = self._estimate
-        bounds, errors, counts = self._log_errors, self.relative_errors, self.log_multiplicities
+        size, sign, _ = self.log_estimate
+        bounds, errors, counts = self.log_errors, self.relative_errors, self.log_multiplicities
         rows = []
-        for i, status in enumerate(self._statuses):
+        for i, status in enumerate(self.statuses):
             value, error = "0", None
             if status == "resolved":
                 digits = int(np.clip(-np.log10(errors[i] + 1e-17), 2, 9))

@@ -3,18 +3,30 @@
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from scipy import fft
+from numpy.typing import ArrayLike
 
 from ntkspec import arguments
-from ntkspec.domains import Sphere
-from ntkspec.feedback import listed
-from ntkspec.networks.formula import Powers
+from ntkspec.kernels.formula import Powers
+from ntkspec.precision import EPS
+from ntkspec.spectral.vectors import Eigenvectors
 from ntkspec.tables import Table, Tabular
 
-MAX_HARMONICS = 2500
+
+def solver_rounding(size: int, values: np.ndarray) -> float:
+    """What float64 leaves uncertain in each eigenvalue of a matrix with `size` rows."""
+    return float((16 + np.sqrt(size)) * EPS * np.abs(values).max())
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """What a spectrum keeps of its `Gram`, whose attributes these are."""
+
+    output_shape: tuple[int, ...]
+    max_rank: int
+    directions: np.ndarray | None
+    powers: Powers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,8 +39,8 @@ class SampleSpectrum(Tabular):
         name: The kernel's name.
         method: "dense", "fft" or "lobpcg".
         estimates: The solver's raw eigenvalues.
-        residuals: ‖Av − λv‖ for each pair, which bounds λ's error. For "dense" and "fft" it is
-            the size of their rounding.
+        residuals: A bound on each eigenvalue's error: ‖Av − λv‖, or for "dense" and "fft" the size
+            of their rounding, plus what the matrix's entries may be off by.
         weights: The points' weights, which sum to 1.
     """
 
@@ -37,11 +49,8 @@ class SampleSpectrum(Tabular):
     estimates: np.ndarray
     residuals: np.ndarray
     weights: np.ndarray
-    _vectors: np.ndarray | None  # None on a circle grid, where they are waves
-    _waves: np.ndarray | None  # each pair's signed frequency: k for a cosine and −k for a sine
-    _places: np.ndarray | None  # each point's index on the grid
-    _points: np.ndarray | None  # if they are on a sphere
-    _powers: Powers
+    vectors: Eigenvectors
+    origin: Origin
 
     @property
     def resolved(self) -> np.ndarray:
@@ -49,32 +58,25 @@ class SampleSpectrum(Tabular):
         return np.abs(self.estimates) > 2 * self.residuals
 
     @property
-    def eigenvalues(self) -> np.ndarray:
-        """Largest first. One that is lost in rounding is 0 if it is `null`, and raw otherwise."""
+    def _zero(self) -> np.ndarray:
         lost = ~self.resolved
-        return np.where(lost & self.null, 0.0, self.estimates) if lost.any() else self.estimates
+        return lost & self.null if lost.any() else lost
+
+    @property
+    def eigenvalues(self) -> np.ndarray:
+        """Largest first. One that is not `resolved` is 0 if it is `null`, and raw otherwise."""
+        return np.where(self._zero, 0.0, self.estimates)
 
     @property
     def log_eigenvalues(self) -> np.ndarray:
-        """log λ: −inf where the matrix is singular to rounding, and NaN where λ is negative."""
+        """log λ: −inf where λ is null, and NaN where it is negative or too small to resolve."""
         with np.errstate(all="ignore"):
-            return np.where(self.resolved, np.log(self.estimates), -np.inf)
+            return np.select([self.resolved, self._zero], [np.log(self.estimates), -np.inf], np.nan)
 
     @functools.cached_property
     def eigenvectors(self) -> np.ndarray:
-        """Orthonormal columns, of shape (points, pairs)."""
-        if self._vectors is not None:
-            return self._vectors
-        assert self._waves is not None and self._places is not None
-        n = len(self.weights)
-        arguments.require_memory(32 * n * len(self._waves), "the eigenvectors", "pass top=...")
-        phases = 2 * np.pi / n * (np.outer(self._places, np.abs(self._waves)) % n)
-        return np.cos(phases - np.pi / 2 * (self._waves < 0)) * self._wave_norms()
-
-    def _wave_norms(self) -> np.ndarray:
-        assert self._waves is not None
-        n = len(self.weights)
-        return np.sqrt(np.where(2 * self._waves % n == 0, 1, 2) / n)
+        """Orthonormal columns, of shape (points, pairs). With c outputs, a point has c rows."""
+        return self.vectors.matrix()
 
     @functools.cached_property
     def degrees(self) -> np.ndarray:
@@ -83,66 +85,40 @@ class SampleSpectrum(Tabular):
         It is −1 off a sphere, and for a vector that lies mostly beyond the degrees that the
         sample, or 2500 harmonics, can span.
         """
-        if self._waves is not None:
-            return np.abs(self._waves)
-        if self._points is None:
-            return np.full(len(self.estimates), -1)
-        return _label(self._points, self.weights, self.eigenvectors)
+        return self.vectors.degrees(self.origin.directions, self.weights)
 
     @property
     def null(self) -> np.ndarray:
-        """Which eigenvectors belong to a degree that the kernel lacks by its structure.
+        """Which eigenvectors the kernel lacks by its structure.
 
-        Their eigenvalues need not be zero: on a finite sample, high degrees alias into them.
+        They belong to a null degree; their eigenvalues need not be zero then, since on a finite
+        sample high degrees alias into them. Or they lie beyond the rank that duplicate points, zero
+        weights or a network's number of parameters allow.
         """
-        if all(self._powers):
-            return np.zeros(len(self.estimates), bool)
-        return (self.degrees >= 0) & self._powers.null(self.degrees)
+        null = np.arange(len(self.estimates)) >= self.origin.max_rank
+        null &= ~self.resolved
+        if not all(self.origin.powers):
+            null |= (self.degrees >= 0) & self.origin.powers.null(self.degrees)
+        return null
 
-    def alignment(self, y: Any) -> np.ndarray:
-        """The target's mean square along each eigenvector. Over all pairs it sums to mean(y²)."""
-        scaled = np.sqrt(self.weights) * arguments.vector("y", y, len(self.weights))
-        if self._waves is None or self._places is None:
-            return (scaled @ self.eigenvectors) ** 2
-        amplitudes = fft.rfft(scaled[np.argsort(self._places)])[np.abs(self._waves)]
-        return (
-            np.where(self._waves < 0, amplitudes.imag, amplitudes.real) * self._wave_norms()
-        ) ** 2
+    def alignment(self, y: ArrayLike) -> np.ndarray:
+        """The target's mean square along each eigenvector. Over all pairs it sums to mean(y²).
 
-    _power = alignment
+        With several outputs, that is summed over them, and whole numbers are labels.
+        """
+        return self.vectors.project(self.weighted(y)) ** 2
 
-    @property
-    def _complete(self) -> bool:
-        return len(self.estimates) == len(self.weights)
+    def weighted(self, y: ArrayLike) -> np.ndarray:
+        """The vector √w y that a target stands for.
 
-    def _require_known(self, used: np.ndarray, purpose: str) -> None:
-        if np.isnan(self.log_eigenvalues[used]).any():
-            raise ValueError(f"{purpose} needs a positive definite kernel, and {self.name} is not")
-
-    def _null_among(self, modes: np.ndarray) -> str:
-        null = np.unique(self.degrees[modes & self.null])
-        return listed(null) if null.size else f"{modes.sum()} of the Gram matrix's eigenvectors"
+        :meta private:
+        """
+        n = len(self.weights)
+        values = arguments.targets("y", y, n, self.origin.output_shape).reshape(n, -1)
+        return (np.sqrt(self.weights)[:, None] * values).ravel()
 
     def table(self) -> Table:
         """A row per eigenpair."""
         rows = list(zip(itertools.count(1), self.eigenvalues, self.residuals))
         title = f"{self.name} on {len(self.weights):,} points ({self.method})"
         return Table(title, ("rank", "eigenvalue", "residual"), rows)
-
-
-def _label(x: np.ndarray, weights: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """Splits each vector among what the degrees, in turn, add to the span of those before."""
-    sphere, root = Sphere(x.shape[1] - 1), np.sqrt(weights)[:, None]
-    span, shares = np.empty((len(x), 0)), []
-    for degree in itertools.count():
-        if span.shape[1] >= len(x) or sphere._dimension(degree) > min(MAX_HARMONICS, 4 * len(x)):
-            break
-        new = root * sphere.basis(degree, x)
-        for _ in range(2):
-            new = new - span @ (span.T @ new)
-        directions, sizes, _ = np.linalg.svd(new, full_matrices=False)
-        directions = directions[:, sizes > 1e-9]
-        span = np.hstack([span, directions])
-        shares.append(((directions.T @ vectors) ** 2).sum(axis=0))
-    labels = np.argmax([*shares, 1 - np.sum(shares, axis=0)], axis=0)
-    return np.where(labels == len(shares), -1, labels)

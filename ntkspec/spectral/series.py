@@ -5,18 +5,40 @@ decays as a power. There b_n is an integral along the branch cuts, smooth in n, 
 n becomes an integral over log n. A smooth kernel's tail is bounded, and dropped.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from ntkspec.domains.gegenbauer import log_gamma_ratio
-from ntkspec.networks.formula import Cut, Formula
+from ntkspec.feedback import progress_bar
+from ntkspec.kernels.formula import Cut, Formula
+from ntkspec.precision import EPS
 from ntkspec.spectral import taylor
-from ntkspec.spectral.estimate import EPS, Estimate
+from ntkspec.spectral.estimate import Estimate
 
 HEAD = 96  # From here on, singularities beyond |z| = 1.6 add less than 1e-19 to b_n.
 MAX_COEFFICIENTS = 2**16
+LOG_TINY = -700.0  # exp of anything lower is subnormal, and so slow and as good as zero
+LOG_NEGLIGIBLE = -42.0  # A term this far below the largest changes no digit of their sum.
+
+# A smooth kernel's tail is bounded at powers that grow by this ratio, to 10¹³ times the first.
+TAIL_RATIO, TAIL_POINTS = 1.02, 1500
+SPARE_SHARE, SPARE_TERMS = 1.05, 64  # beyond the last term that counts
+FEW_COEFFICIENTS = 2048  # where no affordable number would reach the tail
+
+# A singular kernel's whole powers hand over to a trapezoid rule in log n, under an erfc window.
+MAX_LOG_STEP = 0.02
+STEPS_PER_WIDTH = 4  # of the window, which keeps it smooth enough for the rule
+HALF_WINDOW = 6.5  # in widths; erfc is below 1e-19 there
+FIRST_SMOOTH = 512  # powers past twice the top degree, from which the terms vary slowly in n
+LOG_ROUNDING = -36.0  # of float64: coefficients are taken until a farther cut adds less than this
+LOG_TAIL = -45.0  # The rule goes on until the terms' power law has fallen this far.
+
+# Along a cut, a trapezoid rule in log log x runs from where x^(−n) is e^−60 down to where the
+# integrand, at least as small as the distance^1.5, has fallen by e^−40.
+CUT_STEP, CUT_DECAY, CUT_DEPTH = 0.08, 60.0, 27.0
 
 
 class Terms(NamedTuple):
@@ -36,14 +58,15 @@ class Terms(NamedTuple):
         return cls(n, scale, np.stack([value * fine, value * coarse, error * fine]))
 
 
-def eigenvalues(formula: Formula, d: int, max_degree: int) -> Estimate:
+def eigenvalues(formula: Formula, d: int, max_degree: int, progress: bool | None) -> Estimate:
     """The eigenvalues on S^d, with errors that cover the coefficients, the tail and rounding."""
     growth = taylor.Growth.of(formula)
     build = _singular_terms if formula.cuts() else _smooth_terms
     result = np.empty((3, max_degree + 1))
-    with np.errstate(under="ignore", divide="ignore"):
+    bar = progress_bar(max_degree + 1, "series", " degrees", progress)
+    with bar, np.errstate(under="ignore", divide="ignore"):
         for parity, terms in enumerate(build(formula, growth, d, max_degree)):
-            result[:, parity::2] = _sum(terms, d, np.arange(parity, max_degree + 1, 2))
+            result[:, parity::2] = _sum(terms, d, np.arange(parity, max_degree + 1, 2), bar.update)
     return Estimate(*result)
 
 
@@ -53,7 +76,7 @@ def _log_moment(n: np.ndarray, d: int) -> np.ndarray:
     return log_gamma_ratio(0.5, low) - log_gamma_ratio(high + 0.5, low)
 
 
-def _sum(terms: Terms, d: int, degrees: np.ndarray) -> np.ndarray:
+def _sum(terms: Terms, d: int, degrees: np.ndarray, tick: Callable[[], object]) -> np.ndarray:
     """Rows of an `Estimate` for degrees of one parity, from E[tⁿ P_{k+2}] / E[tⁿ P_k]."""
     result = np.empty((3, len(degrees)))
     n, rows = terms.n, terms.rows
@@ -65,12 +88,13 @@ def _sum(terms: Terms, d: int, degrees: np.ndarray) -> np.ndarray:
         # Keeping the leading terms near zero keeps their rounding small.
         peak = logs.argmax()
         offset, logs = offset + logs[peak], logs - logs[peak]
-        shares = np.exp(np.maximum(logs, -700))
+        shares = np.exp(np.maximum(logs, LOG_TINY))
         value, coarse, error = rows @ shares
         rounding = EPS * (64 + 4 * k + 4 * first[peak] + 4 * abs(float(offset)))
         error += abs(value - coarse) + rounding * abs(value)
         result[:, i] = offset + np.log(abs(value)), np.sign(value), offset + np.log(error)
         logs += np.log((n - k) / (n + k + d + 1))
+        tick()
     return result
 
 
@@ -78,18 +102,21 @@ def _smooth_terms(formula: Formula, growth: taylor.Growth, d: int, max_degree: i
     """Enough coefficients for the top degree, and Cauchy's bound on the rest as an error."""
 
     def tail(start: int) -> tuple[np.ndarray, np.ndarray]:
-        n = start * 1.02 ** np.arange(1500)
-        logs = growth.bound(n - 1, growth.best(n - 1)) - np.log(n) + np.log(2 + 0.02 * n)
+        n = start * TAIL_RATIO ** np.arange(TAIL_POINTS)
+        stands_for = 2 + (TAIL_RATIO - 1) * n  # the whole powers up to the next of these
+        logs = growth.bound(n - 1, growth.best(n - 1)) - np.log(n) + np.log(stands_for)
         return n, np.minimum(logs, np.log(formula.value(np.ones(1))))
 
     k = max_degree
     n, logs = tail(k + 1)
     low = (n - k + 1) / 2
     logs += log_gamma_ratio(n - k + 1, k) - log_gamma_ratio(low, k + d / 2)  # ∝ E[tⁿ P_k]
-    needed = n[logs > logs.max() - 42].max() * 1.05 + 64
+    needed = n[logs > logs.max() + LOG_NEGLIGIBLE].max() * SPARE_SHARE + SPARE_TERMS
     # Where the cap is far too low, more coefficients would not help.
-    count = int(min(needed, MAX_COEFFICIENTS) if needed < 4 * MAX_COEFFICIENTS else 2048)
-    count = max(count, 2 * k + 64) if count < needed else count
+    count = int(
+        min(needed, MAX_COEFFICIENTS) if needed < 4 * MAX_COEFFICIENTS else FEW_COEFFICIENTS
+    )
+    count = max(count, 2 * k + SPARE_TERMS) if count < needed else count
     head = taylor.coefficients(formula, growth, count)
     n, logs = tail(count)
     rest = Estimate(np.full(len(n), -np.inf), np.zeros(len(n)), logs)
@@ -104,16 +131,17 @@ def _singular_terms(
 ) -> list[Terms]:
     """Whole powers under a smooth window, and the rest as a trapezoid rule in log n."""
     # E[tⁿ P_k] has a peak whose relative width is at least 1 / √min(d, k).
-    step = min(0.02, 0.25 / np.sqrt(min(d, max_degree + 1)))
-    width = 4 * step
+    step = min(MAX_LOG_STEP, 0.25 / np.sqrt(min(d, max_degree + 1)))
+    width = STEPS_PER_WIDTH * step
+    window = 2 * HALF_WINDOW * width
     clearance = min(cut.clearance for cut in formula.cuts())
-    count = int(np.clip(36 / np.log1p(clearance), HEAD, MAX_COEFFICIENTS // 2))
-    start = 2 * max_degree + 512 + count
-    span = 13 * width + np.log1p(max_degree / d) + 90 / (d + 1) + 2
+    count = int(np.clip(-LOG_ROUNDING / np.log1p(clearance), HEAD, MAX_COEFFICIENTS // 2))
+    start = 2 * max_degree + FIRST_SMOOTH + count
+    span = window + np.log1p(max_degree / d) - 2 * LOG_TAIL / (d + 1) + 2
     smooth = start * np.exp(step * np.arange(int(span / step)))
-    whole = np.arange(int(start * np.exp(13 * width)))
+    whole = np.arange(int(start * np.exp(window)))
     n = np.concatenate([whole, smooth])
-    past = np.log(np.maximum(n, 1) / start) / width - 6.5
+    past = np.log(np.maximum(n, 1) / start) / width - HALF_WINDOW
     fine = special.erfc(past) / 2
     fine[len(whole) :] = special.erfc(-past[len(whole) :]) / 2 * step * smooth / 2
     coarse = fine * np.concatenate([np.ones(len(whole)), 2 * (np.arange(len(smooth)) % 2)])
@@ -133,8 +161,8 @@ def _singular_terms(
 
 def _along_cut(cut: Cut, n: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
     """One cut's share of b_n, (1/π) ∫ Im K(x + i0) x^(−n−1) dx, and its error."""
-    step = 0.08
-    log_x = np.exp(np.arange(np.log(60 / n.min()), -np.log(n.max()) - 27, -step))
+    step = CUT_STEP
+    log_x = np.exp(np.arange(np.log(CUT_DECAY / n.min()), -np.log(n.max()) - CUT_DEPTH, -step))
     fine = cut.jump(np.expm1(log_x)) * log_x * step / np.pi
     # One coarser rule could agree by chance, where a branch point spoils the convergence.
     coarser = [stride * fine * (np.arange(len(fine)) % stride == 1) for stride in (2, 3)]

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import fft
 
-from ntkspec.networks.formula import Formula
-from ntkspec.spectral.estimate import EPS, Estimate
+from ntkspec.kernels.formula import Formula
+from ntkspec.precision import EPS
+from ntkspec.spectral.estimate import Estimate
 
 # How far, in natural logarithms, a circle may be from the best one for a coefficient.
 LOSS = 3.0

@@ -1,16 +1,13 @@
 """The generalisation bound of the paper's Eq. 14."""
 
-from typing import Any
-
 import numpy as np
 from scipy import special
 
 from ntkspec import arguments
-from ntkspec.spectral.sample_result import SampleSpectrum
-from ntkspec.theory.descent import AnySpectrum, target_power, warn_if_unlearnable
+from ntkspec.theory.modes import AnySpectrum, modes_of
 
 
-def generalization_bound(spectrum: AnySpectrum, target: Any, n: int | None = None) -> float:
+def generalization_bound(spectrum: AnySpectrum, target: object, n: int | None = None) -> float:
     """√(2 yᵀH⁻¹y / n), where H is the Gram matrix; that is, √(2 Σ (power_i / λ_i) / n).
 
     Args:
@@ -26,18 +23,19 @@ def generalization_bound(spectrum: AnySpectrum, target: Any, n: int | None = Non
         >>> round(ns.generalization_bound(s, {5: 0.5}, n=10_000), 4)  # cos 5θ: √(2π² 5² / n)
         0.2221
     """
-    power = target_power(spectrum, target, "generalization_bound")
-    if isinstance(spectrum, SampleSpectrum):
-        if not spectrum._complete:
-            raise ValueError("the bound depends on the smallest eigenvalues: leave out top=...")
-        n = len(spectrum.weights) if n is None else n
+    modes = modes_of(spectrum)
+    power, _ = modes.target(target, "generalization_bound")
+    if not modes.is_whole:
+        raise ValueError("the bound depends on the smallest eigenvalues: leave out top=...")
+    n = modes.points if n is None else n
     if n is None:
         raise ValueError("the bound needs n, the number of training points")
-    n = arguments.integer("n", n, 1)
-    warn_if_unlearnable(spectrum, power, "the bound is infinite")
-    used = power > 0
+    n, used = arguments.integer("n", n, 1), power > 0
+    modes.warn_if_unlearnable(power, "the bound is infinite")
     if not used.any():
         return 0.0
-    log_norm = special.logsumexp(np.log(power[used]) - spectrum.log_eigenvalues[used])
+    log_norm = special.logsumexp(np.log(power[used]) - modes.logs[used])
+    if np.isfinite(log_norm) and (used & modes.hidden).any():
+        modes.warn_of_hidden("the target reaches into them, so the bound may be any amount larger")
     with np.errstate(over="ignore"):
         return float(np.exp((log_norm + np.log(2 / n)) / 2))

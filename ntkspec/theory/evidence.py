@@ -1,13 +1,13 @@
 """The Gaussian-process evidence for a kernel."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import linalg
 
 from ntkspec import arguments
-from ntkspec.spectral.sample import Gram
+from ntkspec.spectral.operators import gram_of
 from ntkspec.tables import Table, Tabular
 
 
@@ -40,11 +40,14 @@ class Evidence(Tabular):
         )
 
 
-def log_evidence(kernel: Any, x: Any, y: Any, noise: float = 0.0, *, get: str = "nngp") -> Evidence:
+def log_evidence(
+    kernel: object, x: ArrayLike | None, y: ArrayLike, noise: float = 0.0, *, get: str = "nngp"
+) -> Evidence:
     """The log density of the targets `y` at the points `x`, under a zero-mean Gaussian process.
 
     Args:
-        kernel: A `Kernel`, usually a network's `nngp`; or a neural-tangents `kernel_fn`.
+        kernel: A `Kernel`, usually a network's `nngp`; a neural-tangents `kernel_fn`; a
+            function `k(x1, x2)`; or the Gram matrix, with `x=None`.
         x: The points, a row each; at most 12,000.
         y: The targets.
         noise: The variance of their noise.
@@ -57,12 +60,11 @@ def log_evidence(kernel: Any, x: Any, y: Any, noise: float = 0.0, *, get: str = 
         >>> ns.log_evidence(smooth, x, y, 0.01).total > ns.log_evidence(rough, x, y, 0.01).total
         True
     """
-    gram, noise = Gram(kernel, x, get), arguments.number("noise", noise, zero=True)
-    n = len(gram.x)
-    y = arguments.vector("y", y, n)
-    covariance = gram.dense("use a subsample")
+    gram, noise = gram_of(kernel, x, get), arguments.number("noise", noise, zero=True)
+    n, y = gram.size, arguments.targets("y", y, gram.points, gram.output_shape).ravel()
+    covariance = gram.to_factorise("use a subsample")
     covariance[np.diag_indices(n)] += noise
-    rounding = 4 * n * np.finfo(float).eps * covariance.diagonal().max()
+    rounding = 4 * n * gram.rounding * covariance.diagonal().max()
     try:
         root = linalg.cholesky(covariance, lower=True, overwrite_a=True)
         if root.diagonal().min() ** 2 < rounding:
@@ -75,5 +77,8 @@ def log_evidence(kernel: Any, x: Any, y: Any, noise: float = 0.0, *, get: str = 
     white = linalg.solve_triangular(root, y, lower=True)
     occam = -np.log(root.diagonal()).sum()
     return Evidence(
-        gram.name, -float(white @ white) / 2, float(occam), -n / 2 * float(np.log(2 * np.pi))
+        name=gram.name,
+        data_fit=-float(white @ white) / 2,
+        occam=float(occam),
+        constant=-n / 2 * float(np.log(2 * np.pi)),
     )

@@ -1,14 +1,25 @@
 """Learning curves of kernel regression (Bordelon, Canatar and Pehlevan; Simon et al.)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import optimize, special
 
 from ntkspec import arguments
+from ntkspec.feedback import SpectrumWarning, warn
 from ntkspec.spectral.result import Spectrum
 from ntkspec.tables import Table, Tabular
+from ntkspec.theory import powers
+from ntkspec.theory.modes import TRACE_ROUNDING, DegreeModes
+
+# The degrees that were not computed may change the error by this share before a warning is due,
+# unless the change is a negligible share of the target.
+TRUNCATION_WITHIN, NEGLIGIBLE = 0.15, 1e-12
+# The formula takes the harmonics at the points for independent Gaussians, which in low dimension
+# they are far from. By dimension, the share of κ that the ridge must supply for simulated
+# regressions to come within about a fifth of it.
+RIDGE_SHARE_NEEDED = {1: 0.65, 2: 0.5, 3: 0.15}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +47,7 @@ class LearningCurve(Tabular):
 
 
 def learning_curve(
-    spectrum: Spectrum, target_power: Any, n: Any, ridge: float = 0.0, noise: float = 0.0
+    spectrum: Spectrum, target_power: object, n: ArrayLike, ridge: float = 0.0, noise: float = 0.0
 ) -> LearningCurve:
     """Predicts the test error of the regression (gram + ridge · I) α = y on n uniform points.
 
@@ -47,10 +58,14 @@ def learning_curve(
 
     Args:
         spectrum: The kernel's spectrum.
-        target_power: The target's mean square per degree, as a sequence or a {degree: power} dict.
+        target_power: The target's mean square per degree, in any form that `predict_loss` takes.
         n: The numbers of training points.
         ridge: What is added to the Gram matrix's diagonal.
         noise: The variance of the labels' noise.
+
+    Warns:
+        SpectrumWarning: If the degrees beyond `max_degree` could matter; and with little ridge in
+            up to three dimensions, where the formula is too low.
 
     Example:
         >>> s = ns.spectrum(ns.MLP(depth=2).ntk, ns.Sphere(9), max_degree=20)
@@ -59,22 +74,66 @@ def learning_curve(
     """
     if not isinstance(spectrum, Spectrum):
         raise TypeError("spectrum must be what ns.spectrum returns")
-    power, sizes = spectrum._power(target_power), arguments.integers("n", n, 1)
+    power, sizes = powers.by_degree(target_power, spectrum.degrees), arguments.integers("n", n, 1)
     ridge = arguments.number("ridge", ridge, zero=True)
     noise = arguments.number("noise", noise, zero=True)
-    spectrum._require_known(spectrum.resolved, "learning_curve")
-    logs = np.where(spectrum.resolved, spectrum.log_eigenvalues, -np.inf)
-    counts = spectrum.log_multiplicities
-    # What a subtraction leaves of the trace is no smaller than its rounding.
-    ridge += max(spectrum.trace - np.exp(logs + counts).sum(), 1e-16 * spectrum.trace)
+    spectrum.require_known(spectrum.resolved, "learning_curve")
+    modes, counts = DegreeModes(spectrum), spectrum.log_multiplicities
+    logs = np.where(spectrum.resolved, modes.logs, -np.inf)
+    problem = _Regression(logs, counts, power, ridge + modes.leftover, noise)
+    curve = problem.curve(spectrum.name, sizes)
 
-    def excess(log_kappa: float, size: int) -> float:
-        learnt = special.logsumexp(counts + special.log_expit(logs - log_kappa))
-        return np.logaddexp(learnt, np.log(ridge) - log_kappa) - np.log(size)
+    if modes.log_beyond > -np.inf:
+        # The truth lies between the leftover as ridge, and as the fewest modes that could hold it.
+        fewest = _Regression(
+            logs=np.append(logs, modes.log_beyond),
+            log_counts=np.append(counts, np.log(modes.leftover) - modes.log_beyond),
+            power=np.append(power, 0),
+            ridge=ridge + TRACE_ROUNDING * spectrum.trace,
+            noise=noise,
+        )
+        other = fewest.curve(spectrum.name, sizes).test_mse
+        doubt = np.abs(curve.test_mse - other) - TRUNCATION_WITHIN * curve.test_mse
+        if (doubtful := doubt > NEGLIGIBLE * (power.sum() + noise)).any():
+            warn(
+                f"{modes.leftover / spectrum.trace:.1%} of the kernel's trace lies beyond this "
+                f"spectrum's degrees, and counts as ridge; from n = {sizes[doubtful].min():,} "
+                "those degrees may be learnt, and the curve may be far off: raise max_degree",
+                SpectrumWarning,
+            )
+    if (ridge / (sizes * curve.kappa) < RIDGE_SHARE_NEEDED.get(spectrum.domain.d, 0)).any():
+        warn(
+            f"with little or no ridge, this average-case formula is too low on {spectrum.domain}, "
+            "by up to 8 times on the circle: it holds in higher dimension, or with more ridge",
+            SpectrumWarning,
+        )
+    return curve
 
-    bracket = np.log([ridge / 2, 2 * (ridge + spectrum.trace)])
-    roots = np.array([optimize.brentq(excess, *(bracket - np.log(s)), args=(s,)) for s in sizes])
-    learnt, left = (special.log_expit(sign * (logs - roots[:, None])) for sign in (1, -1))
-    room = np.exp(counts + learnt + left).sum(axis=1) + ridge * np.exp(-roots)  # n − Σ L²
-    errors = sizes / room * (np.exp(2 * left) @ power + noise)
-    return LearningCurve(spectrum.name, sizes, errors, np.exp(learnt), np.exp(roots))
+
+@dataclass(frozen=True)
+class _Regression:
+    """Groups of modes, with their log λ, the log of their number, and the target's power."""
+
+    logs: np.ndarray
+    log_counts: np.ndarray
+    power: np.ndarray
+    ridge: float
+    noise: float
+
+    def curve(self, name: str, sizes: np.ndarray) -> LearningCurve:
+        roots = np.array([self._log_kappa(size) for size in sizes])
+        learnt, left = (special.log_expit(sign * (self.logs - roots[:, None])) for sign in (1, -1))
+        # n − Σ L², without its cancellation
+        room = np.exp(self.log_counts + learnt + left).sum(axis=1) + self.ridge * np.exp(-roots)
+        errors = sizes / room * (np.exp(2 * left) @ self.power + self.noise)
+        return LearningCurve(
+            name=name, n=sizes, test_mse=errors, learnability=np.exp(learnt), kappa=np.exp(roots)
+        )
+
+    def _log_kappa(self, size: int) -> float:
+        def excess(log_kappa: float) -> float:
+            learnt = special.logsumexp(self.log_counts + special.log_expit(self.logs - log_kappa))
+            return np.logaddexp(learnt, np.log(self.ridge) - log_kappa) - np.log(size)
+
+        trace = np.exp(self.logs + self.log_counts).sum() + self.ridge
+        return optimize.brentq(excess, *np.log(np.array([self.ridge / 2, 2 * trace]) / size))

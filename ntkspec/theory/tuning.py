@@ -1,13 +1,13 @@
 """Fourier features that make a band of frequencies quick to learn."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 from ntkspec import arguments
+from ntkspec.arrays import PyTree
 from ntkspec.feedback import listed
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
@@ -20,7 +20,11 @@ SHARPNESS = 50.0  # of the smooth maximum and minimum, per unit of log λ
 
 
 def tune_features(
-    network: MLP | TwoLayerReLU, band: Any, *, frequencies: Any = None, steps: int = 300
+    network: MLP | TwoLayerReLU,
+    band: ArrayLike,
+    *,
+    frequencies: ArrayLike | None = None,
+    steps: int = 300,
 ) -> FourierFeatures:
     """Tunes the features' amplitudes so that the slowest frequency of a band is learnt soonest.
 
@@ -44,13 +48,13 @@ def tune_features(
     """
     start = FourierFeatures(network, band if frequencies is None else frequencies)
     domain, b = start.domain, start.frequencies
-    wanted = domain._frequencies(band, "band")
+    wanted = domain.checked_frequencies(band, "band")
     steps = arguments.integer("steps", steps, 1, 10**6)
     top = int(max(np.abs(wanted).max(), np.abs(b).max()))
     degrees = domain.degrees(top)
     rows = {tuple(k): i for i, k in enumerate(degrees.reshape(len(degrees), -1))}
     chosen = np.array([rows[tuple(k if domain.d == 2 else abs(k))] for k in wanted])
-    unreachable = fourier.null(start.ntk, degrees[chosen])
+    unreachable = fourier.null(start.ntk.encoding, network.ntk.profile().powers, degrees[chosen])
     if unreachable.any():
         raise ValueError(
             f"no amplitudes let these features reach {listed(degrees[chosen][unreachable])}: "
@@ -64,7 +68,7 @@ def tune_features(
         smooth = jax.nn.logsumexp(sharp) + jax.nn.logsumexp(-sharp[chosen])
         return smooth / SHARPNESS, sharp.max() - sharp[chosen].min()
 
-    def step(carry: Any, _: None) -> tuple[Any, Any]:
+    def step(carry: PyTree, _: None) -> tuple[PyTree, PyTree]:
         logs, state = carry
         grads, ratio = jax.grad(slowness, has_aux=True)(logs)
         updates, state = optimizer.update(grads, state)

@@ -1,1 +1,1 @@
-"""Finite networks under optax, and what is measured on them."""
+"""Finite networks under optax: the plan, the loops and the engines."""

@@ -1,44 +1,51 @@
 """Placing arrays on a mesh of devices, on one host or many, and getting them back."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from ntkspec.arrays import Array, PyTree
+
 AXIS = "devices"
 
 
-def mesh_of(devices: Sequence[Any]) -> Mesh:
+def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
     """A mesh with one axis, along which the compiler chooses how to communicate."""
     if not isinstance(devices, Sequence) or not devices or isinstance(devices, str):
         raise TypeError(f"devices={devices!r} must be a list of JAX devices, such as jax.devices()")
     return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-def place(array: Any, mesh: Mesh, axis: int | None = None) -> jax.Array:
+def own_placement() -> AbstractContextManager[object]:
+    """Sets aside a mesh that the user has made current, since a call with devices has its own."""
+    return jax.set_mesh(None)  # type: ignore[arg-type]
+
+
+def place(array: Array, mesh: Mesh, axis: int | None = None) -> jax.Array:
     """An array that every process holds whole, split along `axis` or copied to each device."""
     whole = np.asarray(array)
     spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
     return jax.make_array_from_callback(whole.shape, NamedSharding(mesh, spec), lambda i: whole[i])
 
 
-def split_units(params: Any, mesh: Mesh) -> Any:
+def split_units(params: PyTree, mesh: Mesh) -> PyTree:
     """Splits each parameter along its last axis that the number of devices divides."""
 
-    def split(leaf: Any) -> jax.Array:
+    def split(leaf: Array) -> jax.Array:
         axes = [i for i, size in enumerate(leaf.shape) if size % mesh.size == 0]
         return place(leaf, mesh, axes[-1] if axes else None)
 
     return jax.tree.map(split, params)
 
 
-def gather(tree: Any) -> Any:
+def gather(tree: PyTree) -> PyTree:
     """NumPy copies, whole on every process."""
 
-    def whole(array: Any) -> np.ndarray:
+    def whole(array: Array) -> np.ndarray:
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
             return np.asarray(multihost_utils.process_allgather(array, tiled=True))
         return np.asarray(array)
@@ -46,6 +53,6 @@ def gather(tree: Any) -> Any:
     return jax.tree.map(whole, tree)
 
 
-def from_first_process(tree: Any) -> Any:
+def from_first_process(tree: PyTree) -> PyTree:
     """The first process's arrays, on all of them."""
     return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)

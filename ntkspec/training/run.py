@@ -1,24 +1,62 @@
-"""`train`, and the run that it returns."""
+"""`Run`: a trained network, and its history."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
-import optax
 
-from ntkspec import arguments
-from ntkspec.feedback import TrainingWarning, progress_bar, warn
-from ntkspec.precision import training_dtype, working_in
+from ntkspec.arrays import Leaves, PyTree
+from ntkspec.networks.network import Network, Variables
+from ntkspec.networks.tangent import Tangent, TangentGram
+from ntkspec.networks.trainable import is_inexact
 from ntkspec.tables import Table, Tabular
-from ntkspec.training import devices as placement
-from ntkspec.training import engines, loop, tangent
-from ntkspec.training.model import Model, build, embed, moved, name_of
-from ntkspec.training.objective import MAX_STEPS, Objective, require_optimizer
+from ntkspec.training import devices
+from ntkspec.training.loop import CONVERGED, DIVERGED
 
-DRIFT_POINTS = 32
+CENTRED = (
+    "Centred: predict(x) is apply(params, x) − apply(initial_params, x). "
+    "Train with center=False for parameters that stand alone."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """Where a run began and ended, on the host.
+
+    Attributes:
+        name: The network's.
+        start: Its variables at step 0.
+        end: Its trained leaves after the last step.
+        floats_only: Whether `start` lacks the leaves that are no real floats, as format 1 did.
+        network: The variables with their code; None if a file has come without it.
+    """
+
+    name: str
+    start: Variables
+    end: Leaves
+    floats_only: bool = False
+    network: Network | None = None
+
+    @classmethod
+    def of(cls, network: Network, end: Leaves) -> "Trajectory":
+        """From a network at its start, which may be on a device."""
+        start = network.variables.after(devices.gather(network.trained))
+        on_host = Network(network.model, network.structure, start)
+        return cls(name=network.model.name, start=start, end=end, network=on_host)
+
+    def params(self, trained: Leaves) -> PyTree:
+        """The variables as the network's library has them; without that, their float leaves."""
+        if self.network is None:
+            return [leaf for leaf in self.start.after(trained).leaves if is_inexact(leaf)]
+        whole = self.network.whole(trained, devices.gather(self.network.fixed))
+        return self.network.model.present(whole)
+
+    def require_network(self) -> Network:
+        """The network, or the way to get it back."""
+        if self.network is None:
+            raise ValueError("a file cannot hold your own code: use ns.load(path, network=...)")
+        return self.network
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,11 +66,15 @@ class Run(Tabular):
     Attributes:
         network: The network, as it was given.
         width: Its width, if it is built in.
-        losses: `losses[t]` is the loss after t steps, from t = 0.
+        losses: `losses[t]` is the loss after t steps, from t = 0; with minibatches, on the batch
+            that comes next.
         projections: The residual y − f's weighted mean against each probe, (steps + 1, probes).
         status: Why it stopped: "converged", "diverged", or "step_cap" after all its steps.
-        engine: "circle", "blocked" or "dense".
+        engine: The engine's name.
         centered: Whether the initial output is subtracted from the network's.
+        test_steps: The steps at which the held-out loss was taken, the first and the last among
+            them. Empty without `test=`.
+        test_losses: The held-out loss at those steps.
     """
 
     network: Any
@@ -42,10 +84,9 @@ class Run(Tabular):
     status: str
     engine: str
     centered: bool
-    _start: Any
-    _end: Any
-    _probe_points: np.ndarray
-    _model: Model | None
+    trajectory: Trajectory
+    test_steps: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    test_losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     @property
     def steps(self) -> int:
@@ -55,162 +96,76 @@ class Run(Tabular):
     @property
     def converged(self) -> bool:
         """Whether the loss reached its tolerance or target."""
-        return self.status == "converged"
+        return self.status == CONVERGED
 
     @property
     def diverged(self) -> bool:
         """Whether the loss stopped being finite, or grew and did not come back."""
-        return self.status == "diverged"
+        return self.status == DIVERGED
 
     @property
-    def params(self) -> Any:
-        """The parameters after the last step."""
-        return self._model.whole(self._end) if self._model else self._end
+    def params(self) -> PyTree:
+        """The variables after the last step, trained or not; in NNX and Equinox, the model.
+
+        If the run is `centered`, as it is by default, they alone do not give what was trained:
+        `predict(x)` is `apply(params, x) - apply(initial_params, x)`. Under `center=False` it is
+        `apply(params, x)`. Under a schedule-free or lookahead optimiser, they are the ones meant
+        for evaluation.
+        """
+        return self.trajectory.params(self.trajectory.end)
 
     @property
-    def initial_params(self) -> Any:
-        """The parameters at step 0."""
-        return self._model.whole(self._start) if self._model else self._start
+    def initial_params(self) -> PyTree:
+        """The same at step 0."""
+        return self.trajectory.params(self.trajectory.start.trained)
 
-    def _require_model(self) -> Model:
-        if self._model is None:
-            raise ValueError("a file cannot hold your own code: use ns.load(path, network=...)")
-        return self._model
+    def predict(self, x: PyTree) -> np.ndarray:
+        """The trained network's outputs at new points, less the initial ones if it is `centered`.
 
-    @property
-    def _dtype(self) -> np.dtype:
-        return jax.tree.leaves(self._start)[0].dtype
-
-    def predict(self, x: Any) -> np.ndarray:
-        """The trained network's outputs at new points, (points,)."""
-        model, rows = self._require_model(), embed(self.network, x)
-        if rows.shape[1:] != self._probe_points.shape[1:]:
-            raise ValueError(
-                f"x has rows of shape {rows.shape[1:]}, and the network was trained on "
-                f"{self._probe_points.shape[1:]}"
-            )
-        with working_in(self._dtype):
-            outputs = tangent.outputs(model, self._end, rows)
-            return outputs - tangent.outputs(model, self._start, rows) if self.centered else outputs
-
-    def _nonlinear_part(self, x: np.ndarray) -> np.ndarray:
-        """What the outputs have gained beyond their first-order change."""
-        model, rows = self._require_model(), embed(self.network, x)
-        with working_in(self._dtype):
-            before, after = (tangent.outputs(model, p, rows) for p in (self._start, self._end))
-            change = jax.tree.map(np.subtract, self._end, self._start)
-            return after - before - tangent.linear_change(model, self._start, rows, change)
+        Returns:
+            An array of shape (points,) for one output, and else (points, outputs).
+        """
+        network = self.trajectory.require_network()
+        tangent = Tangent(network, network.read(x))
+        outputs = tangent.outputs(self.trajectory.end)
+        if self.centered:
+            outputs -= tangent.outputs(network.trained)
+        return outputs.reshape(len(outputs), *network.output_shape)
 
     @functools.cached_property
     def kernel_drift(self) -> float:
         """‖H_end − H_start‖ / ‖H_start‖, for the empirical NTK on 32 of the training points."""
-        model = self._require_model()
-        with working_in(self._dtype):
-            before, after = (
-                tangent.gram(model, p, self._probe_points) for p in (self._start, self._end)
-            )
+        network = self.trajectory.require_network()
+        before, after = (
+            TangentGram(network, network.variables.sample, trained).matrix()
+            for trained in (network.trained, self.trajectory.end)
+        )
         with np.errstate(all="ignore"):
             return float(np.linalg.norm(after - before) / np.linalg.norm(before))
 
+    @functools.cached_property
+    def nonlinearity(self) -> float:
+        """How far the network has left its linearisation, on 32 of the training points.
+
+        It is ‖Δf − J Δθ‖ / ‖Δf‖: the share of the outputs' change over the run that the Jacobian
+        at the start does not account for. The spectrum's predictions need it to be small.
+        """
+        network = self.trajectory.require_network()
+        tangent = Tangent(network, network.variables.sample)
+        with np.errstate(all="ignore"):
+            change, beyond = tangent.beyond_linear(network.trained, self.trajectory.end)
+            return float(np.linalg.norm(beyond) / np.linalg.norm(change)) if beyond.any() else 0.0
+
     def table(self) -> Table:
         """A summary in one row."""
-        row = (self.status, self.steps, self.losses[0], self.losses[-1], self.engine, self._dtype)
-        columns = ("status", "steps", "first loss", "last loss", "engine", "dtype")
-        return Table(f"Run of {name_of(self.network)}", columns, [row])
-
-
-def train(
-    network: Any,
-    x: Any,
-    y: Any,
-    *,
-    width: int | None = None,
-    optimizer: optax.GradientTransformation,
-    steps: int,
-    seed: int = 0,
-    dtype: Any = None,
-    tolerance: float | None = None,
-    target_loss: float | None = None,
-    loss: str = "squared",
-    reduction: str = "mean",
-    weights: Any = None,
-    center: bool = True,
-    probes: Any = None,
-    engine: str = "auto",
-    devices: Sequence[Any] | None = None,
-    progress: bool | None = None,
-) -> Run:
-    """Trains a finite network on the full batch, in a jitted loop on JAX's default device.
-
-    Args:
-        network: An `MLP`, a `TwoLayerReLU`, `FourierFeatures`, or your own `(init, apply)`.
-            `apply(params, x)` gives one output per row of x. `init` is the parameters themselves,
-            or makes them as `init(key)`, Flax's `init(key, x)` or stax's `init(key, input_shape)`.
-        x: The inputs: unit rows for `MLP` and `TwoLayerReLU`.
-        y: The targets; for cross-entropy, labels ±1 or 0 and 1.
-        width: The units per hidden layer of a built-in network.
-        optimizer: Any optax optimiser.
-        steps: The most steps to take.
-        seed: For the initial parameters.
-        dtype: "float64", the default except on a TPU, or "float32".
-        tolerance: Stops once the residual's norm is this share of the target's.
-        target_loss: Stops once the loss is this low.
-        loss: "squared" for ½ (y − f)², or "cross_entropy" for log(1 + exp(−y f)).
-        reduction: "mean" over the points, or the paper's "sum".
-        weights: The points' weights, such as a quadrature grid's. They are scaled to sum to 1.
-        center: Whether to subtract the initial output, so that training starts from zero.
-        probes: Functions at the points, (probes, points), to project the residual on at each step.
-        engine: "auto", or one of "circle" and "blocked" (for `TwoLayerReLU`) and "dense". They
-            take the same steps, to rounding.
-        devices: Devices to split the network's width over, such as `jax.devices()`.
-        progress: Whether to show a bar; by default it appears in a terminal.
-
-    Warns:
-        TrainingWarning: If the run diverges. It then stops, and its `status` says so.
-
-    Example:
-        >>> import optax
-        >>> x, _ = ns.Sphere(1).grid(64)
-        >>> y = ns.Sphere(1).harmonic(2, x)
-        >>> run = ns.train(ns.TwoLayerReLU(), x, y, width=4000, optimizer=optax.sgd(5.0),
-        ...                steps=1000, tolerance=0.05)
-        >>> run.status, run.steps < 30
-        ('converged', True)
-    """
-    objective = Objective(loss, reduction, tolerance, target_loss)
-    require_optimizer(optimizer)
-    steps, center = (
-        arguments.integer("steps", steps, 0, MAX_STEPS),
-        arguments.flag("center", center),
-    )
-    rows, dtype = embed(network, x), training_dtype(dtype)
-    with working_in(dtype):
-        model, start = build(network, rows, width, seed, dtype)
-        chosen = engines.choose(engine, model, rows)
-        problem = objective.problem(chosen, start, rows, y, weights, probes, dtype)
-        if devices is None:
-            problem = jax.device_put(problem)
-        else:
-            problem = _split_width(problem, model, devices)
-        with progress_bar(steps, "training", " steps", progress) as bar:
-            recipe = loop.Recipe(chosen, optimizer, objective.loss, center)
-            state, [(records, status)] = loop.descend(recipe, problem, steps, bar)
-        start, change = placement.gather((start, state.change))
-    if status == "diverged":
-        warn(
-            f"training diverged: the loss went from {records[0, 0]:.3g} to {records[-1, 0]:.3g} in "
-            f"{len(records) - 1} steps. Lower the learning rate: see max_learning_rate.",
-            TrainingWarning,
-        )
-    end = moved(start, change)
-    some = rows[np.random.default_rng(0).permutation(len(rows))[:DRIFT_POINTS]]
-    history = records[:, 0], records[:, 1:], status
-    return Run(network, model.width or None, *history, chosen.name, center, start, end, some, model)
-
-
-def _split_width(problem: loop.Problem, model: Model, devices: Sequence[Any]) -> loop.Problem:
-    mesh = placement.mesh_of(devices)
-    if model.width % mesh.size:
-        raise ValueError(f"width={model.width} must be a multiple of the {mesh.size} devices")
-    copied = jax.tree.map(lambda a: placement.place(a, mesh), problem._replace(start=None))
-    return copied._replace(start=placement.split_units(problem.start, mesh))
+        cells = {
+            "status": self.status,
+            "steps": self.steps,
+            "first loss": self.losses[0],
+            "last loss": self.losses[-1],
+            **({"held-out loss": self.test_losses[-1]} if self.test_losses.size else {}),
+            "engine": self.engine,
+            "dtype": self.trajectory.start.dtype,
+        }
+        title, note = f"Run of {self.trajectory.name}", CENTRED if self.centered else ""
+        return Table(title, list(cells), [list(cells.values())], note)

@@ -12,6 +12,16 @@ T = np.linspace(-1, 1, 41)
 STYLES = [{}, {"b_std": 0.3, "residual": True}, {"b_std": 0.3, "bias_init": "zero"}]
 
 
+def relu_ntk(rho, depth):
+    """Of `MLP(depth)` on unit vectors, by the textbook recursion."""
+    ntk = 2 * rho
+    for _ in range(depth):
+        angle = np.arccos(rho)
+        rho = (np.sin(angle) + (np.pi - angle) * rho) / np.pi
+        ntk = 2 * rho + ntk * (1 - angle / np.pi)
+    return ntk
+
+
 def test_two_layer_kernels_are_the_papers():
     step = (np.pi - np.arccos(T)) / (2 * np.pi)
     np.testing.assert_allclose(ns.TwoLayerReLU(bias=False).ntk(T), T * step, atol=1e-15)
@@ -23,8 +33,8 @@ def test_two_layer_kernels_are_the_papers():
 def test_formulas_equal_neural_tangents(activation, style):
     net, t = ns.MLP(3, activation, **style), T[1:-1]
     for kernel in (net.ntk, net.nngp):
-        np.testing.assert_allclose(kernel._formula.value(t), kernel(t), atol=1e-12)
-        shift, slope = kernel._formula.log_slope(t)
+        np.testing.assert_allclose(kernel.profile().formula.value(t), kernel(t), atol=1e-12)
+        shift, slope = kernel.profile().formula.log_slope(t)
         difference = (kernel(t + 1e-6) - kernel(t - 1e-6)) / 2e-6
         np.testing.assert_allclose(slope * np.exp(shift), difference, rtol=1e-6, atol=1e-7)
 
@@ -49,9 +59,12 @@ def test_tanh_equals_neural_tangents_own_quadrature():
     np.testing.assert_allclose(ns.MLP(1, "tanh", w_std=1).ntk(T), own(T), atol=1e-8)
 
 
-@pytest.mark.parametrize("function", [jax.scipy.special.erf, math.erf])
-def test_any_callable_is_an_activation(function):
-    np.testing.assert_allclose(ns.MLP(2, function).ntk(T), ns.MLP(2, "erf").ntk(T), atol=1e-11)
+@pytest.mark.parametrize("erf", [jax.scipy.special.erf, math.erf])
+def test_any_callable_is_an_activation(erf):
+    # The sign hides from the library which function this is, and changes no kernel.
+    kernel = ns.MLP(2, lambda u: -erf(u)).ntk
+    assert kernel.profile().formula is None
+    np.testing.assert_allclose(kernel(T), ns.MLP(2, "erf").ntk(T), atol=1e-11)
 
 
 @pytest.mark.parametrize("style", [*STYLES, {"activation": "gelu"}])
@@ -84,12 +97,7 @@ def test_equal_and_opposite_float32_points_get_the_ends():
     gram = kernel.gram(np.vstack([x, x, -x]))
     np.testing.assert_allclose(np.diag(gram), 22, rtol=1e-13)
     np.testing.assert_allclose(np.diag(gram, 50)[:50], 22, rtol=1e-13)
-    rho, ntk = -1.0, -2.0
-    for _ in range(10):
-        angle = math.acos(rho)
-        rho = (math.sin(angle) + (math.pi - angle) * rho) / math.pi
-        ntk = 2 * rho + ntk * (1 - angle / math.pi)
-    np.testing.assert_allclose(np.diag(gram, 100), ntk, rtol=1e-13)
+    np.testing.assert_allclose(np.diag(gram, 100), relu_ntk(-1.0, 10), rtol=1e-13)
 
 
 def test_gram_in_blocks_is_the_kernel_of_the_cosines():
@@ -115,7 +123,7 @@ def test_spellings():
 @pytest.mark.parametrize("row", [[3, 4], [0, 0], [np.nan, 0], [np.inf, 0]])
 def test_bad_rows_are_named(row):
     with pytest.raises(ValueError, match=r"row 1.*np\.linalg\.norm"):
-        ns.MLP(1).ntk.gram([[1, 0], row, [5, 5]])
+        ns.TwoLayerReLU().ntk.gram([[1, 0], row, [5, 5]])
 
 
 @pytest.mark.parametrize(
@@ -149,4 +157,7 @@ def test_fourier_feature_kernel_depends_on_the_offset():
     net = ns.FourierFeatures(ns.MLP(2), [[1, 0], [2, -3]], [1, 0.5])
     v = ns.Torus(2).sample(6)
     np.testing.assert_allclose(net.ntk.gram(v), net.ntk(v[:, None] - v), rtol=1e-12)
-    np.testing.assert_allclose(net.ntk.gram(v), ns.MLP(2).ntk.gram(net.features(v)), rtol=1e-12)
+    offsets = 2 * np.pi * (v[:, None] - v)
+    t = (np.cos(offsets[..., 0]) + np.cos(offsets @ [2, -3]) / 4) / 1.25
+    np.testing.assert_allclose(net.ntk.gram(v), relu_ntk(t, 2), rtol=1e-12)
+    np.testing.assert_allclose(net.features(v) @ net.features(v).T, t, atol=1e-14)

@@ -79,13 +79,31 @@ def test_series_lies_within_its_errors_of_extended_quadrature(net, get, d):
 
 @settings(max_examples=25)
 @given(networks, st.sampled_from([1, 3, 99, 3071]))
-def test_trace_identity(net, d):
+def test_no_part_of_the_spectrum_exceeds_the_trace(net, d):
     s = ns.spectrum(net.nngp, ns.Sphere(d), 60)
     assert s.relative_errors.max() < 1e-9
     shares = np.exp(s.log_eigenvalues + s.log_multiplicities) / s.trace
     assert shares.sum() < 1 + 1e-11
-    if shares[-2:].sum() < 1e-14:
-        assert shares.sum() == pytest.approx(1, abs=1e-11)
+
+
+@settings(max_examples=15)
+@given(
+    st.builds(
+        ns.MLP,
+        depth=st.integers(1, 4),
+        activation=st.sampled_from(["erf", "gelu", "sin"]),
+        w_std=st.floats(0.3, 1.2),
+        b_std=st.just(0) | st.floats(0.01, 1),
+    ),
+    st.sampled_from(["ntk", "nngp"]),
+    st.sampled_from([1, 3, 99, 3071]),
+)
+def test_trace_identity(net, get, d):
+    # These kernels are analytic beyond t = 1, so that 300 degrees hold all of the trace.
+    kernel = getattr(net, get)
+    s = ns.spectrum(kernel, ns.Sphere(d), 300)
+    total = np.exp(s.log_eigenvalues + s.log_multiplicities).sum()
+    assert total == pytest.approx(kernel(1 - 1e-15), rel=1e-11, abs=0)
 
 
 def test_trace_identity_with_a_power_law_tail():

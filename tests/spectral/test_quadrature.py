@@ -28,7 +28,9 @@ def assert_honest(s, exact):
 )
 def test_no_value_lies_outside_its_error(depth, activation, w_std, d, method):
     kernel = ns.MLP(depth, activation, w_std, 0.1).ntk
-    s = ns.spectrum(ns.Kernel.from_function(kernel._formula.value), ns.Sphere(d), 100, method)
+    s = ns.spectrum(
+        ns.Kernel.from_function(kernel.profile().formula.value), ns.Sphere(d), 100, method
+    )
     assert s.resolved[:3].all() and not s.null.any()
     assert_honest(s, ns.spectrum(kernel, ns.Sphere(d), 100).eigenvalues)
 
@@ -53,8 +55,9 @@ def test_jumps_and_kinks_inside(edge, method):
 @pytest.mark.parametrize("d", [1, 9])
 @pytest.mark.parametrize(("function", "name"), [(jax.nn.relu, "relu"), (jnp.sin, "sin")])
 def test_errors_cover_a_numerical_activation(function, name, d):
-    s = ns.spectrum(ns.MLP(2, function, b_std=0.1).ntk, ns.Sphere(d), 40)
-    assert s.resolved[:3].all()
+    # The sign hides from the library which function this is, and changes no kernel.
+    s = ns.spectrum(ns.MLP(2, lambda u: -function(u), b_std=0.1).ntk, ns.Sphere(d), 40)
+    assert s.method == "quadrature" and s.resolved[:3].all()
     assert_honest(s, ns.spectrum(ns.MLP(2, name, b_std=0.1).ntk, ns.Sphere(d), 40).eigenvalues)
 
 

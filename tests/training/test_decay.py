@@ -48,7 +48,8 @@ def test_other_domains_and_networks(network, domain, degrees, settings):
 
 def test_equinox_network_on_a_higher_sphere():
     network = (lambda key: eqx.nn.MLP(5, "scalar", 512, 1, key=key), lambda m, x: jax.vmap(m)(x))
-    d = ns.measure_decay(network, ns.Sphere(4), [1, 2], n=300, split=True)
+    with jax.enable_x64(True):
+        d = ns.measure_decay(network, ns.Sphere(4), [1, 2], n=300, split=True)
     assert d.gaps["nonlinearity"].max() < 0.01 and set(d.gaps) == {
         "total",
         "mixing",

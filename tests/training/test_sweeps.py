@@ -87,8 +87,8 @@ def test_killed_sweep_goes_on(tmp_path, monkeypatch):
     path, unbroken = tmp_path / "sweep.json", job.sweep()
     assert subprocess.run([sys.executable, JOB, path], timeout=300).returncode == -signal.SIGKILL
     assert len(json.loads(path.read_text())["runs"]) == 2
-    calls, descend = [], loop.descend
-    monkeypatch.setattr(loop, "descend", lambda *args: calls.append(1) or descend(*args))
+    calls, drive = [], loop.drive
+    monkeypatch.setattr(loop, "drive", lambda *args: calls.append(1) or drive(*args))
     resumed = job.sweep(checkpoint=path, batch=1)
     assert len(calls) == 4
     np.testing.assert_array_equal(resumed.steps, unbroken.steps)

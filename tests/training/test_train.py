@@ -6,17 +6,13 @@ import optax
 import pytest
 
 import ntkspec as ns
-from ntkspec.feedback import progress_bar
+from ntkspec.networks import tangent
 from ntkspec.networks.two_layer import Units
-from ntkspec.precision import working_in
-from ntkspec.training import engines, loop, tangent
-from ntkspec.training.model import Model
-from ntkspec.training.objective import Objective, descent
 
 CIRCLE, NET = ns.Sphere(1), ns.TwoLayerReLU()
 X = CIRCLE.sample(50)
 Y = CIRCLE.harmonic(2, X)
-SMALL = {"width": 64, "optimizer": descent(1.0), "steps": 20}
+SMALL = {"width": 64, "optimizer": optax.sgd(1.0), "steps": 20}
 
 
 def test_steps_are_those_of_the_textbook():
@@ -47,29 +43,20 @@ def awkward_points(kind):
 @pytest.mark.parametrize("optimizer", [optax.sgd(2.0), optax.adam(1e-3)], ids=["sgd", "adam"])
 @pytest.mark.parametrize(("kind", "bias"), [("grid", True), ("crowded", True), ("crowded", False)])
 def test_circle_engine_equals_the_dense_one(optimizer, kind, bias):
-    net, x, dtype = ns.TwoLayerReLU(bias), awkward_points(kind), np.dtype("float64")
-    start = np.random.default_rng(0).normal(size=(2 + bias, 200))
+    x, start = awkward_points(kind), np.random.default_rng(0).normal(size=(2 + bias, 200))
     start[:, :3] = 0
     if bias:
         start[2, 1:11] = [1, -1, *[30, -30] * 4]  # always on, and always off
-    ends = []
+
+    class Awkward(ns.TwoLayerReLU):
+        def init(self, key, input_dim, width):
+            return Units(start, (-1.0) ** np.arange(200))
+
+    ends, settings = [], {"width": 200, "optimizer": optimizer, "steps": 100}
     for name in ("circle", "dense"):
-        with working_in(dtype), progress_bar(100, "", "", False) as bar:
-            engine = engines.choose(name, Model(net, 200), x)
-            objective = Objective("squared", "mean", None, None)
-            problem = objective.problem(
-                engine,
-                Units(start, (-1.0) ** np.arange(200)),
-                x,
-                CIRCLE.harmonic(3, x),
-                None,
-                None,
-                dtype,
-            )
-            state, [outcome] = loop.descend(
-                loop.Recipe(engine, optimizer, "squared", True), problem, 100, bar
-            )
-        ends.append(np.append(state.change, outcome.records))
+        run = ns.train(Awkward(bias), x, CIRCLE.harmonic(3, x), engine=name, **settings)
+        assert run.engine == name
+        ends.append(np.append(run.params.w, run.losses))
     np.testing.assert_allclose(*ends, rtol=0, atol=1e-10)
 
 
@@ -125,8 +112,8 @@ def test_divergence_stops_the_run(net, rate):
 
 
 def test_a_spike_that_recovers_is_no_divergence():
-    run = ns.train(NET, X, 1e-4 * Y, width=2000, optimizer=optax.sgd(14.0), steps=4000)
-    assert run.losses.max() > 1e6 * run.losses[0] and run.losses[-1] < 1e-3 * run.losses.max()
+    run = ns.train(NET, X, 1e-4 * Y, width=2000, optimizer=optax.sgd(14.0), steps=60_000)
+    assert run.losses.max() > 1e6 * run.losses[0] and run.losses[-1] < 0.4 * run.losses[0]
     assert not run.diverged
 
 
@@ -166,7 +153,7 @@ def linear(params, x):
     ],
 )
 def test_every_convention_of_init(init):
-    run = ns.train((init, linear), 3 * X, 3 * X @ [2, -1], optimizer=descent(0.2), steps=100)
+    run = ns.train((init, linear), 3 * X, 3 * X @ [2, -1], optimizer=optax.sgd(0.2), steps=100)
     np.testing.assert_allclose(run.params["w"].ravel(), [2, -1], atol=1e-9)
 
 

@@ -1,0 +1,132 @@
+"""Results to and from files."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from ntkspec import storage
+from ntkspec.feedback import TrainingWarning, warn
+from ntkspec.files.encoding import Encoder, decode
+from ntkspec.measure.decay_result import Decay
+from ntkspec.measure.sweep_result import Sweep
+from ntkspec.networks import libraries
+from ntkspec.networks.building import as_format_1_drew, draw
+from ntkspec.networks.fourier_features import FourierFeatures
+from ntkspec.networks.mlp import MLP
+from ntkspec.networks.model import Model, Options
+from ntkspec.networks.network import Network
+from ntkspec.networks.trainable import is_array, paths
+from ntkspec.networks.two_layer import TwoLayerReLU
+from ntkspec.spectral.result import Spectrum
+from ntkspec.training.run import Run, Trajectory
+
+Result = Spectrum | Run | Decay | Sweep
+
+
+def save(result: Result, path: str | os.PathLike) -> None:
+    """Writes a `Spectrum`, `Run`, `Decay` or `Sweep` to a .npz file, atomically and without pickle.
+
+    A run keeps all its variables, trained or not, and a built-in network's description, but none
+    of your own code.
+
+    Example:
+        >>> import tempfile
+        >>> s = ns.spectrum(ns.TwoLayerReLU().ntk, ns.Sphere(1), max_degree=8)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ns.save(s, f"{folder}/circle.npz")
+        ...     ns.load(f"{folder}/circle.npz").method
+        'closed_form'
+    """
+    if not isinstance(result, Result):
+        raise TypeError(
+            "save(result, path) takes a Spectrum, Run, Decay or Sweep, "
+            f"not a {type(result).__name__}"
+        )
+    if isinstance(result, Run) and not _is_data(result.network):
+        result = dataclasses.replace(result, network=None)
+    encoder = Encoder()
+    header = {"result": encoder.encode(result, "result")}
+    storage.write_arrays(path, "result", header, encoder.arrays)
+
+
+def _is_data(network: object) -> bool:
+    core = network.network if isinstance(network, FourierFeatures) else network
+    return isinstance(core, TwoLayerReLU) or (
+        isinstance(core, MLP) and not callable(core.activation)
+    )
+
+
+def load(path: str | os.PathLike, *, network: object = None) -> Any:
+    """Reads what `save` wrote, in this release or an earlier one.
+
+    Args:
+        path: The file.
+        network: For a run of your own network or activation, that network. Without it the run has
+            its history and its parameters' leaves, but cannot predict.
+
+    Raises:
+        ValueError: If the file is damaged, or comes from a newer release.
+    """
+    header, arrays = storage.read_arrays(path, "result")
+    try:
+        result = decode(header["result"], arrays, header["version"])
+    except (LookupError, TypeError, ValueError) as error:
+        raise storage.damaged(path, error) from None
+    if not isinstance(result, Run):
+        return result
+    network = result.network if network is None else network
+    if network is None:
+        return result
+    model, saved = libraries.adopt(network), result.trajectory
+    join = _join_floats if saved.floats_only else _join
+    joined = join(model, saved)
+    if joined is None:
+        raise ValueError(f"the parameters in {path} do not have the shapes of this network's")
+    return dataclasses.replace(result, network=network, trajectory=joined)
+
+
+def _join(model: Model, saved: Trajectory) -> Trajectory | None:
+    """The file's variables in the model's pytree, which supplies only what is code."""
+    start = saved.start
+    options = Options(width=start.width, seed=start.seed, dtype=start.dtype)
+    fresh, structure = jax.tree.flatten(draw(model, start.sample, options))
+    if _shapes(fresh) != _shapes(start.leaves):
+        return None
+    leaves = [new if old is None else old for old, new in zip(start.leaves, fresh, strict=True)]
+    network = Network(model, structure, dataclasses.replace(start, leaves=leaves))
+    return Trajectory.of(network, saved.end)
+
+
+def _join_floats(model: Model, saved: Trajectory) -> Trajectory | None:
+    """The same for a file of format 1, whose other leaves have to be drawn again."""
+    start = saved.start
+    drawn = as_format_1_drew(model, start.sample, start)
+    if _shapes(drawn.trained) != _shapes(start.leaves):
+        return None
+    network = dataclasses.replace(drawn, variables=drawn.variables.after(start.leaves))
+    lost = [
+        i
+        for i, leaf in enumerate(drawn.variables.leaves)
+        if is_array(leaf) and i not in drawn.variables.trained_at
+    ]
+    if lost:
+        other = as_format_1_drew(model, start.sample, dataclasses.replace(start, seed=1))
+        names = paths(drawn.whole(drawn.trained))
+        random = [
+            names[i] for i in lost if (drawn.variables.leaves[i] != other.variables.leaves[i]).any()
+        ]
+        if random:
+            warn(
+                f"format 1 did not keep {', '.join(random)}, so seed 0 draws them. If the run had "
+                "another seed, its predictions are wrong: pass network=(params, apply), with the "
+                "parameters that its seed gave",
+                TrainingWarning,
+            )
+    return Trajectory.of(network, saved.end)
+
+
+def _shapes(leaves: list[Any]) -> list[tuple[int, ...]]:
+    return [np.shape(leaf) if is_array(leaf) else () for leaf in leaves]

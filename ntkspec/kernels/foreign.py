@@ -1,0 +1,147 @@
+"""Gram operators from what other libraries give: a function of two samples, or a matrix."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ntkspec import arguments, programs
+from ntkspec.domains.points import LENGTH_TOLERANCE
+from ntkspec.kernels import tangents
+from ntkspec.kernels.gram import Gram
+from ntkspec.precision import EPS, float64, rounding_of
+
+GETS = ("ntk", "nngp")
+PROBE_POINTS = 8
+# Two ways to one entry may differ by the root of the precision, at a square-root end.
+AGREEMENT = 32
+
+
+class MatrixGram(Gram):
+    """A ready matrix."""
+
+    must_be_positive = True
+
+    def __init__(self, matrix: ArrayLike) -> None:
+        self.entries = arguments.real_array("the matrix", matrix)
+        shape = self.entries.shape
+        if len(shape) == 4 and shape[:2] == shape[2:]:
+            self.output_shape = shape[1:2] if shape[1] > 1 else ()
+            self.entries = self.entries.reshape(shape[0] * shape[1], -1)
+        elif len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
+            raise ValueError(f"the matrix has shape {shape}: it needs (n, n), or (n, c, n, c)")
+        super().__init__("matrix", points=shape[0], side=2048)
+        self.rounding = rounding_of(np.asarray(matrix).dtype)
+        self._asymmetry = _require_symmetric(self.name, self.entries, self.rounding)
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        c = self.outputs
+        return self.entries[c * rows.start : c * rows.stop, c * columns.start : c * columns.stop]
+
+    def entry_error(self, weights: np.ndarray) -> float:
+        return self._asymmetry
+
+
+class FunctionGram(Gram):
+    """A neural-tangents `kernel_fn(x1, x2, get)`, or a plain `k(x1, x2)`, on points."""
+
+    def __init__(self, function: Callable[..., ArrayLike], x: ArrayLike, get: str) -> None:
+        self.x = arguments.real_array("x", x)
+        takes_get, self._second_is_optional = _convention(function)
+        if self.x.ndim < 1 + takes_get or not self.x.size:
+            raise ValueError(f"x has shape {self.x.shape}: it needs an input per row")
+        if takes_get:
+            get = arguments.choice("get", get, GETS)
+            name = f"stax {get}"
+            self._function = programs.reusable(lambda a, b: function(a, b, get))
+            # Pooling keeps a covariance for every pair of pixels in every pair of images.
+            side = int(np.clip(2**12 // np.prod(self.x.shape[1:-1]), 4, 512))
+        else:
+            own = getattr(function, "__name__", type(function).__name__)
+            name, self._function, side = "k" if own == "<lambda>" else own, function, 512
+        super().__init__(name, points=len(self.x), side=side)
+        if self.x.ndim == 2 and self.x.shape[1] > 1:
+            lengths = np.linalg.norm(self.x, axis=1, keepdims=True)
+            if np.ptp(lengths) < LENGTH_TOLERANCE * lengths.max():
+                self.directions = self.x / lengths
+        if self.points > side and not self._works_in_blocks():
+            need = 32 * self.points**2
+            arguments.require_memory(need, f"{name}, which needs all points at once,", "use fewer")
+            self.side = self.points
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        if self.side >= self.points:
+            return self._whole[rows, columns]
+        return self._evaluate(rows, columns)
+
+    @functools.cached_property
+    def _whole(self) -> np.ndarray:
+        return self._evaluate(slice(0, self.points), slice(0, self.points))
+
+    def _evaluate(self, rows: slice, columns: slice) -> np.ndarray:
+        a, b = self.x[rows].copy(), self.x[columns].copy()
+        # Some kernels add their white noise only if they are not given a second sample.
+        samples = (a,) if rows == columns and self._second_is_optional else (a, b)
+        with float64(), jax.numpy_rank_promotion("allow"), tangents.explained():
+            values = np.asarray(self._function(*samples))
+        if values.shape != (len(a), len(b)):
+            raise ValueError(
+                f"the kernel gives the shape {values.shape} for {len(a)} × {len(b)} inputs, and "
+                "must give a number for each pair: end a stax network with Flatten or "
+                "GlobalAvgPool, and map a function of two single points with jax.vmap"
+            )
+        self.rounding = max(self.rounding, rounding_of(values.dtype))
+        if not np.isfinite(values).all():
+            i, j = np.argwhere(~np.isfinite(values))[0]
+            raise ValueError(
+                f"the kernel is {values[i, j]} between the rows {rows.start + i} and "
+                f"{columns.start + j} of x. For a stax network on unit rows, "
+                "Kernel.from_stax takes the limit at equal points"
+            )
+        entries = arguments.real_array("the kernel", values)
+        if rows == columns:
+            _require_symmetric(self.name, entries, self.rounding)
+        return entries
+
+    def _works_in_blocks(self) -> bool:
+        """Whether an entry is the same in any block. It is not if the kernel holds a graph of all
+        the points, or takes its bandwidth from the sample that it is given."""
+        half = min(PROBE_POINTS, self.side // 2)
+        first, second, both = slice(0, half), slice(half, 2 * half), slice(0, self.side)
+        with contextlib.suppress(TypeError, ValueError, IndexError):
+            together = self._evaluate(both, both)
+            gap = np.abs(self._evaluate(first, second) - together[first, second]).max()
+            return bool(gap <= AGREEMENT * np.sqrt(self.rounding) * np.abs(together).max())
+        return False
+
+
+def _convention(function: Callable[..., ArrayLike]) -> tuple[bool, bool]:
+    """Whether a function takes `get` as its third argument, and can do without its second."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # NumPy's own functions may have no signature.
+        return False, False
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if len(named) > 2:
+        third = named[2]
+        is_get = third.name == "get" or (isinstance(third.default, str) and third.default in GETS)
+        takes_get = is_get or third.default is third.empty
+    else:
+        takes_get = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+    return takes_get, not takes_get and len(named) > 1 and named[1].default is None
+
+
+def _require_symmetric(name: str, matrix: np.ndarray, rounding: float) -> float:
+    """The largest difference from the transpose, if rounding can explain it."""
+    gaps = (np.abs(row - mirrored).max() for row, mirrored in zip(matrix, matrix.T, strict=True))
+    defect, scale = float(max(gaps)), max(matrix.max(), -matrix.min())
+    if defect > (AGREEMENT * np.sqrt(EPS) + 1000 * rounding) * scale:
+        raise ValueError(
+            f"the kernel ({name}) is not symmetric: it differs from its transpose by up to "
+            f"{defect:.3g}, and its largest entry is {scale:.3g}"
+        )
+    return defect

@@ -1,0 +1,131 @@
+"""A kernel of the cosine between two sets of points, tile by tile."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ntkspec import arguments
+from ntkspec.arrays import Array
+from ntkspec.domains.points import any_rows, cosines, near_unit, unit_rows
+from ntkspec.feedback import SpectrumWarning, warn
+from ntkspec.kernels import gram
+from ntkspec.kernels.profile import Profile
+
+TILE = 1024
+# A kernel whose entries are less certain than this share of their size draws a warning.
+ROUGH_ENTRIES = 1e-6
+NOISE_PROBES = 256  # random entries of a Gram matrix, on which its noise is measured
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """A kernel and two sets of checked rows, which are one object if the matrix is symmetric.
+
+    Attributes:
+        profile: The kernel.
+        x1: The rows' points.
+        x2: The columns' points.
+        off_sphere_error: None for unit vectors; for other rows, the entries' largest error.
+    """
+
+    profile: Profile
+    x1: np.ndarray
+    x2: np.ndarray
+    off_sphere_error: float | None = None
+
+    @classmethod
+    def of(cls, profile: Profile, x1: object, x2: object = None) -> "Pairs":
+        """Checks the user's points. Rows that are all near unit length count as unit vectors."""
+        given = {"x": x1} if x2 is None else {"x1": x1, "x2": x2}
+        check = any_rows if profile.any_rows else unit_rows
+        rows = [check(x, name) for name, x in given.items()]
+        if rows[0].shape[1] != rows[-1].shape[1]:
+            raise ValueError(f"x1 has {rows[0].shape[1]} coordinates and x2 has {rows[1].shape[1]}")
+        profile.check_dimension(rows[0].shape[1])
+        if profile.any_rows is None:
+            return cls(profile, rows[0], rows[-1])
+        if all(map(near_unit, rows)):
+            rows = [unit_rows(x) for x in rows]
+            return cls(profile, rows[0], rows[-1])
+        return cls(profile, rows[0], rows[-1], _error_off_sphere(profile, np.vstack(rows)))
+
+    @property
+    def on_sphere(self) -> bool:
+        """Whether the rows are unit vectors."""
+        return self.off_sphere_error is None
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        """A part of the matrix."""
+        a, b = self.x1[rows], self.x2[columns]
+        if self.on_sphere or self.profile.any_rows is None:
+            return self.profile.values(cosines(a, b))
+        values = self.profile.any_rows.values(a, b)
+        if not np.isfinite(values).all():
+            raise ValueError(f"{self.profile} leaves the range of float64: scale the rows down")
+        return values
+
+    def matrix(self) -> Array:
+        """The whole matrix, with little memory beside it; traced if the kernel is."""
+        n, m = len(self.x1), len(self.x2)
+        arguments.require_memory(
+            8 * n * m,
+            f"a Gram matrix of {n:,} × {m:,} points",
+            "for its leading eigenpairs, use sample_spectrum(kernel, x, top=...)",
+        )
+        try:
+            if self.x1 is self.x2:
+                return KernelGram(self).matrix()
+            result = np.empty((n, m))
+            for rows in gram.cut(n, TILE):
+                for columns in gram.cut(m, TILE):
+                    result[rows, columns] = self.block(rows, columns)
+            return result
+        except jax.errors.TracerArrayConversionError:
+            if self.on_sphere or self.profile.any_rows is None:
+                return self.profile.traced(jnp.asarray(cosines(self.x1, self.x2)), stationary=True)
+            return self.profile.any_rows.traced(self.x1, self.x2)
+
+
+def _error_off_sphere(profile: Profile, x: np.ndarray) -> float:
+    assert profile.any_rows is not None
+    try:
+        error = profile.any_rows.error(x)
+    except jax.errors.TracerArrayConversionError:
+        return 0.0
+    if error:
+        longest = x[[np.linalg.norm(x, axis=1).argmax()]]
+        share = error / profile.any_rows.values(longest, longest).item()
+        if share > ROUGH_ENTRIES:
+            warn(
+                f"{profile} integrates its activation numerically, and on these rows may be off by "
+                f"{share:.0e} of its largest entry: shorter rows, or a smoother activation, help",
+                SpectrumWarning,
+            )
+    return error
+
+
+class KernelGram(gram.Gram):
+    """A `Kernel` on points."""
+
+    def __init__(self, pairs: Pairs, *, name: str | None = None, embedded: bool = False) -> None:
+        """`embedded` says that the rows are features, and not the user's own points."""
+        profile, x = pairs.profile, pairs.x1
+        super().__init__(name or profile.name, points=len(x), side=TILE)
+        self.pairs, self.inputs = pairs, x
+        if pairs.on_sphere and not embedded:
+            self.directions, self.profile = x, profile
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        return self.pairs.block(rows, columns)
+
+    def entry_error(self, weights: np.ndarray) -> float:
+        if self.pairs.off_sphere_error is not None:
+            return self.pairs.off_sphere_error
+        # The norm of the errors off the diagonal is at most their root mean square.
+        x, rng = self.pairs.x1, np.random.default_rng(0)
+        i, j = rng.choice(len(x), (2, NOISE_PROBES), p=weights)
+        t = np.clip((x[i] * x[j]).sum(axis=1), -1, 1)[i != j]
+        diagonal, *others = self.pairs.profile.noise(np.append(1.0, t))
+        return float(diagonal * weights.max() + np.linalg.norm(others) / np.sqrt(NOISE_PROBES))

@@ -1,0 +1,205 @@
+"""The kernels of a fully connected network, from a stack of neural-tangents' layers."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ntkspec.arrays import Array, Scalar
+from ntkspec.domains.points import cosines
+from ntkspec.kernels import functions, hermite, tangents
+from ntkspec.kernels.activations import Activation
+from ntkspec.kernels.formula import ALL_POWERS, EVEN_POWERS, ODD_POWERS, Powers
+from ntkspec.kernels.profile import Profile
+from ntkspec.kernels.recursion import Recursion
+from ntkspec.kernels.tangents import stax
+from ntkspec.precision import float64, is_traced
+
+BLOCK_SIZES = (2048, 2**17)
+ROWS_PROBED = 16  # the longest ones, on which a numerical activation's error is measured
+ROUNDING = 1e-14  # of a numerical activation's kernel, as a share of K(1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stack:
+    """One kernel of an `MLP`. It is compiled for the static fields, and not for the numbers.
+
+    Attributes:
+        activation: φ.
+        depth: The number of hidden layers.
+        residual: Whether the layers between the first and the read-out are skipped over.
+        zero_bias: Whether the biases start at zero.
+        get: "ntk" or "nngp".
+        w_std: The weights' scale.
+        b_std: The biases' scale.
+        negative_slope: Of a kinked activation.
+    """
+
+    activation: Activation = field(metadata={"static": True})
+    depth: int = field(metadata={"static": True})
+    residual: bool = field(metadata={"static": True})
+    zero_bias: bool = field(metadata={"static": True})
+    get: str = field(metadata={"static": True})
+    w_std: Scalar
+    b_std: Scalar
+    negative_slope: Scalar
+
+    def profile(self, name: str) -> Profile:
+        """The kernel on a sphere, with its formula if the activation has a closed-form dual."""
+        traced = is_traced(self.w_std, self.b_std, self.negative_slope)
+        formula = self._formula()
+        ends = None
+        if formula is not None and self.activation.dual == "kinked":
+            ends = formula.traced_ends if traced else formula.ends
+        return Profile(
+            name=name,
+            function=functools.partial(self._compiled(_at_cosines), self),
+            block_sizes=BLOCK_SIZES,
+            ends=ends,
+            formula=None if traced else formula,
+            powers=ALL_POWERS if traced else self._powers(),
+            positive=True,
+            uncertainty=self._uncertainty if formula is None else None,
+            any_rows=self,
+        )
+
+    def _compiled(self, jitted: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        """An activation that closes over a traced value must not enter jit's cache."""
+        return jitted if self.activation.identity else jitted.__wrapped__  # type: ignore[attr-defined]
+
+    def _formula(self) -> Recursion | None:
+        if self.activation.dual is None:
+            return None
+        return Recursion(
+            activation=self.activation.dual,
+            negative_slope=self.negative_slope,
+            depth=self.depth,
+            w_var=self.w_std**2,
+            b_var=0.0 if self.zero_bias else self.b_std**2,
+            b_gain=self.b_std**2,
+            residual=self.residual,
+            get=self.get,
+        )
+
+    def _powers(self) -> Powers:
+        """A bias mixes the parities; without one, they follow from the activation's symmetry."""
+        if self.b_std > 0 and (self.get == "ntk" or not self.zero_bias):
+            return ALL_POWERS
+        own = self.activation.powers
+        kept = own == ODD_POWERS or (own == EVEN_POWERS and not self.residual)
+        return own if kept or self.depth == 1 else ALL_POWERS
+
+    def _uncertainty(self, t: np.ndarray) -> np.ndarray:
+        """A bound on the error of a kernel whose activation is integrated numerically."""
+        both = np.concatenate([t.ravel(), np.abs(t).ravel(), [1.0]])
+        function = functools.partial(self._compiled(_at_cosines), self)
+        with float64():
+            fine, *rough = (
+                functions.in_blocks(functools.partial(function, how=how), both, BLOCK_SIZES[:1])
+                for how in (hermite.FINE, *hermite.ROUGH)
+            )
+        # The terms left out may cancel at a negative cosine, but not at its mirror image.
+        spread = (hermite.MARGINS @ np.abs(np.array(rough) - fine))[:-1].reshape(2, *t.shape)
+        return spread.max(axis=0) + ROUNDING * abs(fine[-1])
+
+    def traced(self, x1: Array, x2: Array) -> jax.Array:
+        """The kernel between rows of any length, in JAX's current precision."""
+        return self._compiled(_between_rows)(self, jnp.asarray(x1), jnp.asarray(x2))
+
+    def values(self, x1: np.ndarray, x2: np.ndarray) -> np.ndarray:
+        """The same in float64, with all its digits at a kinked activation's square-root ends."""
+        formula = self._formula() if self.activation.dual == "kinked" else None
+        if formula is not None and not np.asarray(self.b_std):
+            # Without bias the network is homogeneous, so lengths only scale the sphere's kernel.
+            a, b = (np.linalg.norm(x, axis=1, keepdims=True) for x in (x1, x2))
+            t = cosines(x1 / np.where(a > 0, a, 1), x2 / np.where(b > 0, b, 1))
+            return a * self.profile("MLP").values(t) * b.T
+        with float64():
+            values = np.array(self.traced(_padded(x1), _padded(x2)))[: len(x1), : len(x2)]
+        if formula is not None:
+            _, kinds = np.unique(np.vstack([x1, x2]), axis=0, return_inverse=True)
+            squares = (x1**2).sum(axis=1)
+            i, j = np.nonzero((kinds[: len(x1), None] == kinds[len(x1) :]) & (squares > 0)[:, None])
+            values[i, j] = formula.at_equal_rows(squares[i])
+        return values
+
+    def error(self, x: np.ndarray) -> float:
+        """What a numerical activation's two resolutions differ by, on the longest rows."""
+        if self.activation.dual is not None:
+            return 0.0
+        longest = _padded(x[np.argsort(np.linalg.norm(x, axis=1))[-ROWS_PROBED:]])
+        with float64():
+            fine, rough = (
+                np.asarray(self._compiled(_between_rows)(self, longest, longest, how))
+                for how in (hermite.FINE_ON_ROWS, hermite.ROUGH_ON_ROWS)
+            )
+        return float(2 * np.abs(fine - rough).max())
+
+
+def _padded(x: np.ndarray) -> np.ndarray:
+    """Rows, repeated up to a power of two, so that few shapes are compiled."""
+    size = max(ROWS_PROBED, 1 << (len(x) - 1).bit_length())
+    return np.pad(x, ((0, size - len(x)), (0, 0)), mode="edge")
+
+
+@jax.jit
+def _at_cosines(stack: Stack, t: jax.Array, how: hermite.Resolution = hermite.FINE) -> jax.Array:
+    """The kernel at the cosines `t`."""
+    with tangents.trusted():
+        inputs = tangents.at_cosines(stax.Identity()[2], t, None)
+        # Only the products move with t. At ±1 the points' coordinates cannot show that.
+        inputs = inputs.replace(cov2=jax.lax.stop_gradient(inputs.cov2))
+        return _through_layers(stack, inputs, 2, hermite.layer, how)[0]
+
+
+@jax.jit
+def _between_rows(
+    stack: Stack, x1: jax.Array, x2: jax.Array, how: hermite.Resolution = hermite.FINE_ON_ROWS
+) -> jax.Array:
+    """The kernel between rows of any length."""
+    with tangents.trusted():
+        inputs = stax.Identity()[2](x1, x2, None)
+        return _through_layers(stack, inputs, x1.shape[1], hermite.layer_on_rows, how)
+
+
+def _through_layers(
+    stack: Stack,
+    inputs: tangents.Covariances,
+    input_dim: int,
+    numerical_layer: Callable[[functions.Elementwise, hermite.Resolution], tangents.Layer],
+    how: hermite.Resolution,
+) -> jax.Array:
+    """The network's kernel, from the inputs' own covariances."""
+    stack, how = jax.tree.map(lambda v: jnp.asarray(v, inputs.nngp.dtype), (stack, how))
+
+    def dense(scale: Scalar) -> tangents.Layer:
+        if not stack.zero_bias:
+            return stax.Dense(1, scale, stack.b_std)
+        # Only the standard parameterisation has a bias that starts at zero and is trained.
+        bias = stax.serial(
+            stax.Dense(1, 0.0, None),
+            stax.Dense(1, 0.0, 0.0, parameterization="standard"),
+            stax.Dense(1, stack.b_std, None),
+        )
+        return tangents.summed(stax.Dense(1, scale, None), bias)
+
+    make = stack.activation.layer
+    phi = make(stack.negative_slope) if make else numerical_layer(stack.activation.function, how)
+    readout = block = stax.serial(phi, dense(stack.w_std))
+    if stack.residual:
+        block = tangents.summed(stax.Identity(), block)
+    # neural-tangents divides the inputs' products by their dimension, and `MLP` does not.
+    first = dense(stack.w_std * input_dim**0.5)[2](inputs)
+    names = ("nngp", "ntk", "cov1", "cov2")
+
+    def deeper(arrays: dict[str, jax.Array], _: None) -> tuple[dict[str, jax.Array], None]:
+        result = block[2](first.replace(**arrays))
+        return {name: getattr(result, name) for name in names}, None
+
+    start = {name: getattr(first, name) for name in names}
+    arrays, _ = jax.lax.scan(deeper, start, length=stack.depth - 1)
+    return getattr(readout[2](first.replace(**arrays)), stack.get)

@@ -1,0 +1,154 @@
+"""What makes two sweeps the same one, so that a checkpoint of either serves the other.
+
+Code is known by a hash of its trace. Arrays are known by a few random projections, which another
+processor's last bits do not change, and any other change does. The engine, the devices and the
+batch change no result, and are no part of it.
+"""
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ntkspec import programs
+from ntkspec.arrays import Leaves, PyTree
+from ntkspec.measure.runs import Runs
+from ntkspec.measure.sketch import Sketch
+from ntkspec.networks import inputs
+from ntkspec.networks.building import as_format_1_drew
+from ntkspec.networks.network import Network
+from ntkspec.networks.tangent import Tangent
+from ntkspec.networks.trainable import is_inexact
+from ntkspec.precision import working_in
+from ntkspec.training.stepper import Stepper
+
+LIBRARIES = ("ntkspec", "jax", "optax", "numpy", "flax", "equinox")
+# How far two sketches of the same arrays may differ. Parameters are drawn in float32.
+SKETCH_TOLERANCES = {"data": 1e-12, "initial parameters": 2e-6}
+TRIAL_POINTS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Identity:
+    """The parts of a sweep's identity, in the form that a checkpoint keeps."""
+
+    runs: Runs
+
+    @property
+    def _network(self) -> Network:
+        return self.runs.first[0]
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The plain arguments."""
+        runs, plan = self.runs, self.runs.plan
+        return {
+            "network": runs.model.name,
+            "width": runs.options.width or 0,
+            "degrees": runs.degrees,
+            "seeds": runs.seeds,
+            "steps": plan.steps,
+            "dtype": self._network.dtype.name,
+            "center": plan.center,
+            "loss": plan.loss,
+            "reduction": plan.reduction,
+            "tolerance": plan.tolerance,
+            "target_loss": plan.target_loss,
+        }
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Of the loaded libraries whose next release may trace the same code otherwise."""
+        return {name: sys.modules[name].__version__ for name in LIBRARIES if name in sys.modules}
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        """Hashes of the network with its derivative, and of the optimiser."""
+        network = self._network
+        stepper = Stepper(self.runs.plan.optimizer, network.for_optimizer)
+
+        def differentiated(trained: Leaves, fixed: Leaves, x: PyTree) -> PyTree:
+            outputs, pull = jax.vjp(lambda own: network.apply(own, fixed, x), trained)
+            return outputs, pull(outputs)
+
+        def loss_at(trained: Leaves) -> jax.Array:
+            return jnp.asarray(sum(jnp.sum(jnp.abs(leaf) ** 2) for leaf in trained))
+
+        def stepped(trained: Leaves, loss: jax.Array, grads: Leaves) -> PyTree:
+            return stepper.update(stepper.init(trained), trained, loss, grads, loss_at)
+
+        trained, loss = network.trained, np.ones((), network.dtype)
+        with working_in(network.dtype):
+            traces = {
+                "network": programs.trace_of(
+                    differentiated, trained, network.fixed, network.input_shapes
+                ),
+                "optimizer": programs.trace_of(stepped, trained, loss, trained),
+            }
+        return {name: programs.Program.of(trace).digest for name, (trace, _) in traces.items()}
+
+    @functools.cached_property
+    def sketches(self) -> dict[str, list[float]]:
+        """Of all the data, and of the first run's variables."""
+        parameters = Sketch()
+        for leaf in filter(is_inexact, self._network.variables.leaves):
+            parameters.add(leaf)
+        return {"data": self._of_data[0].numbers(), "initial parameters": parameters.numbers()}
+
+    @functools.cached_property
+    def _of_data(self) -> tuple[Sketch, Sketch]:
+        """The data's sketch, and the one for its fingerprint, from one pass over it."""
+        fine, rough = Sketch(), Sketch(projections=1)
+        for index in range(len(self.runs.pieces)):
+            x, y, weights = self.runs.given(index)
+            rows = jax.tree.leaves(self._network.read(x, f"the x of data{self.runs.pieces[index]}"))
+            for array in [*rows, y] if weights is None else [*rows, y, weights]:
+                fine.add(array)
+                rough.add(array)
+        return fine, rough
+
+    def fingerprints(self, format_1: bool = False) -> dict[str, str | None]:
+        """Five digits of the data and of what the code does in a trial.
+
+        They outlast a library's release, and can show that two sweeps differ, but not that they
+        are the same. Format 1 had no more than these, and drew the network otherwise.
+        """
+        network, x = self._network, self.runs.first[1].x
+        if format_1:
+            network = as_format_1_drew(network.model, x, network.variables)
+        some = inputs.take(x, slice(TRIAL_POINTS)) if network.is_pointwise else x
+        outputs = Tangent(network, some).outputs(network.trained)
+        with working_in(network.dtype):
+            trial = self._trial()
+        return {
+            "optimizer_fingerprint": None if trial is None else Sketch(1).add(trial).five_digits(),
+            "network_fingerprint": Sketch(1).add(outputs).five_digits(),
+            "data_fingerprint": self._of_data[1].five_digits(),
+        }
+
+    def _trial(self) -> np.ndarray | None:
+        """Where the optimiser goes under set gradients; None if it needs the real parameters."""
+        stepper = Stepper(self.runs.plan.optimizer, lambda leaves: leaves[0])
+
+        def step(t: jax.Array, carry: PyTree) -> PyTree:
+            params, state = carry
+            grads = jnp.array([1.0, -30.0, 0.01]) / (1 + t % 3)
+            (updates,), state = stepper.update(
+                state, [params], params @ grads, [grads], lambda own: own[0] @ grads
+            )
+            return optax.apply_updates(params, updates), state
+
+        def trial() -> jax.Array:
+            start = jnp.array([0.5, -1.0, 2.0])
+            carry = (start, stepper.init([start]))
+            return jax.lax.fori_loop(0, self.runs.plan.steps, step, carry)[0] - start
+
+        try:
+            return np.asarray(programs.reusable(trial)())
+        except (TypeError, ValueError, LookupError, AttributeError):
+            return None

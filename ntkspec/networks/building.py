@@ -1,0 +1,167 @@
+"""From what the user passed to a `Network`, once, at the public call."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ntkspec import programs
+from ntkspec.arrays import PyTree
+from ntkspec.feedback import TrainingWarning, warn
+from ntkspec.networks import inputs, libraries
+from ntkspec.networks.model import Model, Options, example_of
+from ntkspec.networks.network import Network, Variables
+from ntkspec.networks.trainable import is_inexact, paths
+from ntkspec.precision import training_dtype, working_in
+
+FLOAT32 = np.dtype("float32")
+
+
+def build(
+    model: Model, x: object, options: Options, points: int | None = None
+) -> tuple[Network, PyTree]:
+    """The network, and the inputs as it takes them. `points` is their number, if that is known."""
+    if options.width is not None and not model.has_width:
+        raise ValueError("width applies to built-in networks only: your own has its width")
+    failures: list[Exception] = []
+    for reading in model.readings(x, points):
+        try:
+            network = _in_a_precision_that_works(model, reading.inputs, options)
+        except Exception as error:  # The user's code may raise anything on inputs that it dislikes.
+            _refuse_training_mode(error)
+            if reading.as_given:
+                failures.append(error)
+        else:
+            return _as_the_user_means_it(network, options), reading.inputs
+    raise failures[0]
+
+
+def draw(model: Model, x: PyTree, options: Options) -> PyTree:
+    """The variables that the user's own call would give.
+
+    This runs in the user's precision and not in ours, since one key draws other numbers in each.
+    """
+    with jax.numpy_rank_promotion("allow"):
+        return model.init(jax.random.key(options.seed), example_of(x), options)
+
+
+def as_format_1_drew(model: Model, x: PyTree, like: Variables) -> Network:
+    """The network behind a file of format 1, which was drawn in the working precision."""
+    with working_in(like.dtype):
+        options = Options(width=like.width, seed=like.seed, dtype=like.dtype)
+        leaves, structure = jax.tree.flatten(draw(model, x, options))
+    cast = [_cast(leaf, like.dtype) if is_inexact(leaf) else leaf for leaf in leaves]
+    real = [i for i, leaf in enumerate(cast) if is_inexact(leaf) and not jnp.iscomplexobj(leaf)]
+    return Network(model, structure, dataclasses.replace(like, leaves=cast, trained_at=real))
+
+
+def _in_a_precision_that_works(model: Model, x: PyTree, options: Options) -> Network:
+    leaves, structure = jax.tree.flatten(draw(model, x, options))
+    # Until `apply` has been traced, every float array counts as trained.
+    floats = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
+    if not floats:
+        raise ValueError("the network's parameters hold no float array to train")
+    drawn = Variables(
+        leaves=leaves,
+        trained_at=floats,
+        sample=inputs.sample(x),
+        points=inputs.count(x),
+        seed=options.seed,
+        width=options.width,
+    )
+
+    def traced_in(dtype: np.dtype) -> Network:
+        cast = [_cast(leaf, dtype) if is_inexact(leaf) else leaf for leaf in leaves]
+        network = Network(model, structure, dataclasses.replace(drawn, leaves=cast))
+        network.trace  # noqa: B018
+        return network
+
+    dtype, ambient = training_dtype(options.dtype), jax.dtypes.canonicalize_dtype(np.float64)
+    try:
+        network = traced_in(dtype)
+    except TypeError as error:
+        if dtype == FLOAT32:
+            raise
+        network = traced_in(FLOAT32)  # A recurrent cell's carry, for one, is made in float32.
+        if options.dtype is not None:
+            raise TypeError(
+                "the network makes float32 arrays that must match its others, and so cannot run "
+                "in float64: leave out dtype, or pass dtype='float32'"
+            ) from error
+    if network.dtype != ambient and _draws(network):
+        own = traced_in(ambient)
+        if _draws(own) != _draws(network):
+            if options.dtype is None:
+                return own
+            warn(
+                f"apply draws random numbers, and one key gives others in {network.dtype} than in "
+                f"your {ambient}: give those draws a dtype, or leave out dtype",
+                TrainingWarning,
+            )
+    return network
+
+
+def _cast(leaf: Any, dtype: np.dtype) -> jax.Array:
+    with working_in(dtype):
+        return jnp.asarray(leaf, np.result_type(dtype, 1j) if jnp.iscomplexobj(leaf) else dtype)
+
+
+def _draws(network: Network) -> list[int]:
+    """The width in bits of each random draw in `apply`."""
+    return [operation.params["bit_width"] for operation in network.operations("random_bits")]
+
+
+def _refuse_training_mode(error: Exception) -> None:
+    for library in libraries.imported():
+        if fix := library.explain(error):
+            raise ValueError(f"{libraries.TRAINING_MODE}: {fix}") from error
+
+
+def _as_the_user_means_it(network: Network, options: Options) -> Network:
+    """Refuses layers in training mode, and trains only what the filter or the library would."""
+    model, variables = network.model, network.whole(network.trained)
+    for library in libraries.imported():
+        params, draws = model.present(variables), bool(_draws(network))
+        if fix := library.objection(params, draws, lambda: network.is_pointwise):
+            raise ValueError(f"{libraries.TRAINING_MODE}: {fix}")
+
+    leaves = list(network.variables.leaves)
+    if options.trainable is None:
+        wanted = _trained_by_default(network, variables)
+        _warn_of_python_numbers(variables, wanted)
+    else:
+        wanted = model.select(options.trainable, variables)
+        for i in np.flatnonzero(wanted):
+            if isinstance(leaves[i], float | complex):
+                leaves[i] = _cast(leaves[i], network.dtype)
+    trained_at = [i for i, leaf in enumerate(leaves) if wanted[i] and is_inexact(leaf)]
+    if not trained_at:
+        raise ValueError(
+            f"no float array is left to train: trainable=... can name any of {paths(variables)}"
+        )
+    if trained_at == network.variables.trained_at:
+        return network
+    chosen = dataclasses.replace(network.variables, leaves=leaves, trained_at=trained_at)
+    return dataclasses.replace(network, variables=chosen)
+
+
+def _trained_by_default(network: Network, variables: PyTree) -> list[bool]:
+    def trace() -> None:
+        with working_in(network.dtype), jax.numpy_rank_promotion("allow"):
+            programs.trace_of(lambda x: network.model.apply(variables, x), network.input_shapes)
+
+    left_alone = [library.untrained(variables, trace) for library in libraries.imported()]
+    return [not any(flags) for flags in zip(*left_alone, strict=True)]
+
+
+def _warn_of_python_numbers(variables: PyTree, wanted: list[bool]) -> None:
+    leaves = zip(paths(variables), jax.tree.leaves(variables), wanted, strict=True)
+    numbers = [path for path, leaf, flag in leaves if flag and isinstance(leaf, float | complex)]
+    if numbers:
+        warn(
+            f"the Python numbers among the parameters are not trained ({', '.join(numbers)}): "
+            "make arrays of them, or say what is trained with trainable=...",
+            TrainingWarning,
+        )

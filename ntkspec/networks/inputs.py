@@ -1,0 +1,138 @@
+"""A network's inputs: an array, or a pytree of arrays that share their first axis."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ntkspec import arguments
+from ntkspec.arrays import PyTree
+
+SAMPLE_POINTS = 32
+MAX_TRIALS = 16  # of which integer leaves to keep, before all are kept
+
+
+class Reading(NamedTuple):
+    """One way to take the user's inputs, and whether it leaves their dtypes as they were."""
+
+    inputs: PyTree
+    as_given: bool = True
+
+
+def count(inputs: PyTree) -> int:
+    """The number of points."""
+    return len(jax.tree.leaves(inputs)[0])
+
+
+def take(inputs: PyTree, index: slice | np.ndarray | jax.Array) -> PyTree:
+    """Some of the points."""
+    return jax.tree.map(lambda leaf: leaf[index], inputs)
+
+
+def sample(inputs: PyTree) -> PyTree:
+    """A few of the points, always the same ones."""
+    return take(inputs, np.random.default_rng(0).permutation(count(inputs))[:SAMPLE_POINTS])
+
+
+def cast(inputs: PyTree, dtype: np.dtype) -> PyTree:
+    """The inputs with their floats in `dtype`."""
+    return jax.tree.map(lambda a: a.astype(dtype, copy=False) if _is_float(a) else a, inputs)
+
+
+def readings(x: object, points: int | None) -> Iterator[Reading]:
+    """The ways to take `x`, in the order in which to try them on a network.
+
+    Integers become floats, unless the network cannot be traced with them. Tokens that came as
+    floats get the opposite chance last. `points` is how many there must be, if that is known.
+    """
+    for tree in _trees(x, points):
+        leaves, structure = jax.tree.flatten(tree)
+        whole = [i for i, leaf in enumerate(leaves) if not _is_float(leaf)]
+        fewer = (kept for size in range(len(whole)) for kept in itertools.combinations(whole, size))
+        for kept in itertools.islice(fewer, MAX_TRIALS):
+            mixed = [a if i in kept else a.astype(float, copy=False) for i, a in enumerate(leaves)]
+            yield Reading(jax.tree.unflatten(structure, mixed), as_given=False)
+        yield Reading(tree)
+        if any(_is_float(leaf) and _is_whole(leaf) for leaf in leaves):
+            rounded = [a.astype(int) if _is_float(a) and _is_whole(a) else a for a in leaves]
+            yield Reading(jax.tree.unflatten(structure, rounded), as_given=False)
+
+
+def like(x: object, example: PyTree, name: str) -> PyTree:
+    """New points, in the structure, shapes and dtypes of those that a network was built on."""
+    tree = _array(name, x) if isinstance(example, np.ndarray) else _tree(x, name)
+    found, wanted = _row_shapes(tree), _row_shapes(example)
+    if found != wanted:
+        raise ValueError(
+            f"{name} has rows of shape {found}, and the network was trained on {wanted}"
+        )
+    leaves, structure = jax.tree.flatten(tree)
+    for i, known in enumerate(jax.tree.leaves(example)):
+        if _is_float(known):
+            leaves[i] = leaves[i].astype(float, copy=False)
+        elif _is_float(leaves[i]) and not _is_whole(leaves[i]):
+            raise ValueError(f"{name} has fractions where the network takes whole numbers")
+        else:
+            leaves[i] = leaves[i].astype(bool if known.dtype == bool else int, copy=False)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _row_shapes(tree: PyTree) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
+    if isinstance(tree, np.ndarray):
+        return tree.shape[1:]
+    return {jax.tree_util.keystr(path): a.shape[1:] for path, a in jax.tree.leaves_with_path(tree)}
+
+
+def _trees(x: object, points: int | None) -> list[PyTree]:
+    """`x` as checked arrays. A list or a tuple of arrays may be the rows of one, or a pytree."""
+    if type(x) not in (list, tuple) or _is_numbers(x):
+        return [_tree(x, "x")]
+    found, errors = [], []
+    for as_rows in (isinstance(x, list), not isinstance(x, list)):
+        try:
+            found.append(_array("x", x) if as_rows else _tree(x, "x"))
+        except (TypeError, ValueError) as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    return [tree for tree in found if count(tree) == points] or found
+
+
+def _tree(x: object, name: str) -> PyTree:
+    def checked(path: jax.tree_util.KeyPath, leaf: object) -> np.ndarray:
+        return _array(name + jax.tree_util.keystr(path), leaf)
+
+    tree = jax.tree.map_with_path(checked, x, is_leaf=_is_numbers)
+    lengths = {len(leaf) for leaf in jax.tree.leaves(tree)}
+    if len(lengths) != 1:
+        raise ValueError(
+            f"the arrays in {name} have the lengths {sorted(lengths)}: each needs a row per point"
+        )
+    return tree
+
+
+def _array(name: str, values: object) -> np.ndarray:
+    """Integers and booleans as they are, and anything else as finite float64."""
+    floats = arguments.real_array(name, values)
+    if not floats.ndim or not floats.size:
+        raise ValueError(f"{name} has shape {floats.shape}: it needs an input per row")
+    given = np.asarray(values)
+    return given if given.dtype.kind in "biu" else floats
+
+
+def _is_numbers(value: object) -> bool:
+    """Whether `value` is an array that is spelt as nested lists or tuples."""
+    if type(value) not in (list, tuple):
+        return False
+    first = next(iter(value), 0)  # type: ignore[call-overload]
+    return isinstance(first, int | float | np.generic) or _is_numbers(first)
+
+
+def _is_float(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f"
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    return not (array % 1).any()

@@ -1,0 +1,37 @@
+"""A file for each library that networks are written in. Each names its subclass `MODEL`."""
+
+import functools
+import importlib
+import pkgutil
+import sys
+
+from ntkspec.networks.model import Model
+
+TRAINING_MODE = "the network's dropout and batch statistics must be in inference mode"
+
+
+@functools.cache
+def _known() -> list[type[Model]]:
+    names = (module.name for module in pkgutil.iter_modules(__path__))
+    return [importlib.import_module(f"{__name__}.{name}").MODEL for name in names]
+
+
+def imported() -> list[type[Model]]:
+    """The libraries that the user has loaded. No other can have made their network."""
+    return [library for library in _known() if library.package in sys.modules]
+
+
+def find(given: object) -> Model | None:
+    """The model, if `given` is a finite network of any library."""
+    return next(filter(None, (library.adopt(given) for library in imported())), None)
+
+
+def adopt(given: object) -> Model:
+    """The model for a `network` argument."""
+    model = find(given)
+    if model is None:
+        raise TypeError(
+            f"network={given!r} must be an MLP, a TwoLayerReLU, FourierFeatures, an instance of a "
+            "Flax or Equinox module, or your own (init, apply)"
+        )
+    return model

@@ -1,0 +1,88 @@
+"""`MLP`, `TwoLayerReLU`, and either of them behind `FourierFeatures`."""
+
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from ntkspec import arguments
+from ntkspec.arrays import PyTree
+from ntkspec.domains.points import any_rows, near_unit, unit_rows
+from ntkspec.kernels.kernel import Kernel
+from ntkspec.kernels.torus import TorusKernel
+from ntkspec.networks import inputs
+from ntkspec.networks.fourier_features import FourierFeatures
+from ntkspec.networks.mlp import MLP
+from ntkspec.networks.model import Model, Options
+from ntkspec.networks.trainable import Filter, marks
+from ntkspec.networks.two_layer import TwoLayerReLU, Units
+from ntkspec.precision import training_dtype, working_in
+
+COPIES = 10  # of the parameters that a run holds: start, change, gradient, optimiser, temporaries
+
+
+class BuiltIn(Model):
+    """A network of this package."""
+
+    has_width = is_pointwise = True
+
+    def __init__(self, given: MLP | TwoLayerReLU | FourierFeatures) -> None:
+        super().__init__(given, repr(given))
+        self.embeds = isinstance(given, FourierFeatures)
+        self.core = given.network if isinstance(given, FourierFeatures) else given
+        self.two_layer = self.core if isinstance(self.core, TwoLayerReLU) else None
+
+    @classmethod
+    def adopt(cls, given: object) -> Model | None:
+        return cls(given) if isinstance(given, MLP | TwoLayerReLU | FourierFeatures) else None
+
+    def init(self, key: jax.Array, example: PyTree, options: Options) -> PyTree:
+        width, dtype, input_dim = options.width, training_dtype(options.dtype), example.shape[1]
+        if width is None:
+            raise ValueError(f"{self.name} needs a width: pass width=...")
+        rows = input_dim + 2
+        if isinstance(self.core, MLP):
+            rows += (self.core.depth - 1) * width + self.core.outputs
+        size = COPIES * float(width) * rows * dtype.itemsize
+        arguments.require_memory(size, f"{self.name} at width={width:,}", "lower the width")
+        with working_in(dtype):  # These networks draw the same numbers in both precisions.
+            return self.core.init(key, input_dim, width)
+
+    def apply(self, variables: PyTree, x: PyTree) -> jax.Array:
+        return self.core.apply(variables, x)
+
+    def for_optimizer(self, trained: PyTree) -> PyTree:
+        return trained.w if self.two_layer else trained
+
+    def select(self, trainable: Filter, variables: PyTree) -> list[bool]:
+        chosen = super().select(trainable, variables)
+        if self.two_layer and chosen[1]:
+            raise ValueError(
+                "TwoLayerReLU's signs `a` cannot be trained: MLP(1) trains both layers"
+            )
+        return chosen
+
+    def readings(self, x: object, points: int | None) -> Iterator[inputs.Reading]:
+        yield inputs.Reading(self._rows(x, "x", normalise=True))
+
+    def read_like(self, x: object, example: PyTree, name: str) -> PyTree:
+        return inputs.like(self._rows(x, name, normalise=near_unit(example)), example, name)
+
+    def _rows(self, x: object, name: str, normalise: bool) -> np.ndarray:
+        """The inputs as the first trained layer sees them."""
+        if self.embeds:
+            return self.given.features(x)
+        if self.two_layer:
+            return unit_rows(x, name)
+        rows = any_rows(x, name)
+        return unit_rows(rows) if normalise and near_unit(rows) else rows
+
+    def kernel(self, input_dim: int) -> Kernel | TorusKernel:
+        return self.given.ntk
+
+    @staticmethod
+    def untrained(variables: PyTree, trace: Callable[[], object]) -> list[bool]:
+        return marks(variables, lambda node: isinstance(node, Units), lambda _: [False, True])
+
+
+MODEL = BuiltIn

@@ -1,0 +1,125 @@
+"""`Model`: what differs between the libraries that a network may be written in."""
+
+import abc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ntkspec import arguments
+from ntkspec.arrays import PyTree
+from ntkspec.kernels.kernel import Kernel
+from ntkspec.kernels.torus import TorusKernel
+from ntkspec.networks import inputs
+from ntkspec.networks.trainable import Filter, selected
+from ntkspec.networks.two_layer import TwoLayerReLU
+from ntkspec.precision import training_dtype
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments that make one finite network of a model, as `train` describes them."""
+
+    width: int | None = None
+    seed: int = 0
+    dtype: DTypeLike | None = None
+    trainable: Filter | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", arguments.seed(self.seed))
+        if self.width is not None:
+            object.__setattr__(self, "width", arguments.integer("width", self.width, 1, 2**31 - 1))
+        training_dtype(self.dtype)
+
+
+class Model(abc.ABC):
+    """A network as the user gave it, before its variables are drawn.
+
+    A library is one subclass, in a file of `networks/libraries`. It needs `adopt`, `init` and
+    `apply`; the rest suits variables in any pytree, whose float arrays are all trained.
+
+    Attributes:
+        package: The class is consulted only if the user has imported this.
+        given: What the user passed.
+        name: What tables and plots call it.
+        has_width: Whether it takes `width=`.
+        is_pointwise: Whether one point's output is known not to depend on the other points.
+        embeds: Whether `apply` gets features of the user's points, and not the points.
+        two_layer: The network, if the engines for `TwoLayerReLU` serve it.
+    """
+
+    package: ClassVar[str] = "jax"
+    has_width: ClassVar[bool] = False
+    is_pointwise: ClassVar[bool] = False
+    embeds: bool = False
+    two_layer: TwoLayerReLU | None = None
+
+    def __init__(self, given: Any, name: str = "custom network") -> None:
+        self.given, self.name = given, name
+
+    @classmethod
+    @abc.abstractmethod
+    def adopt(cls, given: object) -> "Model | None":
+        """The model, if `given` is a network of this library."""
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, example: PyTree, options: Options) -> PyTree:
+        """All the variables, trained or not. `example` is a batch of one point."""
+
+    @abc.abstractmethod
+    def apply(self, variables: PyTree, x: PyTree) -> jax.Array:
+        """The outputs for a batch of points."""
+
+    def present(self, variables: PyTree) -> PyTree:
+        """The variables in the form that the library's users work with."""
+        return variables
+
+    def for_optimizer(self, trained: PyTree) -> PyTree:
+        """What a loop in this library hands to optax. `trained` has None at all other leaves."""
+        return trained
+
+    def select(self, trainable: Filter, variables: PyTree) -> list[bool]:
+        """Which leaves the user's filter names."""
+        return selected(trainable, variables)
+
+    def readings(self, x: object, points: int | None) -> Iterator[inputs.Reading]:
+        """The ways to take the training inputs."""
+        return inputs.readings(x, points)
+
+    def read_like(self, x: object, example: PyTree, name: str) -> PyTree:
+        """Further inputs, taken in the way that gave `example`."""
+        return inputs.like(x, example, name)
+
+    def kernel(self, input_dim: int) -> Kernel | TorusKernel | None:
+        """The tangent kernel at infinite width, if it is known."""
+        return None
+
+    # A library's variables may stand anywhere in a plain `(init, apply)`. So the remaining
+    # methods are asked of every imported library, about any model.
+
+    @staticmethod
+    def untrained(variables: PyTree, trace: Callable[[], object]) -> list[bool]:
+        """Which leaves this library would leave alone. `trace()` applies the model abstractly."""
+        return [False] * len(jax.tree.leaves(variables))
+
+    @staticmethod
+    def explain(error: Exception) -> str | None:
+        """The way out, if this library raised `error` because a layer is in training mode."""
+        return None
+
+    @staticmethod
+    def objection(params: PyTree, draws: bool, is_pointwise: Callable[[], bool]) -> str | None:
+        """The way out, if a layer is in training mode and the library has let that pass.
+
+        `params` is what `present` gives, and `draws` says whether `apply` draws random numbers.
+        """
+        return None
+
+
+def example_of(x: PyTree) -> PyTree:
+    """The first point as a batch, in JAX's current precision."""
+    return jax.tree.map(jnp.asarray, inputs.take(x, np.arange(1)))

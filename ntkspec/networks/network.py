@@ -1,0 +1,227 @@
+"""`Network`: the one form of a finite network that everything below the public calls sees."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from ntkspec import programs
+from ntkspec.arrays import Array, Leaves, PyTree
+from ntkspec.networks import inputs
+from ntkspec.networks.model import Model
+from ntkspec.networks.trainable import is_inexact
+from ntkspec.precision import rounding_of, working_in
+
+# Of all operations' results in one pass. The compiler fuses most, and so holds far fewer.
+ACTIVATIONS_AT_ONCE = 2**26
+# An output may change by this many roundings when its point is alone in a batch.
+POINTWISE_WITHIN = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Variables:
+    """What a file can keep of a finite network: everything but its code.
+
+    Attributes:
+        leaves: Every leaf of its variables, with the float arrays in the working precision.
+        trained_at: The positions of those that are trained.
+        sample: A few of the inputs that it was built on.
+        points: How many such inputs there were.
+        seed: What it was drawn from.
+        width: That of a built-in network.
+    """
+
+    leaves: list[Any]
+    trained_at: list[int]
+    sample: PyTree
+    points: int
+    seed: int
+    width: int | None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The working precision."""
+        return np.finfo(self.leaves[self.trained_at[0]].dtype).dtype
+
+    @property
+    def trained(self) -> list[Array]:
+        """The trained leaves."""
+        return [self.leaves[i] for i in self.trained_at]
+
+    @functools.cached_property
+    def fixed_at(self) -> list[int]:
+        """The positions of the float arrays that are not trained."""
+        floats = {i for i, leaf in enumerate(self.leaves) if is_inexact(leaf)}
+        return sorted(floats - set(self.trained_at))
+
+    def after(self, trained: Leaves) -> "Variables":
+        """The same with other values in the trained leaves."""
+        return dataclasses.replace(self, leaves=_filled(self.leaves, self.trained_at, trained))
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A model with its variables drawn.
+
+    Its float arrays are arguments of compiled code, as two lists: `trained` and `fixed`. All other
+    leaves, masks too, are constants of it, since `apply` may branch on them.
+    """
+
+    model: Model
+    structure: jax.tree_util.PyTreeDef
+    variables: Variables
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The working precision."""
+        return self.variables.dtype
+
+    @property
+    def trained(self) -> list[Array]:
+        """The trained leaves, at the start."""
+        return self.variables.trained
+
+    @property
+    def fixed(self) -> list[Array]:
+        """The float arrays that stay as they are."""
+        return [self.variables.leaves[i] for i in self.variables.fixed_at]
+
+    def whole(self, trained: Leaves, fixed: Leaves | None = None) -> PyTree:
+        """The model's own pytree of variables."""
+        own = self.variables
+        leaves = _filled(own.leaves, own.trained_at, trained)
+        leaves = _filled(leaves, own.fixed_at, self.fixed if fixed is None else fixed)
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def for_optimizer(self, trained: Leaves) -> PyTree:
+        """Trained leaves in the pytree that a mask for optax is written against."""
+        leaves = _filled([None] * self.structure.num_leaves, self.variables.trained_at, trained)
+        return self.model.for_optimizer(jax.tree.unflatten(self.structure, leaves))
+
+    def apply(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
+        """The outputs, of shape (points, outputs)."""
+        return self._outputs(trained, fixed, x).reshape(inputs.count(x), -1).astype(self.dtype)
+
+    def _outputs(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
+        with jax.numpy_rank_promotion("allow"):
+            outputs = self.model.apply(self.whole(trained, fixed), x)
+        if not hasattr(outputs, "shape") or jnp.iscomplexobj(outputs):
+            kind = "complex" if hasattr(outputs, "shape") else f"a {type(outputs).__name__}"
+            raise TypeError(
+                f"the network's output is {kind}, and must be one real array: "
+                "pass (init, apply) with an apply that picks it out"
+            )
+        points = inputs.count(x)
+        if outputs.shape[:1] != (points,):
+            if points > 1:
+                raise ValueError(
+                    f"apply(params, x) gave the shape {outputs.shape} for {points} points: it "
+                    "needs one output per point, or a row of them, so wrap a function of one "
+                    "point in jax.vmap"
+                )
+            outputs = outputs[None]  # It has squeezed the only point's axis away.
+        return jnp.asarray(outputs)
+
+    def read(self, x: object, name: str = "x") -> PyTree:
+        """Further inputs, checked against the first."""
+        return self.model.read_like(x, self.variables.sample, name)
+
+    @property
+    def input_shapes(self) -> PyTree:
+        """The shapes and dtypes of all the inputs that the network was built on."""
+
+        def abstract(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            return jax.ShapeDtypeStruct((self.variables.points, *leaf.shape[1:]), dtype)
+
+        with working_in(self.dtype):
+            return jax.tree.map(abstract, inputs.cast(self.variables.sample, self.dtype))
+
+    @functools.cached_property
+    def trace(self) -> core.ClosedJaxpr:
+        """`apply` on those inputs."""
+        with working_in(self.dtype):
+            return programs.trace_of(self._outputs, self.trained, self.fixed, self.input_shapes)[0]
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of one point's output; () for a single number."""
+        shape = self.trace.out_avals[0].shape[1:]
+        return shape if math.prod(shape) > 1 else ()
+
+    @property
+    def outputs(self) -> int:
+        """The numbers in one point's output."""
+        return math.prod(self.output_shape)
+
+    def require_one_output(self, call: str) -> None:
+        """Refuses a network with several outputs."""
+        if self.outputs > 1:
+            raise ValueError(
+                f"{call} needs one output per point, and the network has {self.outputs}: pick one"
+            )
+
+    def operations(self, name: str) -> list[Any]:
+        """The operations of `apply` whose primitive's name starts with `name`."""
+        return [e for e in programs.equations(self.trace) if e.primitive.name.startswith(name)]
+
+    @functools.cached_property
+    def rounding(self) -> float:
+        """The outputs' relative precision, which is lower if `apply` narrows its floats."""
+        narrowed = [
+            cast.outvars[0].aval.dtype
+            for cast in self.operations("convert_element_type")
+            if cast.invars[0].aval.dtype == self.dtype and cast.invars[0].aval.ndim
+        ]
+        return max(map(rounding_of, [self.dtype, *narrowed]))
+
+    @functools.cached_property
+    def is_pointwise(self) -> bool:
+        """Whether each point's output is the same without the others. It is not if `apply` takes
+        statistics of its batch, or is written for one number of points."""
+        if self.model.is_pointwise:
+            return True
+
+        def both(trained: Leaves, fixed: Leaves, x: PyTree) -> tuple[jax.Array, jax.Array]:
+            alone = jax.vmap(lambda point: self.apply(trained, fixed, point)[0])
+            return self.apply(trained, fixed, x), alone(jax.tree.map(lambda a: a[:, None], x))
+
+        # A layer that starts at zero would hide what comes before it.
+        rng = np.random.default_rng(0)
+        trained = [
+            leaf if np.any(np.asarray(leaf)) else rng.normal(0, 0.1, leaf.shape).astype(leaf.dtype)
+            for leaf in self.trained
+        ]
+        x = inputs.cast(self.variables.sample, self.dtype)
+        try:
+            with working_in(self.dtype):
+                together, apart = map(np.asarray, programs.reusable(both)(trained, self.fixed, x))
+        except (TypeError, ValueError, IndexError, AssertionError):
+            return False
+        limit = min(POINTWISE_WITHIN * self.rounding, 0.02) * np.abs(together).max()
+        return together.shape == apart.shape and bool(np.abs(together - apart).max() <= limit)
+
+    def block_size(self, points: int) -> int:
+        """How many of `points` may go through `apply` at once."""
+        most = max(1, ACTIVATIONS_AT_ONCE // self._activations_per_point)
+        return points if points <= most or not self.is_pointwise else most
+
+    @functools.cached_property
+    def _activations_per_point(self) -> int:
+        points, total = self.variables.points, 0
+        for equation in programs.equations(self.trace):
+            shapes = (getattr(result.aval, "shape", ()) for result in equation.outvars)
+            sizes = [math.prod(s) for s in shapes if any(size % points == 0 for size in s)]
+            total += sum(sizes)
+        return max(1, total // points)
+
+
+def _filled(leaves: list[Any], positions: list[int], values: Leaves) -> list[Any]:
+    replaced = dict(zip(positions, values, strict=True))
+    return [replaced.get(i, leaf) for i, leaf in enumerate(leaves)]

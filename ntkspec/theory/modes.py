@@ -1,0 +1,182 @@
+"""`Modes`: a spectrum as the predictions see it, whether it is by degree or of a sample."""
+
+import abc
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ntkspec.domains import Hypercube, Torus
+from ntkspec.feedback import SpectrumWarning, listed, warn
+from ntkspec.spectral.result import Spectrum
+from ntkspec.spectral.sample_result import SampleSpectrum, solver_rounding
+from ntkspec.theory import powers
+
+AnySpectrum = Spectrum | SampleSpectrum
+
+STRAY_BELOW = 1e-13  # the square of what float32 leaves of a sampled target in the other modes
+TRACE_ROUNDING = 1e-16
+
+
+class Target(NamedTuple):
+    """A target's mean square in each mode, and in all that were not computed."""
+
+    power: np.ndarray
+    rest: float
+
+
+class Modes(abc.ABC):
+    """Eigenvalues, and what else a prediction has to know of them.
+
+    Attributes:
+        name: The kernel's name.
+        logs: log λ; −inf for a null mode, and NaN for one that nothing can be said of.
+        hidden: Which modes are only known to lie between zero and `log_ceilings`.
+        log_ceilings: The most that each log λ may be.
+        log_beyond: log of the most that an eigenvalue which was not computed may be.
+        points: The size of the sample, if there is one.
+        is_whole: Whether a target always lies within these modes.
+    """
+
+    name: str
+    logs: np.ndarray
+    hidden: np.ndarray
+    log_ceilings: np.ndarray
+    log_beyond: float = -math.inf
+    points: int | None = None
+    is_whole: bool = True
+
+    @property
+    def log_largest(self) -> float:
+        """log of the largest eigenvalue that was computed."""
+        return float(np.nan_to_num(self.logs, nan=-np.inf, neginf=-np.inf).max())
+
+    @abc.abstractmethod
+    def name_largest(self) -> str:
+        """The mode of that eigenvalue, for a message."""
+
+    @abc.abstractmethod
+    def name_null(self, chosen: np.ndarray) -> str:
+        """Some null modes, for a message."""
+
+    @abc.abstractmethod
+    def _split(self, target: object) -> Target:
+        """The user's target by mode."""
+
+    @abc.abstractmethod
+    def _require_known(self, used: np.ndarray, purpose: str) -> None:
+        """Refuses to go on if nothing can be said of a mode that is used."""
+
+    def target(self, target: object, purpose: str) -> Target:
+        """The target by mode, without the traces that rounding leaves in the doubtful ones."""
+        power, rest = self._split(target)
+        doubtful = self.hidden | ~np.isfinite(self.logs)
+        power = np.where(doubtful & (power < STRAY_BELOW * power.sum()), 0.0, power)
+        self._require_known(power > 0, purpose)
+        return Target(power, rest)
+
+    def warn_if_unlearnable(self, power: np.ndarray, outcome: str) -> None:
+        """Names the null modes that a target reaches into."""
+        stuck = (power > 0) & (self.logs == -np.inf)
+        if stuck.any():
+            warn(
+                f"{power[stuck].sum() / power.sum():.0%} of the target lies in the null space of "
+                f"{self.name}, at {self.name_null(stuck)}: {outcome}",
+                SpectrumWarning,
+            )
+
+    def warn_of_hidden(self, outcome: str) -> None:
+        """Says that a result rests on eigenvalues that could not be resolved."""
+        warn(
+            f"{self.hidden.sum()} eigenvalues of {self.name} are unresolved on these points, and "
+            f"lie anywhere from 0 to {np.exp(self.log_ceilings[self.hidden].max()):.1e}: {outcome}",
+            SpectrumWarning,
+        )
+
+
+class DegreeModes(Modes):
+    """The degrees of a `Spectrum`.
+
+    Attributes:
+        spectrum: The spectrum.
+        leftover: The part of the kernel's trace that lies in no resolved degree.
+    """
+
+    def __init__(self, spectrum: Spectrum) -> None:
+        self.spectrum, self.name = spectrum, spectrum.name
+        self.logs = self.log_ceilings = spectrum.log_eigenvalues
+        self.hidden = np.zeros(len(self.logs), bool)
+        counted = np.nansum(np.exp(self.logs + spectrum.log_multiplicities))
+        # What a subtraction leaves of the trace is no smaller than its rounding.
+        self.leftover = float(max(spectrum.trace - counted, TRACE_ROUNDING * spectrum.trace))
+        if self.leftover > 0:
+            by_trace = math.log(self.leftover) - _log_fewest_beyond(spectrum)
+            self.log_beyond = min(by_trace, spectrum.log_beyond)
+
+    def name_largest(self) -> str:
+        return f"degree {self.spectrum.degrees[np.nanargmax(self.logs)]}"
+
+    def name_null(self, chosen: np.ndarray) -> str:
+        return listed(self.spectrum.degrees[chosen])
+
+    def _split(self, target: object) -> Target:
+        return Target(powers.by_degree(target, self.spectrum.degrees), rest=0.0)
+
+    def _require_known(self, used: np.ndarray, purpose: str) -> None:
+        self.spectrum.require_known(used, purpose)
+
+
+def _log_fewest_beyond(spectrum: Spectrum) -> float:
+    """log of the fewest eigenfunctions that share an eigenvalue beyond the spectrum's degrees."""
+    domain, top = spectrum.domain, int(spectrum.degrees.max())
+    if isinstance(domain, Hypercube):
+        return math.inf if top == domain.d else 0.0
+    return math.log(2) if isinstance(domain, Torus) else float(domain.log_multiplicities(top + 1))
+
+
+class SampleModes(Modes):
+    """The eigenpairs of a `SampleSpectrum`. One that is lost in rounding counts at its ceiling."""
+
+    def __init__(self, spectrum: SampleSpectrum) -> None:
+        self.spectrum, self.name, self.points = spectrum, spectrum.name, len(spectrum.weights)
+        estimates, logs = spectrum.estimates, spectrum.log_eigenvalues
+        size = self.points * math.prod(spectrum.origin.output_shape)
+        self.is_whole = len(estimates) == size
+        self.hidden = np.isnan(logs) & ~spectrum.resolved
+        ceilings = np.abs(estimates) + spectrum.residuals
+        is_noise = estimates <= 2 * solver_rounding(size, estimates)
+        with np.errstate(divide="ignore"):
+            self.logs = np.where(self.hidden, np.log(np.where(is_noise, ceilings, estimates)), logs)
+            self.log_ceilings = np.where(self.hidden, np.log(ceilings), logs)
+
+    def name_largest(self) -> str:
+        return "the top mode"
+
+    def name_null(self, chosen: np.ndarray) -> str:
+        if not all(self.spectrum.origin.powers):
+            degrees = np.unique(self.spectrum.degrees[chosen])
+            degrees = degrees[(degrees >= 0) & self.spectrum.origin.powers.null(degrees)]
+            if degrees.size:
+                return listed(degrees)
+        return f"{chosen.sum()} of the Gram matrix's eigenvectors"
+
+    def _split(self, target: object) -> Target:
+        if isinstance(target, Mapping):
+            raise TypeError("a sample's spectrum takes the values y at its points, and not powers")
+        vector = self.spectrum.weighted(target)  # type: ignore[arg-type]
+        power = self.spectrum.vectors.project(vector) ** 2
+        return Target(power, rest=0.0 if self.is_whole else max(vector @ vector - power.sum(), 0))
+
+    def _require_known(self, used: np.ndarray, purpose: str) -> None:
+        if np.isnan(self.logs[used]).any():
+            raise ValueError(f"{purpose} needs a positive definite kernel, and {self.name} is not")
+
+
+def modes_of(spectrum: object) -> Modes:
+    """The modes of a `spectrum` argument."""
+    if isinstance(spectrum, Spectrum):
+        return DegreeModes(spectrum)
+    if isinstance(spectrum, SampleSpectrum):
+        return SampleModes(spectrum)
+    raise TypeError("spectrum must be what ns.spectrum or ns.sample_spectrum returns")

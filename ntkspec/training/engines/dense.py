@@ -1,0 +1,27 @@
+"""Autodiff of any network, over as many points at a time as memory allows."""
+
+import jax
+import numpy as np
+
+from ntkspec.arrays import Leaves, PyTree
+from ntkspec.networks import inputs
+from ntkspec.training.engine import Engine, Pass, Slope, add_up, in_blocks
+
+
+class Dense(Engine):
+    """The engine that always applies."""
+
+    name, rank = "dense", 0
+
+    def arrange(self, x: PyTree) -> tuple[PyTree, np.ndarray]:
+        return in_blocks(x, self.network.block_size(inputs.count(x)))
+
+    def run(self, trained: Leaves, fixed: Leaves, x: PyTree, arrays: PyTree, slope: Slope) -> Pass:
+        def one_block(points: PyTree, own: PyTree) -> Pass:
+            outputs, pull = jax.vjp(lambda p: self.network.apply(p, fixed, points), list(trained))
+            return outputs, pull(slope(outputs, own))[0]
+
+        return add_up(one_block, trained, (x, arrays))
+
+
+ENGINE = Dense

@@ -1,0 +1,131 @@
+"""`train`: one run of any network."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+import optax
+from numpy.typing import ArrayLike, DTypeLike
+
+from ntkspec.arrays import PyTree
+from ntkspec.networks import libraries
+from ntkspec.networks.building import build
+from ntkspec.networks.model import Options
+from ntkspec.networks.network import Network
+from ntkspec.networks.trainable import Filter
+from ntkspec.training.data import Data, count_targets
+from ntkspec.training.plan import Plan
+from ntkspec.training.run import Run
+from ntkspec.training.setup import Setup, warn_of_rounding
+
+
+def train(
+    network: object,
+    x: PyTree,
+    y: ArrayLike,
+    *,
+    width: int | None = None,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    seed: int = 0,
+    dtype: DTypeLike | None = None,
+    tolerance: float | None = None,
+    target_loss: float | None = None,
+    loss: str = "squared",
+    reduction: str = "mean",
+    weights: ArrayLike | None = None,
+    center: bool = True,
+    probes: ArrayLike | None = None,
+    engine: str = "auto",
+    devices: Sequence[jax.Device] | None = None,
+    progress: bool | None = None,
+    batch_size: int | None = None,
+    test: tuple[PyTree, ArrayLike] | None = None,
+    test_every: int | None = None,
+    trainable: Filter | None = None,
+) -> Run:
+    """Trains a finite network in a jitted loop, on JAX's default device.
+
+    Args:
+        network: An `MLP`, a `TwoLayerReLU` or `FourierFeatures`; a Flax Linen, Flax NNX or Equinox
+            module, in inference mode; or your own `(init, apply)`. `apply(params, x)` gives an
+            output, or a row of them, for each point. `init` is the parameters themselves, or makes
+            them as `init(key)`, Flax's `init(key, x)` or stax's `init(key, input_shape)`.
+        x: The inputs: an array, or a pytree of arrays, with a row per point. Integers become
+            floats unless the network needs them as they are. `TwoLayerReLU` needs unit rows.
+        y: The targets. With several outputs, whole numbers from 0 are labels. For cross-entropy
+            they are those or probabilities; or, with one output, ±1 or 0 and 1.
+        width: The units per hidden layer of a built-in network.
+        optimizer: Any optax optimiser.
+        steps: The most updates to make.
+        seed: For the initial parameters, as `jax.random.key(seed)`, and for the batches' order.
+        dtype: "float64" or "float32". The default is float64, unless the device lacks it or the
+            network runs only in float32.
+        tolerance: Stops once the residual's norm is this share of the target's.
+        target_loss: Stops once the loss is this low.
+        loss: "squared" for ½ ‖y − f‖² at each point; or "cross_entropy", which is softmax for
+            several outputs and log(1 + exp(−y f)) for one.
+        reduction: "mean" over the points, or the paper's "sum".
+        weights: The points' weights, such as a quadrature grid's. They are scaled to sum to 1.
+        center: Whether to subtract the initial output, so that training starts from zero. Then
+            `run.predict(x)` is `apply(run.params, x) - apply(run.initial_params, x)`. With
+            `center=False` the steps are those of a plain optax loop.
+        probes: Functions at the points, (probes, points), to project the residual on at each step.
+        engine: "auto", or the name of one. They take the same steps, to rounding.
+        devices: Devices to split the network's width over, such as `jax.devices()`.
+        progress: Whether to show a bar; by default it appears in a terminal.
+        batch_size: The points per step; all by default. Each epoch is shuffled, and its last batch
+            holds what is left.
+        test: Held-out `(x, y)`.
+        test_every: The steps between two held-out losses, and with minibatches between two checks
+            of the stopping rule, which use all the points. By default a hundredth of `steps`.
+        trainable: What to train, in place of what the network's library would: a function of
+            `(path, leaf)`, with paths such as "params/Dense_0/kernel"; a function of the leaf; a
+            pytree of booleans; or in NNX a type of variable.
+
+    Returns:
+        The run, with `losses` of shape (steps taken + 1,).
+
+    Warns:
+        TrainingWarning: If the run diverges, in which case it stops and its `status` says so; or
+            if the target is so small that the outputs' rounding shows.
+
+    Example:
+        >>> import optax
+        >>> x, _ = ns.Sphere(1).grid(64)
+        >>> y = ns.Sphere(1).harmonic(2, x)
+        >>> run = ns.train(ns.TwoLayerReLU(), x, y, width=4000, optimizer=optax.sgd(5.0),
+        ...                steps=1000, tolerance=0.05)
+        >>> run.status, run.steps < 30
+        ('converged', True)
+    """
+    plan = Plan(
+        optimizer=optimizer,
+        steps=steps,
+        loss=loss,
+        reduction=reduction,
+        center=center,
+        tolerance=tolerance,
+        target_loss=target_loss,
+        batch_size=batch_size,
+        test_every=test_every,
+    )
+    options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
+    finite, rows = build(libraries.adopt(network), x, options, count_targets(y))
+    data = Data.of(finite, plan, rows, y, weights, probes)
+    run, outcome = Setup(finite, plan, engine, devices).run(
+        data, _held_out(finite, plan, test), progress
+    )
+    warn_of_rounding(finite, outcome.offset_size, data.target_size)
+    return run
+
+
+def _held_out(network: Network, plan: Plan, test: object) -> Data | None:
+    if test is None:
+        return None
+    if not (isinstance(test, tuple | list) and len(test) == 2):
+        raise TypeError("test must be the pair (x, y) of the held-out points")
+    x, y = test
+    if count_targets(y) == 0 and not any(np.size(leaf) for leaf in jax.tree.leaves(x)):
+        return None
+    return Data.of(network, plan, network.read(x, "the held-out x"), y, name="the held-out y")

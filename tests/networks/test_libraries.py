@@ -1,0 +1,196 @@
+import collections
+import dataclasses
+import functools
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import models
+import numpy as np
+import optax
+import pytest
+from compiling import compilations
+from flax import nnx
+from models import INPUTS, LABELS
+
+import ntkspec as ns
+
+pytestmark = pytest.mark.usefixtures("broadcasting")
+SHORT = {"optimizer": optax.sgd(0.1), "steps": 2}
+
+
+def decayed():
+    return optax.adamw(0.01, weight_decay=0.5, mask=lambda p: jax.tree.map(lambda a: a.ndim > 1, p))
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.parametrize("library", [models.Linen, models.NNX, models.Equinox])
+def test_real_models_train_as_in_their_own_library(library, kind, tmp_path):
+    case = library(kind)
+    before = [np.array(a) for a in jax.tree.leaves(case.given) if eqx.is_inexact_array(a)]
+
+    def train():
+        settings = {"steps": 8, "loss": "cross_entropy", "center": False}
+        return ns.train(case.given, case.x, LABELS, optimizer=decayed(), **settings)
+
+    run, kernel = train(), ns.empirical_kernel(case.given, case.x)
+    with compilations() as seen:
+        train()
+    assert not seen
+    with jax.enable_x64(True):
+        losses, outputs = case.loop(decayed(), 8)
+        exact = models.jacobians_product(*case.function())
+        np.testing.assert_allclose(case.outputs(run.params), outputs, atol=1e-9)
+    np.testing.assert_allclose(run.losses[:-1], losses, rtol=1e-9)
+    np.testing.assert_allclose(run.predict(case.x), outputs, atol=1e-9)
+    np.testing.assert_allclose(kernel, exact, atol=1e-12 * exact.max())
+    after = [a for a in jax.tree.leaves(case.given) if eqx.is_inexact_array(a)]
+    np.testing.assert_equal(before, list(map(np.array, after)))
+
+    ns.save(run, tmp_path / "run.npz")
+    back = ns.load(tmp_path / "run.npz", network=library(kind).given)
+    np.testing.assert_array_equal(back.predict(case.x), run.predict(case.x))
+
+
+class Flagged(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(10)(nn.Dropout(0.5, deterministic=not train)(x.reshape(len(x), -1)))
+
+
+def nnx_training(**modes):
+    model = models.NNXConv(nnx.Rngs(0))
+    model.set_attributes(**modes)
+    return model
+
+
+def pair(module, **flags):
+    return functools.partial(module.init, **flags), functools.partial(module.apply, **flags)
+
+
+def equinox_training():
+    return eqx.nn.make_with_state(models.EquinoxConv)(jax.random.key(0))
+
+
+@pytest.mark.parametrize(
+    ("make", "fix"),
+    [
+        (lambda: pair(models.LinenConv(), train=True), "use_running_average=True"),
+        (lambda: pair(Flagged(), train=True), "deterministic=True"),
+        (Flagged, "train=False"),
+        (lambda: nnx_training(deterministic=True), r"model.eval\(\).*averages"),
+        (lambda: nnx_training(use_running_average=True), r"model.eval\(\).*drop"),
+        (lambda: (nnx_training(deterministic=False), lambda m, x: m(x)), "model.eval"),
+        (equinox_training, "inference_mode"),
+        (lambda: eqx.nn.Sequential([eqx.nn.Dropout(), eqx.nn.PReLU()]), "inference_mode"),
+        (lambda: eqx.nn.inference_mode(equinox_training()[0]), r"\(model, state\)"),
+    ],
+)
+def test_training_mode_is_refused_with_the_way_out(make, fix):
+    with pytest.raises(ValueError, match=fix):
+        ns.train(make(), INPUTS["conv"], LABELS, **SHORT)
+
+
+def test_the_ways_out_work():
+    bound = models.LinenConv().bind(models.Linen("conv").variables)
+    own_state = eqx.nn.inference_mode(models.EquinoxConv(jax.random.key(0)))
+    for network in (pair(Flagged(), train=False), bound, own_state):
+        run = ns.train(network, INPUTS["conv"], LABELS, **{**SHORT, "optimizer": optax.sgd(1e-7)})
+        assert run.losses[-1] < run.losses[0] == pytest.approx(0.5)
+    np.testing.assert_equal(
+        *(jax.tree.leaves(m.norm.ema_state_index) for m in (run.params, run.initial_params))
+    )
+
+
+def moved(run):
+    start, end = (
+        jax.tree.leaves(eqx.filter(p, eqx.is_inexact_array))
+        for p in (run.initial_params, run.params)
+    )
+    return [bool((a != b).any()) for a, b in zip(start, end, strict=True)]
+
+
+def test_filters_choose_what_is_trained():
+    x, mlp = INPUTS["mlp"], models.Equinox("mlp").given
+    spec = eqx.tree_at(lambda m: m.layers[1].bias, jax.tree.map(lambda _: False, mlp), True)
+    lora = nnx.LoRALinear(4, 10, lora_rank=2, rngs=nnx.Rngs(0))
+    for network, trainable, expected in [
+        (models.LinenMLP(), lambda path, leaf: "Dense_1" in path, [0, 0, 1, 1]),
+        (models.LinenMLP(), lambda leaf: leaf.ndim == 1, [1, 0, 1, 0]),
+        (models.LinenMLP(), {"params": {"Dense_0": True, "Dense_1": False}}, [1, 1, 0, 0]),
+        (mlp, spec, [0, 0, 0, 1]),
+        (lora, nnx.LoRAParam, [0, 0, 1, 1]),
+    ]:
+        assert moved(ns.train(network, x, LABELS, trainable=trainable, **SHORT)) == expected
+    last_bias = ns.empirical_kernel(mlp, x, trainable=spec)
+    np.testing.assert_array_equal(last_bias, np.ones((6, 1, 6, 1)) * np.eye(10)[:, None])
+    with pytest.raises(ValueError, match="params/Dense_0/kernel"):
+        ns.train(models.LinenMLP(), x, LABELS, trainable=False, **SHORT)
+
+
+def test_a_mask_for_optax_is_written_as_in_the_library():
+    labels = {"Dense_0": "frozen", "Dense_1": "free"}
+    optimizer = optax.partition({"frozen": optax.set_to_zero(), "free": optax.sgd(0.1)}, labels)
+    run = ns.train(models.LinenMLP(), INPUTS["mlp"], LABELS, optimizer=optimizer, steps=2)
+    assert moved(run) == [False, False, True, True]
+
+
+Batch = collections.namedtuple("Batch", "tokens mask scale")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Record:
+    tokens: np.ndarray
+    mask: np.ndarray
+    scale: np.ndarray
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda *a: dict(zip("abc", a, strict=True)), lambda x: (x["a"], x["b"], x["c"])),
+        (lambda *a: a, tuple),
+        (lambda *a: list(a), tuple),
+        (Batch, lambda x: (x.tokens, x.mask, x.scale)),
+        (Record, lambda x: (x.tokens, x.mask, x.scale)),
+    ],
+)
+def test_inputs_may_be_a_pytree(pack, unpack, tmp_path):
+    tokens, table = INPUTS["transformer"], np.linspace(0, 1, 11)
+    mask, scale = tokens % 2 == 0, np.full(tokens.shape, 200, np.uint8)
+
+    def apply(table, x):
+        tokens, mask, scale = unpack(x)
+        return (table[tokens] * ~mask * (scale + scale) / 400).sum(axis=1)  # uint8 would overflow
+
+    x, network = pack(tokens, mask, scale), (table, apply)
+    counts = (np.eye(11)[tokens] * ~mask[..., None]).sum(axis=1)
+    np.testing.assert_allclose(ns.empirical_kernel(network, x), counts @ counts.T)
+    run = ns.train(network, x, LABELS, center=False, batch_size=4, test=(x, LABELS), **SHORT)
+    ns.save(run, tmp_path / "run.npz")
+    back = ns.load(tmp_path / "run.npz", network=network)
+    np.testing.assert_allclose(back.predict(x), counts @ run.params)
+    assert back.kernel_drift == 0 and back.test_losses[-1] == run.test_losses[-1]
+    with pytest.raises(ValueError, match=r"lengths \[3, 6\]"):
+        ns.train(network, {"a": tokens, "b": mask[:3]}, LABELS, **SHORT)
+
+
+def test_an_output_for_every_token():
+    model, tokens = nn.Sequential([nn.Embed(11, 4), nn.Dense(11)]), INPUTS["transformer"]
+    x, y = tokens[:, :-1], tokens[:, 1:]
+    run = ns.train(model, x, y, loss="cross_entropy", center=False, **SHORT)
+    with jax.enable_x64(True):
+        exact = optax.softmax_cross_entropy_with_integer_labels(run.predict(x), y).mean()
+    assert run.losses[-1] == pytest.approx(float(exact)) and run.losses[-1] < run.losses[0]
+
+
+def test_a_custom_backward_pass():
+    @jax.custom_vjp
+    def doubled(w):
+        return w
+
+    doubled.defvjp(lambda w: (w, None), lambda _, g: (2 * g,))
+    network = (np.ones(2), lambda w, x: x @ doubled(w))
+    d = ns.measure_decay(network, ns.Sphere(1), [1], n=8, steps=0, learning_rate=0.1)
+    assert d.eigenvalues == pytest.approx([4 * 0.5])

@@ -1,0 +1,378 @@
+"""A kernel keeps all its parts, and an error that is stated holds."""
+
+import functools
+import math
+import subprocess
+import sys
+import threading
+
+import flint
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import special
+from scipy.spatial import distance
+from sklearn.gaussian_process import kernels
+from sklearn.metrics import pairwise
+
+import ntkspec as ns
+
+stax, CIRCLE = ns.stax, ns.Sphere(1)
+X = CIRCLE.grid(48)[0]
+quietly = pytest.mark.filterwarnings("ignore::ntkspec.SpectrumWarning")
+
+
+def assert_honest(s, exact):
+    assert np.all(np.abs(s.eigenvalues - exact)[s.resolved] <= s.errors[s.resolved])
+    assert np.all(np.abs(exact)[~s.resolved & ~s.null] <= s.errors[~s.resolved & ~s.null])
+
+
+def test_dropout_keeps_its_diagonal():
+    network = stax.serial(stax.Dense(1), stax.Relu(), stax.Dropout(0.5), stax.Dense(1))
+    with pytest.raises(ValueError, match="is 1 on a Gram matrix's diagonal.*dropout"):
+        ns.Kernel.from_stax(network, 2)
+    assert ns.sample_spectrum(network, CIRCLE.sample(600)).eigenvalues.sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        ns.MLP(2, "erf").ntk,
+        ns.MLP(1, "tanh", b_std=0.3).ntk,
+        ns.MLP(2, b_std=0.3).nngp,
+        ns.Kernel.gaussian(0.8),
+        ns.Kernel.from_function(jnp.exp),
+        lambda t: ns.Kernel.from_stax(stax.serial(stax.Dense(1), stax.Erf(), stax.Dense(1)), 2)(t),
+    ],
+    ids=["erf", "tanh", "relu nngp", "gaussian", "function", "stax"],
+)
+def test_slopes_at_the_ends(kernel):
+    ends, h = np.array([-1.0, 1.0]), 1e-9
+    at_ends, inside = kernel(np.array([ends, ends * (1 - h)]))
+    with jax.enable_x64(True):
+        slopes = jax.grad(lambda t: kernel(t).sum())(ends)
+    np.testing.assert_allclose(slopes, (at_ends - inside) / (h * ends), rtol=1e-4, atol=1e-4)
+
+
+def test_an_infinite_slope_is_large_and_spoils_no_gram_matrix():
+    kernel = ns.MLP(2).ntk
+    assert 100 < jax.grad(kernel)(1.0) < np.inf
+
+    def total(angle):
+        rows = jnp.array([[1.0, 0.0], [jnp.cos(angle), jnp.sin(angle)]])
+        return kernel(rows @ rows.T).sum()
+
+    exact = (kernel(np.cos(1.0001)) - kernel(np.cos(0.9999))) / 1e-4
+    assert jax.grad(total)(1.0) == pytest.approx(exact, rel=1e-3)
+
+
+def aliased_exactly(net, degrees, terms):
+    """λ_k of a network behind three features, from the Taylor series of its kernel.
+
+    Three frequencies in the plane have one relation, so a torus of three free phases holds no
+    aliases, and its coefficients add up by the frequency that they land on.
+    """
+    phases = np.cos(2 * np.pi * np.arange(terms) / terms)
+    t = (phases[:, None, None] + phases[:, None] + phases) / 3
+    coefficients = np.fft.fftn(net.network.ntk(t)).real.ravel() / terms**3
+    orders = np.indices(t.shape).reshape(3, -1).T
+    lands = ((orders + terms // 2) % terms - terms // 2) @ net.frequencies.astype(int)
+    top = degrees.max()
+    inside, table = np.abs(lands).max(axis=1) <= top, np.zeros((2 * top + 1,) * 2)
+    np.add.at(table, tuple(lands[inside].T), coefficients[inside])
+    return table[tuple(degrees.T)]
+
+
+@quietly
+@pytest.mark.parametrize("seed", [None, 0, 1, 2, 3])
+def test_aliases_on_the_torus_are_within_the_error(seed):
+    features, top = [[196, 143], [228, 97], [130, 246]], 64
+    if seed is not None:
+        features, top = np.random.default_rng(seed).integers(-31, 32, (3, 2)), 31
+    net = ns.FourierFeatures(ns.MLP(1, "erf", 6, 0.5), features)
+    s = ns.spectrum(net.ntk, ns.Torus(2), top)
+    exact = aliased_exactly(net, s.degrees, 256)
+    gaps = np.abs(np.where(s.resolved, s.eigenvalues, 0) - exact)
+    assert np.all(gaps <= s.errors + 1e-12) and s.resolved.any()
+
+
+@quietly
+@pytest.mark.parametrize("widen", [np.float32, np.float64])
+def test_a_float32_function_has_float32_errors(widen):
+    def narrow(t):
+        return np.exp(t.astype(np.float32)).astype(widen)
+
+    kernel, cube = ns.Kernel.from_function(narrow), ns.Hypercube(16)
+    s = ns.spectrum(kernel, cube, 16)
+    assert_honest(s, np.cosh(1 / 16) ** 16 * np.tanh(1 / 16) ** s.degrees)
+    assert s.resolved[:3].all()
+    x = ns.Sphere(2).sample(60)
+    exact = np.linalg.eigvalsh(np.exp(x @ x.T) / 60)[::-1]
+    for sample in (
+        ns.sample_spectrum(kernel, x),
+        ns.sample_spectrum(np.exp(x @ x.T).astype(np.float32)),
+        ns.sample_spectrum(lambda a, b: np.exp(a @ b.T).astype(np.float32), x),
+    ):
+        assert np.all(np.abs(sample.estimates - exact) <= sample.residuals)
+
+
+def test_a_kink_costs_the_cube_no_digits():
+    s = ns.spectrum(ns.Kernel.from_function(lambda t: np.arcsin(t) + abs(t)), ns.Hypercube(8), 2)
+    assert s.relative_errors.max() < 1e-10
+
+
+def arc_cosine(order):
+    def kernel(t):
+        angle, sine = np.arccos(t), np.sqrt(1 - t * t)
+        if order == 2:
+            return 3 * sine * t + (np.pi - angle) * (1 + 2 * t * t)
+        return 15 * sine - 11 * sine**3 + (np.pi - angle) * (9 * t + 6 * t**3)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("function", "d", "exponents"),
+    [
+        (arc_cosine(2), 1, [np.inf, 6]),
+        (arc_cosine(2), 3, [np.inf, 8]),
+        (arc_cosine(3), 1, [8, np.inf]),
+        (lambda t: 2 - (1 - t) ** 2.25, 1, [5.5, 5.5]),
+        (lambda t: np.arcsin(t) + arc_cosine(3)(t), 1, [8, 2]),
+        (lambda t: 1 / (1.001 - t), 1, [np.inf, np.inf]),
+        (lambda t: (1 + t) ** 30, 1, [np.inf, np.inf]),
+        (lambda t: np.exp(200 * (t - 1)), 1, [np.inf, np.inf]),
+    ],
+)
+@quietly
+def test_mild_ends_have_their_power_law(function, d, exponents):
+    kernel, sphere, k = ns.Kernel.from_function(function), ns.Sphere(d), np.array([30, 31])
+    law = ns.asymptotics(kernel, sphere)
+    np.testing.assert_array_equal(law.exponents, exponents)
+    slow = np.isfinite(exponents)
+    shifted = law.constants[slow] * (k[slow] + (d - 1) / 2) ** -law.exponents[slow]
+    values = np.abs(ns.spectrum(kernel, sphere, 31).estimates[k[slow]])
+    np.testing.assert_allclose(shifted, values, rtol=0.05)
+
+
+def test_a_kink_inside_has_no_such_law():
+    with pytest.raises(ValueError, match="kink"):
+        ns.asymptotics(ns.Kernel.from_function(lambda t: abs(t - 0.3)), CIRCLE)
+
+
+def test_eigenvalues_that_rounding_hides_are_not_null():
+    s, y = ns.sample_spectrum(ns.Kernel.gaussian(), X), CIRCLE.harmonic(16, X)
+    assert not s.resolved.all() and not s.null.any()
+    np.testing.assert_array_equal(np.isnan(s.log_eigenvalues), ~s.resolved)
+    assert ns.predict_loss(s, y, 1.0, 10**6) == pytest.approx(0.5)
+    true = special.ive(s.degrees, 1)
+    with pytest.warns(ns.SpectrumWarning, match="unresolved"):
+        steps = ns.steps_to_learn(s, 1.0)
+    assert np.isfinite(steps).all() and np.all((steps < np.log(20) / true)[~s.resolved])
+    for predict in (
+        lambda: ns.predict_loss(s, y, 1.0, 10**17),
+        lambda: ns.predict_residual(s, 1.0, 10**17),
+        lambda: ns.generalization_bound(s, y),
+    ):
+        with pytest.warns(ns.SpectrumWarning, match="unresolved"):
+            assert np.isfinite(predict()).all()
+
+
+def test_duplicate_points_are_null():
+    s = ns.sample_spectrum(ns.MLP(2).ntk, X[[0, 0, 5]])
+    assert s.null.tolist() == [False, False, True] and ns.steps_to_learn(s, 0.1)[2] == np.inf
+    with pytest.warns(ns.SpectrumWarning, match="never learnt"):
+        assert ns.predict_loss(s, [1, -1, 0], 0.1, 10**9) == pytest.approx(1 / 3)
+
+
+def median_bandwidth(a, b):
+    squares = distance.cdist(a, b, "sqeuclidean")
+    return np.exp(-squares / np.median(squares))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: a @ b.T,
+        lambda a, b: jnp.exp(a @ b.T / 9),
+        lambda a, b: np.exp(-distance.cdist(a, b)),
+        pairwise.rbf_kernel,
+        functools.partial(pairwise.polynomial_kernel, degree=2),
+        kernels.Matern() + kernels.WhiteKernel(0.1),
+        median_bandwidth,
+    ],
+)
+def test_any_function_of_two_samples_is_a_kernel(function):
+    x = np.random.default_rng(0).normal(size=(600, 3))
+    with jax.enable_x64(True):
+        matrix = np.asarray(function(x) if isinstance(function, kernels.Kernel) else function(x, x))
+    exact = np.linalg.eigvalsh(matrix / 600)[::-1]
+    for s in (ns.sample_spectrum(function, x), ns.sample_spectrum(matrix.tolist())):
+        np.testing.assert_allclose(s.eigenvalues, exact, atol=1e-9 * exact[0])
+
+
+def test_a_bad_matrix_is_refused_with_its_defect():
+    for matrix, message in [
+        ([[1, 0.5], [0.25, 1]], "not symmetric.*0.25"),
+        ([[1, 2], [2, 1]], "not positive.*-0.5"),
+        (np.ones((2, 3)), r"\(2, 3\)"),
+    ]:
+        for top in (None, 1):
+            with pytest.raises(ValueError, match=message):
+                ns.sample_spectrum(matrix, top=top)
+
+
+def test_a_graph_kernel_spans_several_blocks():
+    rng = np.random.default_rng(0)
+    nodes, edges = rng.normal(size=(530, 3, 2)), rng.random((530, 3, 3))
+    layers = stax.Dense(1), stax.Relu(), stax.Aggregate(1), stax.GlobalAvgPool(), stax.Dense(1)
+    kernel_fn = functools.partial(stax.serial(*layers)[2], pattern=(edges, edges))
+    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
+        matrix = np.asarray(jax.jit(lambda x: kernel_fn(x, x, "ntk"))(nodes))
+    s = ns.sample_spectrum(kernel_fn, nodes, top=3)
+    np.testing.assert_allclose(s.eigenvalues, np.linalg.eigvalsh(matrix / 530)[:-4:-1])
+
+
+@quietly
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (jax.nn.relu, "relu"),
+        (lambda u: np.where(u > 0, u, 0), "relu"),
+        (jax.nn.leaky_relu, "leaky_relu"),
+        (jnp.abs, "abs"),
+        (math.erf, "erf"),
+        (functools.partial(jax.nn.gelu, approximate=False), "gelu"),
+        (jax.nn.swish, "SiLU"),
+        (jax.nn.softplus, "softplus"),
+    ],
+)
+def test_an_activation_is_the_same_by_name_or_by_function(function, name):
+    by_function, by_name = (ns.spectrum(ns.MLP(1, a).ntk, CIRCLE, 50) for a in (function, name))
+    np.testing.assert_array_equal(by_function.eigenvalues, by_name.eigenvalues)
+    assert by_name.null.any()
+
+
+def test_lookalikes_are_not_taken_for_a_known_activation():
+    passes_through = jax.custom_jvp(jax.nn.relu)
+    passes_through.defjvp(lambda u, du: (jax.nn.relu(u[0]), du[0]))
+    for function in (jax.nn.relu6, jax.nn.gelu, lambda u: jnp.clip(u, 0, 1e4), passes_through):
+        assert ns.MLP(1, function).ntk.profile().formula is None
+    with pytest.raises(ValueError, match="each entry"):
+        ns.MLP(1, jax.nn.softmax).ntk(0.0)
+
+
+def on_torus(net):
+    return ns.project(net.ntk, ns.Torus(1), 2)
+
+
+def scaled_stax(activation, w_std=1.0, radius=1.0):
+    network = stax.serial(stax.Dense(1, w_std, 0.2), activation(), stax.Dense(1))
+    return ns.Kernel.from_stax(network, 4, radius=radius)
+
+
+CUBE = ns.Hypercube(4)
+BUILT_FROM = {
+    "slope": lambda v: ns.project(ns.MLP(2, "leaky_relu", negative_slope=v).ntk, CUBE, 2),
+    "kappa": lambda v: ns.project(ns.TwoLayerReLU(w_std=v).nngp, CUBE, 2),
+    "activation": lambda v: ns.project(ns.MLP(1, lambda u: jnp.sin(v * u)).ntk, CIRCLE, 2),
+    "bandwidth": lambda v: ns.project(ns.Kernel.laplace(v), CUBE, 2),
+    "stax": lambda v: ns.project(scaled_stax(stax.Relu, w_std=v), CUBE, 2),
+    "radius": lambda v: ns.project(scaled_stax(stax.Erf, radius=v), ns.Sphere(3), 2),
+    "amplitudes": lambda v: on_torus(ns.FourierFeatures(ns.MLP(1), [1, 2], [v, 1.0])),
+    "frequencies": lambda v: ns.FourierFeatures(ns.MLP(1), [v, 2.0]).ntk.gram([0.1, 0.3]),
+    "gram": lambda v: ns.MLP(1, b_std=v).ntk.gram(X[:3]),
+    "rows": lambda v: ns.MLP(1, "erf", b_std=v).ntk.gram(2 * X[:3]),
+    "points": lambda v: ns.MLP(1, "erf").ntk.gram(v * X[:3]),
+}
+
+
+@pytest.mark.parametrize("name", BUILT_FROM)
+def test_gradients_in_whatever_a_kernel_was_built_from(name):
+    def total(v):
+        return BUILT_FROM[name](v).sum()
+
+    with jax.enable_x64(True):
+        exact = float(total(0.4 + 1e-5) - total(0.4 - 1e-5)) / 2e-5
+        assert abs(exact) > 1e-3
+        assert float(jax.jit(jax.grad(total))(0.4)) == pytest.approx(exact, rel=1e-6)
+
+
+def test_only_a_spectrum_by_frequency_needs_a_plane():
+    rng = np.random.default_rng(0)
+    net, v = ns.FourierFeatures(ns.MLP(1), rng.normal(size=(5, 3))), rng.random((9, 3))
+    gram = ns.MLP(1).ntk(np.cos(2 * np.pi * (v[:, None] - v) @ net.frequencies.T).mean(axis=2))
+    np.testing.assert_allclose(net.ntk(v[:, None] - v), gram)
+    s = ns.sample_spectrum(net.ntk, v)
+    np.testing.assert_allclose(s.eigenvalues, np.linalg.eigvalsh(gram / 9)[::-1])
+    run = ns.train(net, v, v[:, 0], width=32, optimizer=optax.sgd(0.1), steps=5)
+    assert run.losses[-1] < run.losses[0]
+    with pytest.raises(ValueError, match="d = 1 or 2.*sample_spectrum"):
+        ns.spectrum(net.ntk, net.domain, 3)
+
+
+def test_pixel_coordinates_are_pointed_to_the_right_call():
+    with pytest.raises(ValueError, match="coordinates, use MLP.*FourierFeatures"):
+        ns.TwoLayerReLU().ntk.gram([[3, 17], [4, 17]])
+
+
+@quietly
+def test_a_layer_that_is_nan_at_the_ends_gets_its_limit():
+    network = stax.serial(stax.Dense(1, 2**0.5), stax.RectifiedMonomial(2), stax.Dense(1))
+    kernel = ns.Kernel.from_stax(network, 2, "nngp")
+    t = np.array([-1, -1 + 1e-15, 0.3, 1 - 1e-7, 1 - 1e-15, 1])
+    np.testing.assert_allclose(kernel(t), arc_cosine(2)(t) / (2 * np.pi), atol=1e-9)
+    assert ns.Kernel.from_stax(network, 2)(1.0) == pytest.approx(3.5, rel=1e-8)
+    exact = ns.spectrum(ns.Kernel.from_function(arc_cosine(2)), CIRCLE, 9).estimates / (2 * np.pi)
+    assert_honest(ns.spectrum(kernel, CIRCLE, 9), exact)
+
+
+def test_threads_keep_flints_precision_apart():
+    kernel, found = ns.MLP(2).ntk, {}
+
+    def compute(d):
+        found[d] = ns.spectrum(kernel, ns.Sphere(d), 60, "extended").log_eigenvalues
+
+    threads, before = (
+        [threading.Thread(target=compute, args=(d,)) for d in (2, 300, 9)],
+        flint.ctx.prec,
+    )
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert flint.ctx.prec == before and len(found) == 3
+    for d, logs in found.items():
+        np.testing.assert_allclose(
+            logs, ns.spectrum(kernel, ns.Sphere(d), 60).log_eigenvalues, atol=1e-10
+        )
+
+
+def test_the_users_own_neural_tangents_works_beside_ours():
+    code = """
+import importlib.util, sys, pytest, ntkspec as ns
+ours = ns.stax
+# A user has to get past its __init__, as ntkspec does.
+sys.modules["neural_tangents"] = importlib.util.module_from_spec(importlib.util.find_spec("neural_tangents"))
+from neural_tangents import stax
+own = stax.serial(stax.Dense(1, 2**0.5), stax.Relu(), stax.Dense(1))
+assert abs(ns.Kernel.from_stax(own, 2)(1.0) - 1) < 1e-14
+with pytest.raises(ValueError, match="second copy"):
+    ns.Kernel.from_stax(ours.serial(stax.Dense(1), ours.Relu()), 2)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("method", ["series", "quadrature", "extended"])
+def test_a_long_spectrum_shows_its_progress(method, capsys):
+    ns.spectrum(ns.MLP(2).ntk, CIRCLE, 5, method, progress=True)
+    assert "0/6" in capsys.readouterr().err
+
+
+def test_labelling_generic_points_needs_no_slow_factorisation(monkeypatch):
+    s = ns.sample_spectrum(ns.MLP(2).ntk, ns.Sphere(11).sample(300))
+    for name in ("eigh", "svd"):
+        monkeypatch.delattr(np.linalg, name)
+    assert np.bincount(s.degrees[:13]).tolist() == [1, 12]

@@ -1,0 +1,254 @@
+"""Three networks in each library, as its users write them, and its own training loop."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+CLASSES, VOCABULARY, LENGTH, WIDTH = 10, 11, 5, 8
+_rng = np.random.default_rng(0)
+LABELS = _rng.integers(CLASSES, size=6)
+INPUTS = {
+    "mlp": _rng.normal(size=(6, 4)),
+    "conv": _rng.normal(size=(6, 4, 4, 2)),
+    "transformer": _rng.integers(VOCABULARY, size=(6, LENGTH)),
+}
+
+
+class LinenMLP(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(CLASSES)(nn.gelu(nn.Dense(WIDTH)(x)))
+
+
+class LinenConv(nn.Module):
+    @nn.compact
+    def __call__(self, x, train=False):
+        x = nn.BatchNorm(use_running_average=not train)(nn.Conv(3, (3, 3))(x))
+        x = nn.Dropout(0.5, deterministic=not train)(nn.relu(x))
+        return nn.Dense(CLASSES)(x.mean(axis=(1, 2)))
+
+
+class LinenTransformer(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        places = self.param("places", nn.initializers.normal(1.0), (LENGTH, WIDTH))
+        h = nn.Embed(VOCABULARY, WIDTH)(tokens) + places
+        h = h + nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(h))
+        return nn.Dense(CLASSES)(h.mean(axis=1))
+
+
+class NNXMLP(nnx.Module):
+    def __init__(self, rngs):
+        self.first, self.last = (
+            nnx.Linear(4, WIDTH, rngs=rngs),
+            nnx.Linear(WIDTH, CLASSES, rngs=rngs),
+        )
+
+    def __call__(self, x):
+        return self.last(nnx.gelu(self.first(x)))
+
+
+class NNXConv(nnx.Module):
+    def __init__(self, rngs):
+        self.conv, self.norm = nnx.Conv(2, 3, (3, 3), rngs=rngs), nnx.BatchNorm(3, rngs=rngs)
+        self.drop, self.last = nnx.Dropout(0.5, rngs=rngs), nnx.Linear(3, CLASSES, rngs=rngs)
+
+    def __call__(self, x):
+        return self.last(self.drop(nnx.relu(self.norm(self.conv(x)))).mean(axis=(1, 2)))
+
+
+class NNXTransformer(nnx.Module):
+    def __init__(self, rngs):
+        self.embed = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
+        self.places = nnx.Param(jax.random.normal(rngs.params(), (LENGTH, WIDTH)))
+        self.norm, self.last = (
+            nnx.LayerNorm(WIDTH, rngs=rngs),
+            nnx.Linear(WIDTH, CLASSES, rngs=rngs),
+        )
+        self.attend = nnx.MultiHeadAttention(2, WIDTH, decode=False, rngs=rngs)
+
+    def __call__(self, tokens):
+        h = self.embed(tokens) + self.places[...]
+        return self.last((h + self.attend(self.norm(h))).mean(axis=1))
+
+
+class EquinoxConv(eqx.Module):
+    conv: eqx.nn.Conv2d
+    norm: eqx.nn.BatchNorm
+    drop: eqx.nn.Dropout
+    last: eqx.nn.Linear
+
+    def __init__(self, key):
+        first, second = jax.random.split(key)
+        self.conv, self.last = (
+            eqx.nn.Conv2d(2, 3, 3, key=first),
+            eqx.nn.Linear(3, CLASSES, key=second),
+        )
+        self.norm, self.drop = eqx.nn.BatchNorm(3, "batch", mode="ema"), eqx.nn.Dropout(0.5)
+
+    def __call__(self, x, state, key=None):
+        h, state = self.norm(self.conv(x.transpose(2, 0, 1)), state)
+        return self.last(self.drop(jax.nn.relu(h), key=key).mean(axis=(1, 2))), state
+
+
+class EquinoxTransformer(eqx.Module):
+    embed: eqx.nn.Embedding
+    places: jax.Array
+    norm: eqx.nn.LayerNorm
+    attend: eqx.nn.MultiheadAttention
+    last: eqx.nn.Linear
+
+    def __init__(self, key):
+        keys = jax.random.split(key, 4)
+        self.embed = eqx.nn.Embedding(VOCABULARY, WIDTH, key=keys[0])
+        self.places, self.norm = (
+            jax.random.normal(keys[1], (LENGTH, WIDTH)),
+            eqx.nn.LayerNorm(WIDTH),
+        )
+        self.attend = eqx.nn.MultiheadAttention(2, WIDTH, key=keys[2])
+        self.last = eqx.nn.Linear(WIDTH, CLASSES, key=keys[3])
+
+    def __call__(self, tokens):
+        h = jax.vmap(self.embed)(tokens) + self.places
+        normed = jax.vmap(self.norm)(h)
+        return self.last((h + self.attend(normed, normed, normed)).mean(axis=0))
+
+
+def widened(tree):
+    return jax.tree.map(lambda a: a.astype(float) if eqx.is_inexact_array(a) else a, tree)
+
+
+def cross_entropy(logits):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, LABELS).mean()
+
+
+class Linen:
+    """`given` is what ntkspec gets. The methods are to be called in float64."""
+
+    def __init__(self, kind):
+        self.x = INPUTS[kind]
+        self.given = {"mlp": LinenMLP, "conv": LinenConv, "transformer": LinenTransformer}[kind]()
+        self.variables = self.given.init(jax.random.key(0), self.x[:1])
+
+    def function(self):
+        """The trained parameters, and the outputs as a function of them."""
+        variables = widened(self.variables)
+        return variables["params"], lambda p: self.given.apply({**variables, "params": p}, self.x)
+
+    def loop(self, optimizer, steps):
+        """The losses, and the outputs at the end."""
+        (params, apply), losses = self.function(), []
+        state = optimizer.init(params)
+
+        @jax.jit
+        def step(params, state):
+            loss, grads = jax.value_and_grad(lambda p: cross_entropy(apply(p)))(params)
+            updates, state = optimizer.update(grads, state, params)
+            return optax.apply_updates(params, updates), state, loss
+
+        for _ in range(steps):
+            params, state, loss = step(params, state)
+            losses.append(loss)
+        return losses, jax.jit(apply)(params)
+
+    def outputs(self, params):
+        return jax.jit(self.given.apply)(params, self.x)
+
+
+class NNX:
+    def __init__(self, kind):
+        self.x = INPUTS[kind]
+        cls = {"mlp": NNXMLP, "conv": NNXConv, "transformer": NNXTransformer}[kind]
+        self.given = cls(nnx.Rngs(0))
+        if kind == "conv":
+            self.given(3 + 2 * self.x)  # Training mode moves the running averages.
+        self.given.eval()
+
+    def function(self):
+        graph, params, rest = nnx.split(self.given, nnx.Param, ...)
+        return widened(params), lambda p: nnx.merge(graph, p, widened(rest))(self.x)
+
+    def loop(self, optimizer, steps):
+        graph, state = nnx.split(self.given)
+        model = nnx.merge(graph, widened(state))
+        optimizer = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
+
+        @nnx.jit
+        def step(model, optimizer):
+            loss, grads = nnx.value_and_grad(lambda m: cross_entropy(m(self.x)))(model)
+            optimizer.update(model, grads)
+            return loss
+
+        return [step(model, optimizer) for _ in range(steps)], self.outputs(model)
+
+    def outputs(self, model):
+        return nnx.jit(lambda m: m(self.x))(model)
+
+
+class Equinox:
+    def __init__(self, kind):
+        self.x, key = INPUTS[kind], jax.random.key(0)
+        if kind == "conv":
+            model, state = eqx.nn.make_with_state(EquinoxConv)(key)
+            mapped = jax.vmap(model, (0, None, None), (0, None), axis_name="batch")
+            self.given = eqx.nn.inference_mode(model), mapped(3 + 2 * self.x, state, key)[1]
+        elif kind == "mlp":
+            self.given = eqx.nn.MLP(4, CLASSES, WIDTH, 1, jax.nn.gelu, key=key)
+        else:
+            self.given = EquinoxTransformer(key)
+
+    def _parts(self):
+        given = widened(self.given)
+        if isinstance(given, tuple):
+            return given[0], lambda model: self.outputs((model, given[1]))
+        return given, self.outputs
+
+    def function(self):
+        model, apply = self._parts()
+        params, static = eqx.partition(model, eqx.is_inexact_array)
+        return params, lambda p: apply(eqx.combine(p, static))
+
+    def loop(self, optimizer, steps):
+        (model, apply), losses = self._parts(), []
+        state = optimizer.init(eqx.filter(model, eqx.is_inexact_array))
+
+        @eqx.filter_jit
+        def step(model, state):
+            loss, grads = eqx.filter_value_and_grad(lambda m: cross_entropy(apply(m)))(model)
+            updates, state = optimizer.update(grads, state, eqx.filter(model, eqx.is_inexact_array))
+            return eqx.apply_updates(model, updates), state, loss
+
+        for _ in range(steps):
+            model, state, loss = step(model, state)
+            losses.append(loss)
+        return losses, apply(model)
+
+    @eqx.filter_jit
+    def outputs(self, given):
+        if isinstance(given, tuple):
+            return jax.vmap(given[0], (0, None), (0, None))(self.x, given[1])[0]
+        return jax.vmap(given)(self.x)
+
+
+def jacobians_product(params, apply):
+    """(n, c, n, c) for outputs of shape (n, c)."""
+    leaves = jax.tree.leaves(jax.jit(jax.jacrev(apply))(params))
+    rows = np.concatenate([np.reshape(leaf, (*leaf.shape[:2], -1)) for leaf in leaves], axis=2)
+    return np.einsum("iap,jbp->iajb", rows, rows)
+
+
+def linear(params, x):
+    return x @ params["w"]
+
+
+def tanh_init(key):
+    first, second = jax.random.split(key)
+    return {"w": jax.random.normal(first, (2, 16)), "a": jax.random.normal(second, (16,)) / 4}
+
+
+def tanh_apply(params, x):
+    return jnp.tanh(x @ params["w"]) @ params["a"]
