@@ -7,11 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks import agreement, harness, spectra, training
+from benchmarks import agreement, harness, own_models, spectra, training
 from ntkspec import storage
 from ntkspec.tables import Table
 
-GROUPS = {**training.GROUPS, **spectra.GROUPS, **agreement.GROUPS}
+GROUPS = {**training.GROUPS, **own_models.GROUPS, **spectra.GROUPS, **agreement.GROUPS}
 
 
 def apart(function: Any, *arguments: Any) -> Any:

@@ -33,6 +33,14 @@ def peak_memory() -> Row:
     return row
 
 
+def resident_gb() -> float:
+    """This process's memory now; where the system does not say, its peak."""
+    pages = Path("/proc/self/statm")
+    if not pages.exists():
+        return peak_memory()["peak GB"]
+    return int(pages.read_text().split()[1]) * resource.getpagesize() / 1e9
+
+
 def machine() -> Row:
     """The packages, the device and the processor."""
     from ntkspec.paper.runner import environment

@@ -60,7 +60,9 @@ def _plain(case: str, n: int, width: int) -> Callable[[int], jax.Array]:
     return run
 
 
-def _per_step(runs: list[Callable[[int], Any]], repeats: int = 5) -> tuple[np.ndarray, list[float]]:
+def per_step(
+    runs: list[Callable[[int], Any]], repeats: int = 5, at_least: float = 0.7
+) -> tuple[np.ndarray, list[float]]:
     """Seconds per step, less the cost of a call, and the seconds of compilation.
 
     The runs take turns, so that a slow spell of the machine falls on them alike.
@@ -69,7 +71,10 @@ def _per_step(runs: list[Callable[[int], Any]], repeats: int = 5) -> tuple[np.nd
     for run in runs:
         cold, warm = seconds(functools.partial(run, 1)), seconds(functools.partial(run, 1), 3)
         count = 5
-        while seconds(functools.partial(run, count)) < max(0.7, 2 * warm):
+        # A run may compile for its number of steps, so the quicker of two calls decides.
+        while min(seconds(functools.partial(run, count)) for _ in range(2)) < max(
+            at_least, 2 * warm
+        ):
             count *= 3
         compiles.append(cold - warm)
         counts.append(count)
@@ -84,7 +89,7 @@ def _per_step(runs: list[Callable[[int], Any]], repeats: int = 5) -> tuple[np.nd
 def versus(case: str, n: int, width: int) -> list[Row]:
     """A step against the plain loop's, after checking that both take the same steps."""
     runs = [_ours(case, n, width), _plain(case, n, width)]
-    (ours, plain), compiles = _per_step(runs)
+    (ours, plain), compiles = per_step(runs)
     np.testing.assert_allclose(
         runs[0](5), runs[1](5), rtol=1e4 * np.finfo(training_dtype(None)).eps
     )
@@ -103,7 +108,7 @@ def versus(case: str, n: int, width: int) -> list[Row]:
 
 def growth(case: str, n: int, width: int) -> list[Row]:
     """A step and the peak memory at one size."""
-    (step,), _ = _per_step([_ours(case, n, width)], repeats=3)
+    (step,), _ = per_step([_ours(case, n, width)], repeats=3)
     return [{"case": case, "n": n, "width": width, "ms": 1e3 * step, **peak_memory()}]
 
 

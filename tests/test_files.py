@@ -1,14 +1,18 @@
+import inspect
 import json
 import os
+import runpy
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
 
 import ntkspec as ns
 from ntkspec import storage
+from ntkspec.files import records
 from ntkspec.paper import report
 
 V1 = Path(__file__).with_name("data") / "v1"
@@ -70,6 +74,68 @@ def test_version_1_keeps_opening(tmp_path):
     np.testing.assert_array_equal(resumed.steps, sweep.steps)
     page = report.write(tmp_path).read_text()
     assert "The bound for cos kθ" in page and "25 of 25" in page
+
+
+@pytest.fixture(scope="module")
+def own():
+    return runpy.run_path(V1 / "networks.py")
+
+
+@pytest.mark.parametrize("name", ["batch_stats", "equinox", "masked"])
+def test_version_1_runs_of_own_networks_predict_as_they_did(name, own, tmp_path):
+    exact = json.loads((V1 / "run-predictions.json").read_text())[name]
+    network, again = own[name], tmp_path / "again.npz"
+    ns.save(ns.load(V1 / f"run-{name}.npz"), again)
+    if name == "masked":
+        with pytest.warns(ns.TrainingWarning, match="did not keep mask"):
+            ns.load(again, network=network)
+        with jax.enable_x64(True):
+            network = (network[0](jax.random.key(3)), network[1])
+    for path in (V1 / f"run-{name}.npz", again):
+        run = ns.load(path, network=network)
+        np.testing.assert_allclose(run.predict(own["X"]), exact, atol=1e-14)
+    ns.save(run, again)
+    np.testing.assert_allclose(ns.load(again, network=network).predict(own["X"]), exact, atol=1e-14)
+    with pytest.raises(ValueError, match="shapes of this network"):
+        ns.load(again, network=ns.standard_mlp(1, 3))
+
+
+def test_a_version_1_checkpoint_of_an_own_network_goes_on(own, tmp_path):
+    path, record = tmp_path / "own.json", json.loads((V1 / "checkpoint-own.json").read_text())
+    path.write_text(json.dumps({**record, "runs": [[0, 77, "converged"]]}))
+    with pytest.raises(FileExistsError, match="optimizer"):
+        own["own_sweep"](checkpoint=path, optimizer=optax.sgd(0.3))
+    with pytest.warns(ns.TrainingWarning, match="format 1"):
+        first = own["own_sweep"](checkpoint=path).steps
+    assert first[0] == 77 and own["own_sweep"](checkpoint=path).steps.tolist() == first.tolist()
+
+
+def test_version_2_keeps_opening(own):
+    folder = V1.with_name("v2")
+    run = ns.load(folder / "run.npz")
+    residual = run.predict(2 * own["X"]) - np.eye(3)[[0, 1, 2] * 2]
+    assert run.test_losses[-1] == pytest.approx((residual**2).sum(axis=1).mean() / 2)
+    masked = ns.load(folder / "run-masked.npz", network=own["masked"])
+    assert masked.losses[-1] == pytest.approx(
+        np.mean((masked.predict(own["X"]) - own["Y"]) ** 2) / 2
+    )
+    assert ns.max_learning_rate(ns.load(folder / "spectrum.npz")) == pytest.approx(
+        ns.max_learning_rate(ns.spectrum(ns.MLP(20).ntk, ns.Hypercube(16), 16))
+    )
+
+
+def test_a_version_2_checkpoint_goes_on(own, tmp_path):
+    record = json.loads((V1.with_name("v2") / "checkpoint.json").read_text())
+    record["versions"]["ntkspec"], record["runs"] = "earlier", [[0, 77, "converged"]]
+    (tmp_path / "own.json").write_text(json.dumps(record))
+    with pytest.warns(ns.TrainingWarning, match="other versions"):
+        assert own["own_sweep"](checkpoint=tmp_path / "own.json").steps[0] == 77
+
+
+def test_every_field_is_in_its_record_or_is_code():
+    for record in records.RECORDS.values():
+        fields = inspect.signature(record.cls).parameters.keys()
+        assert fields - record.fields.values() <= {"network"}
 
 
 def test_newer_damaged_and_foreign_files(tmp_path, monkeypatch):

@@ -18,6 +18,11 @@ from ntkspec.paper import EXPERIMENTS, PRESETS
 
 RELEASES = sorted(Path(__file__).with_name("data").glob("released/*.json"))
 REQUIRED = "required"
+INTERNAL_FIELDS = {
+    *("Kernel.profile", "TorusKernel.base", "TorusKernel.encoding", "Run.trajectory"),
+    *("Spectrum.log_estimate", "Spectrum.log_beyond"),
+    *("SampleSpectrum.vectors", "SampleSpectrum.origin"),
+}
 
 
 def parameters(function):
@@ -35,6 +40,8 @@ def members(name, cls):
     for key in sorted({*dir(cls), *fields} - {*dir(tuple), *dir(Warning)}):
         if not key.startswith("_") or key in ("__call__", "_repr_html_"):
             member = getattr(cls, key, None)
+            if ":meta private:" in (member.__doc__ or "") or f"{name}.{key}" in INTERNAL_FIELDS:
+                continue
             yield (
                 f"{name}.{key}",
                 parameters(member) if inspect.isroutine(member) and callable(member) else {},
@@ -56,7 +63,8 @@ def surface():
     found = dict(flags()) | {f"reproduce {name}": {} for name in (*EXPERIMENTS, *PRESETS)}
     for name, item in {**items, "TorusKernel": TorusKernel, "Exponent": fit}.items():
         is_warning = inspect.isclass(item) and issubclass(item, Warning)
-        found[name] = parameters(item) if callable(item) and not is_warning else {}
+        own = parameters(item) if callable(item) and not is_warning else {}
+        found[name] = {key: p for key, p in own.items() if f"{name}.{key}" not in INTERNAL_FIELDS}
         if inspect.isclass(item):
             found.update(members(name, item))
     return found
@@ -76,9 +84,7 @@ def breaks(released, present):
                 yield f"{name} moved {key}"
             elif default not in (REQUIRED, new[key][1]):
                 yield f"{name} changed the default of {key}"
-        # A result class is built by the library alone if it had private fields.
-        if name not in ("Kernel", "TorusKernel", "Run", "Spectrum", "SampleSpectrum"):
-            yield from (f"{name} requires {k}" for k in new.keys() - old if new[k][1] == REQUIRED)
+        yield from (f"{name} requires {k}" for k in new.keys() - old if new[k][1] == REQUIRED)
 
 
 @pytest.mark.parametrize("path", RELEASES, ids=lambda path: path.stem)

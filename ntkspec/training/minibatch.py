@@ -1,6 +1,7 @@
 """The loop over a few of the points at each step."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -29,27 +30,37 @@ class Pool(NamedTuple):
     fixed: Leaves
     inputs: PyTree
     y: Array
-    weights: Array
     offset: Array
 
 
 class State(NamedTuple):
-    """The parameters, the optimiser's state, and the loss from which the run has diverged."""
+    """The parameters, and the optimiser's state."""
 
     trained: Leaves
     optimizer: PyTree
-    ceiling: Array
 
 
-def batches(points: int, size: int, seed: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Each batch's indices, and how many of them count. Every epoch has its own order.
+class Batch(NamedTuple):
+    """Some points, and their weights in the batch's loss; or a row of both for each step."""
 
-    An epoch's last batch is filled up with its first points, which do not count again.
+    indices: Array
+    weights: Array
+
+
+def epochs(plan: Plan, weights: np.ndarray, seed: int) -> Iterator[Batch]:
+    """Each epoch's batches, in an order of its own.
+
+    The last batch is filled up with the epoch's first points, which get no weight there.
     """
-    rng, count = np.random.default_rng(seed), -(-points // size)
-    sizes = [size] * (count - 1) + [points - (count - 1) * size]
+    assert plan.batch_size is not None
+    points, rng = len(weights), np.random.default_rng(seed)
+    shape = (-(-points // plan.batch_size), plan.batch_size)
+    shares = (np.arange(math.prod(shape)) < points).reshape(shape).astype(float)
+    if plan.reduction == "mean":
+        shares *= points / shares.sum(axis=1, keepdims=True)
     while True:
-        yield from zip(np.resize(rng.permutation(points), (count, size)), sizes, strict=True)
+        indices = np.resize(rng.permutation(points), shape)
+        yield Batch(indices, shares * weights[indices])
 
 
 class MinibatchProgress:
@@ -58,88 +69,96 @@ class MinibatchProgress:
     def __init__(
         self, network: Network, plan: Plan, data: Data, place: Callable[[Pool], Pool]
     ) -> None:
-        assert plan.batch_size is not None
         self.network, self.plan, self.data = network, plan, data
         self.stepper = Stepper(plan.optimizer, network.for_optimizer)
+        self._offset = self.whole_loss.offset if plan.center else 0 * data.y
+        x, y, offset = inputs.cast((data.x, data.y, self._offset), network.dtype)
+        self.pool = place(Pool(network.trained, network.fixed, x, y, offset))
+        self.state = State(self.pool.start, programs.reusable(self.stepper.init)(self.pool.start))
         # If a point's output depends on its batch, so does its initial output.
         self._offsets_vary = plan.center and not network.is_pointwise
-        self._offset = self.whole_loss.offset if plan.center else 0 * data.y
-        y, weights, offset = (a.astype(network.dtype) for a in (data.y, data.weights, self._offset))
-        x = inputs.cast(data.x, network.dtype)
-        self.pool = place(Pool(network.trained, network.fixed, x, y, weights, offset))
-        self.state = programs.reusable(self._begin)(self.pool.start)
         self._advance = programs.reusable(self._steps)
-        self._parameters = programs.reusable(
-            lambda s: self.stepper.evaluated(s.optimizer, s.trained)
-        )
-        self._batches = batches(len(y), plan.batch_size, network.variables.seed)
-        self._shape = (
-            int(np.clip(INDICES_PER_CHUNK // plan.batch_size, 1, CHUNK)),
-            plan.batch_size,
-        )
+        self._evaluated = programs.reusable(self.stepper.evaluated)
+        self._epochs = epochs(plan, data.weights, network.variables.seed)
+        self._coming = next(self._epochs)
+        self._chunk = int(np.clip(INDICES_PER_CHUNK // self._coming.indices.shape[1], 1, CHUNK))
         self._losses: list[np.ndarray] = []
-        self._status, self.step = STEP_CAP, 0
+        self._status, self._ceiling, self.step = STEP_CAP, math.inf, 0
 
     @functools.cached_property
     def whole_loss(self) -> WholeLoss:
         """The loss on all the training points."""
         return WholeLoss(self.network, self.plan, self.data)
 
-    def _begin(self, start: Leaves) -> State:
-        return State(start, self.stepper.init(start), jnp.zeros((), self.network.dtype))
+    def _step(self, pool: Pool, now: State, batch: Batch) -> tuple[State, Array]:
+        def rows(array: jax.Array) -> jax.Array:
+            return array.at[batch.indices].get(
+                mode="promise_in_bounds", wrap_negative_indices=False
+            )
 
-    def _step(self, pool: Pool, now: State, index: Array, size: Array) -> tuple[State, Array]:
-        x, y, weights, offset = inputs.take((pool.inputs, pool.y, pool.weights, pool.offset), index)
+        x, y = jax.tree.map(rows, (pool.inputs, pool.y))
+        offset: Array | float = 0.0
         if self._offsets_vary:
             offset = self.network.apply(pool.start, pool.fixed, x)
-        weights = jnp.where(jnp.arange(len(index)) < size, weights, 0)
-        if self.plan.reduction == "mean":
-            weights *= len(pool.y) / size.astype(weights.dtype)
+        elif self.plan.center:
+            offset = rows(jnp.asarray(pool.offset))
 
         def loss_at(trained: Leaves) -> Array:
             outputs = self.network.apply(trained, pool.fixed, x) - offset
-            return self.plan.total(outputs, y, weights, self.network.output_shape)
+            return self.plan.total(outputs, y, batch.weights, self.network.output_shape)
 
         loss, grads = jax.value_and_grad(loss_at)(now.trained)
         updates, inner = self.stepper.update(now.optimizer, now.trained, loss, grads, loss_at)
         if self.stepper.evaluates_elsewhere(inner):
             loss = loss_at(self.stepper.evaluated(now.optimizer, now.trained))
-        first_ceiling = RUNAWAY * jnp.maximum(loss, pool.weights.sum())
-        ceiling = jnp.where(now.ceiling == 0, first_ceiling, now.ceiling)
-        return State(optax.apply_updates(now.trained, updates), inner, ceiling), loss
+        return State(optax.apply_updates(now.trained, updates), inner), loss
 
     def _steps(
-        self, pool: Pool, state: State, indices: Array, sizes: Array, count: Array
+        self, pool: Pool, state: State, batches: Batch, count: Array, ceiling: Array
     ) -> PyTree:
         """Takes `count` steps unless the loss runs away. Gives (state, steps, losses)."""
 
         def going(carry: PyTree) -> jax.Array:
-            now, done, losses = carry
-            return (done < count) & ((done == 0) | (losses[done - 1] < now.ceiling))
+            _, done, _, last = carry
+            return (done < count) & (last < ceiling)
 
         def step(carry: PyTree) -> PyTree:
-            now, done, losses = carry
-            after, loss = self._step(pool, now, indices[done], sizes[done])
-            return after, done + 1, losses.at[done].set(loss)
+            now, done, losses, _ = carry
+            after, loss = self._step(pool, now, inputs.take(batches, done))
+            return after, done + 1, jax.lax.dynamic_update_index_in_dim(losses, loss, done, 0), loss
 
-        losses = jnp.zeros(len(indices), self.network.dtype)
-        return jax.lax.while_loop(going, step, (state, jnp.int32(0), losses))
+        losses = jnp.zeros(self._chunk, self.network.dtype)
+        return jax.lax.while_loop(going, step, (state, jnp.uint32(0), losses, losses[0]))[:3]
+
+    def _next_batches(self, count: int) -> Batch:
+        """The next `count`, padded to a whole chunk."""
+        parts, rows = [self._coming], len(self._coming.indices)
+        while rows < count:
+            parts.append(next(self._epochs))
+            rows += len(parts[-1].indices)
+        joined = parts[0] if len(parts) == 1 else Batch(*map(np.vstack, zip(*parts, strict=True)))
+        self._coming = inputs.take(joined, slice(count, None))
+        shape = (self._chunk, joined.indices.shape[1])
+        indices, weights = np.zeros(shape, np.int32), np.zeros(shape, self.network.dtype)
+        indices[:count], weights[:count] = inputs.take(joined, slice(count))
+        return Batch(indices, weights)
 
     def _run(self, count: int) -> tuple[State, np.ndarray]:
         """The state after the next `count` batches, and their losses."""
-        indices, sizes = np.zeros(self._shape, np.int32), np.ones(self._shape[0], np.int32)
-        for row in range(count):
-            indices[row], sizes[row] = next(self._batches)
-        state, *history = self._advance(self.pool, self.state, indices, sizes, np.int32(count))
+        limits = np.uint32(count), self.network.dtype.type(self._ceiling)
+        state, *history = self._advance(self.pool, self.state, self._next_batches(count), *limits)
         done, losses = devices.gather(history)
         return state, losses[:done].astype(float)
 
     def advance(self, until: int) -> None:
         while self.step < until and self._status == STEP_CAP:
-            self.state, losses = self._run(min(until - self.step, self._shape[0]))
+            self.state, losses = self._run(min(until - self.step, self._chunk))
+            if not self.step:
+                ceiling = RUNAWAY * max(losses[0], self.data.weights.sum())
+                self._ceiling = np.fmin(ceiling, np.finfo(self.network.dtype).max)
             self._losses.append(losses)
             self.step += len(losses)
-            if not losses[-1] < devices.gather(self.state.ceiling):
+            if not losses[-1] < self._ceiling:
                 self._status = DIVERGED
 
     def apply_stopping_rule(self) -> None:
@@ -148,7 +167,7 @@ class MinibatchProgress:
             self._status = CONVERGED
 
     def parameters(self) -> Leaves:
-        return devices.gather(self._parameters(self.state))
+        return devices.gather(self._evaluated(self.state.optimizer, self.state.trained))
 
     def outcomes(self) -> list[Outcome]:
         # The last loss comes from one more step, whose state is dropped.

@@ -43,7 +43,10 @@ def test_real_models_train_as_in_their_own_library(library, kind, tmp_path):
         np.testing.assert_allclose(case.outputs(run.params), outputs, atol=1e-9)
     np.testing.assert_allclose(run.losses[:-1], losses, rtol=1e-9)
     np.testing.assert_allclose(run.predict(case.x), outputs, atol=1e-9)
-    np.testing.assert_allclose(kernel, exact, atol=1e-12 * exact.max())
+    # NNX attends through jax.nn.dot_product_attention, whose softmax is always in float32.
+    narrows = library is models.NNX and kind == "transformer"
+    rounding = np.finfo(np.float32).eps if narrows else 1e-12
+    np.testing.assert_allclose(kernel, exact, rtol=0, atol=rounding * exact.max())
     after = [a for a in jax.tree.leaves(case.given) if eqx.is_inexact_array(a)]
     np.testing.assert_equal(before, list(map(np.array, after)))
 

@@ -355,7 +355,8 @@ def test_the_users_own_neural_tangents_works_beside_ours():
 import importlib.util, sys, pytest, ntkspec as ns
 ours = ns.stax
 # A user has to get past its __init__, as ntkspec does.
-sys.modules["neural_tangents"] = importlib.util.module_from_spec(importlib.util.find_spec("neural_tangents"))
+spec = importlib.util.find_spec("neural_tangents")
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 from neural_tangents import stax
 own = stax.serial(stax.Dense(1, 2**0.5), stax.Relu(), stax.Dense(1))
 assert abs(ns.Kernel.from_stax(own, 2)(1.0) - 1) < 1e-14

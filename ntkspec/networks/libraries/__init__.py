@@ -13,7 +13,9 @@ TRAINING_MODE = "the network's dropout and batch statistics must be in inference
 @functools.cache
 def _known() -> list[type[Model]]:
     names = (module.name for module in pkgutil.iter_modules(__path__))
-    return [importlib.import_module(f"{__name__}.{name}").MODEL for name in names]
+    found = [importlib.import_module(f"{__name__}.{name}").MODEL for name in names]
+    # A library's own network may also be a tuple of two functions, so plain JAX is asked last.
+    return sorted(found, key=lambda library: library.package == "jax")
 
 
 def imported() -> list[type[Model]]:
