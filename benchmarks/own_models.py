@@ -80,7 +80,7 @@ def minibatches(sizes: tuple[int, ...], batch_size: int, dtype: str) -> list[Row
             layers = jax.tree.map(lambda a: a.astype(dtype), layers)
             return float(loop(layers, x, labels, order[:size].reshape(steps, -1))[1][-1])
 
-    (own, baseline), _ = per_step([ours, plain], repeats=9, at_least=2.0)
+    (own, baseline), _ = per_step([ours, plain], at_least=1.0)
     np.testing.assert_allclose(ours(100), plain(100), rtol=1e4 * np.finfo(dtype).eps)
     case = {"network": "-".join(map(str, sizes)), "batch": batch_size, "dtype": dtype}
     return [{**case, "ms": 1e3 * own, "plain ms": 1e3 * baseline, "speed-up": baseline / own}]

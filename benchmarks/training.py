@@ -61,11 +61,11 @@ def _plain(case: str, n: int, width: int) -> Callable[[int], jax.Array]:
 
 
 def per_step(
-    runs: list[Callable[[int], Any]], repeats: int = 5, at_least: float = 0.7
+    runs: list[Callable[[int], Any]], repeats: int = 7, at_least: float = 0.7
 ) -> tuple[np.ndarray, list[float]]:
     """Seconds per step, less the cost of a call, and the seconds of compilation.
 
-    The runs take turns, so that a slow spell of the machine falls on them alike.
+    The runs take turns, and the fastest of each counts, since a busy host only ever adds time.
     """
     compiles, counts, overheads = [], [], []
     for run in runs:
@@ -83,7 +83,7 @@ def per_step(
         [seconds(functools.partial(r, c)) for r, c in zip(runs, counts, strict=True)]
         for _ in range(repeats)
     ]
-    return (np.median(turns, axis=0) - overheads) / (np.array(counts) - 1), compiles
+    return (np.min(turns, axis=0) - overheads) / (np.array(counts) - 1), compiles
 
 
 def versus(case: str, n: int, width: int) -> list[Row]:

@@ -1,6 +1,7 @@
 import inspect
 import json
 import os
+import pickle
 import runpy
 import shutil
 from pathlib import Path
@@ -130,6 +131,15 @@ def test_a_version_2_checkpoint_goes_on(own, tmp_path):
     (tmp_path / "own.json").write_text(json.dumps(record))
     with pytest.warns(ns.TrainingWarning, match="other versions"):
         assert own["own_sweep"](checkpoint=tmp_path / "own.json").steps[0] == 77
+
+
+def test_results_and_kernels_can_be_pickled():
+    net = ns.MLP(1)
+    run = ns.train(net, X, X[:, 0], width=4, optimizer=optax.sgd(0.1), steps=1)
+    outputs = run.predict(X)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(run)).predict(X), outputs)
+    for kernel in (net.ntk, ns.TwoLayerReLU().ntk, ns.Kernel.gaussian()):
+        assert pickle.loads(pickle.dumps(kernel))(0.3) == kernel(0.3)
 
 
 def test_every_field_is_in_its_record_or_is_code():

@@ -51,7 +51,7 @@ class FunctionGram(Gram):
 
     def __init__(self, function: Callable[..., ArrayLike], x: ArrayLike, get: str) -> None:
         self.x = arguments.real_array("x", x)
-        takes_get, self._second_is_optional = _convention(function)
+        takes_get, self._second_is_optional = _convention(function, self.x)
         if self.x.ndim < 1 + takes_get or not self.x.size:
             raise ValueError(f"x has shape {self.x.shape}: it needs an input per row")
         if takes_get:
@@ -119,7 +119,7 @@ class FunctionGram(Gram):
         return False
 
 
-def _convention(function: Callable[..., ArrayLike]) -> tuple[bool, bool]:
+def _convention(function: Callable[..., ArrayLike], x: np.ndarray) -> tuple[bool, bool]:
     """Whether a function takes `get` as its third argument, and can do without its second."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
@@ -131,8 +131,19 @@ def _convention(function: Callable[..., ArrayLike]) -> tuple[bool, bool]:
         is_get = third.name == "get" or (isinstance(third.default, str) and third.default in GETS)
         takes_get = is_get or third.default is third.empty
     else:
-        takes_get = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        is_open = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        takes_get = is_open and _traces_with_get(function, x)
     return takes_get, not takes_get and len(named) > 1 and named[1].default is None
+
+
+def _traces_with_get(function: Callable[..., ArrayLike], x: np.ndarray) -> bool:
+    """For a wrapper whose signature does not say."""
+    try:
+        with float64(), jax.numpy_rank_promotion("allow"):
+            programs.trace_of(lambda x: function(x, x, "nngp"), x)
+    except TypeError:
+        return False
+    return True
 
 
 def _require_symmetric(name: str, matrix: np.ndarray, rounding: float) -> float:

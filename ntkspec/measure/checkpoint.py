@@ -55,7 +55,9 @@ class Ledger:
             old = identity.fingerprints(format_1=True) if saved["version"] == 1 else None
             try:
                 changes, doubt = (
-                    self._compare(saved) if old is None else self._compare_1(saved, old)
+                    self._compare(saved, identity.has_callbacks)
+                    if old is None
+                    else self._compare_1(saved, old)
                 )
                 for index, taken, status in [] if changes else saved["runs"]:
                     self._rows[index] = taken, STATUSES.index(status)
@@ -70,7 +72,7 @@ class Ledger:
                 warn(f"going on from {self._path}, which {doubt}", TrainingWarning)
         self._rows = np.array(devices.from_first_process(self._rows))
 
-    def _compare(self, saved: dict[str, Any]) -> tuple[list[str], str | None]:
+    def _compare(self, saved: dict[str, Any], has_callbacks: bool) -> tuple[list[str], str | None]:
         """What shows the file to be of another sweep, and any reason to doubt that it is not."""
         own = self._header
         changes = _changes(saved["settings"], own["settings"])
@@ -85,8 +87,8 @@ class Ledger:
         upgrades = _changes(*({k: each["versions"][k] for k in shared} for each in (saved, own)))
         if differing and not upgrades:
             changes += [f"the {name} changed" for name in differing]
-        # A callback's code is in no trace, but it shows in a trial.
-        changes = changes or _changes(saved["fingerprints"], own["fingerprints"])
+        if not changes and (differing or has_callbacks):
+            changes = _changes(saved["fingerprints"], own["fingerprints"])
         if not upgrades:
             return changes, None
         doubt = f"was saved under other versions ({'; '.join(upgrades)})"

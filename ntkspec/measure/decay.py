@@ -102,7 +102,12 @@ def measure_decay(
     amplitude = AMPLITUDES[finite.dtype.name] if amplitude is None else amplitude
     amplitude = arguments.number("amplitude", amplitude)
 
-    if kernel is None and trainable is None:
+    # On a torus, only a network behind features has a kernel whose eigenfunctions are waves.
+    if (
+        kernel is None
+        and trainable is None
+        and (finite.model.embeds or not isinstance(domain, Torus))
+    ):
         kernel = finite.model.kernel(x.shape[1])
     if kernel is None:
         values, dynamics = _by_rayleigh(TangentGram(finite, rows), w, targets, learning_rate)

@@ -92,6 +92,11 @@ class Identity:
             }
         return {name: programs.Program.of(trace).digest for name, (trace, _) in traces.items()}
 
+    @property
+    def has_callbacks(self) -> bool:
+        """Whether the network calls Python code, which no trace shows."""
+        return bool(self._network.operations("pure_callback"))
+
     @functools.cached_property
     def sketches(self) -> dict[str, list[float]]:
         """Of all the data, and of the first run's variables."""

@@ -108,6 +108,10 @@ def sweep(
                 outcomes = _run_together(full_batch, jobs, lanes, progress)
                 ledger.record([job.position for job in jobs], outcomes)
                 bar.update(len(jobs))
+                for job, outcome in zip(jobs, outcomes, strict=True):
+                    warn_of_rounding(
+                        full_batch.engine.network, outcome.offset_size, job.target_size
+                    )
     taken, status = (a.reshape(len(degrees), len(seeds)) for a in (ledger.steps, ledger.status))
     return Sweep(
         name=runs.model.name,
@@ -163,7 +167,4 @@ def _run_together(
     with working_in(network.dtype), bar:
         under_way = FullBatchProgress(full_batch, jax.tree.map(stack, *problems))
         loop.drive(under_way, steps, bar)
-        outcomes = under_way.outcomes()[: len(jobs)]
-    for job, outcome in zip(jobs, outcomes, strict=True):
-        warn_of_rounding(network, outcome.offset_size, job.target_size)
-    return outcomes
+        return under_way.outcomes()[: len(jobs)]

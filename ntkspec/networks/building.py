@@ -104,8 +104,9 @@ def _in_a_precision_that_works(model: Model, x: PyTree, options: Options) -> Net
 
 
 def _cast(leaf: Any, dtype: np.dtype) -> jax.Array:
+    own = leaf.copy() if isinstance(leaf, np.ndarray) else leaf  # JAX may share NumPy's memory.
     with working_in(dtype):
-        return jnp.asarray(leaf, np.result_type(dtype, 1j) if jnp.iscomplexobj(leaf) else dtype)
+        return jnp.asarray(own, np.result_type(dtype, 1j) if jnp.iscomplexobj(leaf) else dtype)
 
 
 def _draws(network: Network) -> list[int]:

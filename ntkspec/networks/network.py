@@ -77,6 +77,10 @@ class Network:
     structure: jax.tree_util.PyTreeDef
     variables: Variables
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Leaves out the cached trace, so that a run can be pickled."""
+        return Network, (self.model, self.structure, self.variables)
+
     @property
     def dtype(self) -> np.dtype:
         """The working precision."""
@@ -111,6 +115,7 @@ class Network:
     def _outputs(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
         with jax.numpy_rank_promotion("allow"):
             outputs = self.model.apply(self.whole(trained, fixed), x)
+        outputs = jnp.asarray(outputs) if isinstance(outputs, list) else outputs
         if not hasattr(outputs, "shape") or jnp.iscomplexobj(outputs):
             kind = "complex" if hasattr(outputs, "shape") else f"a {type(outputs).__name__}"
             raise TypeError(

@@ -131,9 +131,8 @@ class TangentGram(Gram):
             if self._left is None or self._left[0] != rows:
                 self._left = rows, self._at(rows)
             left = self._left[1]
-            return np.asarray(
-                jnp.inner(left, left if columns == rows else self._at(columns)), float
-            )
+            right = left if columns == rows else self._at(columns)
+            return np.asarray(jnp.inner(left, right), float)
 
     def _at(self, points: slice) -> jax.Array:
         return self._jacobian(self.trained, self.network.fixed, inputs.take(self._x, points))

@@ -1,7 +1,7 @@
 """The theorems as checks, each of which computes something and can fail."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -65,7 +65,7 @@ def convolution(gram: Gram, kernel: ns.Kernel, d: int) -> Check:
     )
 
 
-def no_odd_harmonics(network: Any, d: int) -> Check:
+def no_odd_harmonics(network: ns.TwoLayerReLU | ns.MLP, d: int) -> Check:
     """Theorem 2, for a real network that has been trained towards degree 3."""
     sphere = ns.Sphere(d)
     x, w = sphere.grid(2 * 8**d)

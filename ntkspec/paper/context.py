@@ -1,10 +1,15 @@
 """What every experiment is given, and the few things that several of them share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+
+import ntkspec as ns
+from ntkspec.plot import canvas
 
 Settings = dict[str, Any]
 Numbers = dict[str, Any]
@@ -19,7 +24,7 @@ class Context:
 
     seed: int
     checkpoints: Path
-    devices: Any = None
+    devices: Sequence[jax.Device] | None = None
 
 
 def on_circle(angles: np.ndarray) -> np.ndarray:
@@ -27,7 +32,7 @@ def on_circle(angles: np.ndarray) -> np.ndarray:
     return np.stack([np.cos(angles), np.sin(angles)], axis=1)
 
 
-def angle_axis(ax: Any) -> None:
+def angle_axis(ax: canvas.Axes) -> None:
     """Ticks from −π to π."""
     ax.set_xticks(np.linspace(-np.pi, np.pi, 5), ["−π", "−π/2", "0", "π/2", "π"])
 
@@ -39,7 +44,7 @@ def settled(curves: np.ndarray, level: float) -> list[int | None]:
 
 
 def probed_residuals(
-    sample: Any, y: np.ndarray, probes: np.ndarray, left: np.ndarray
+    sample: ns.SampleSpectrum, y: np.ndarray, probes: np.ndarray, left: np.ndarray
 ) -> np.ndarray:
     """What `Run.projections` should be, given the share `left` of each eigenvector at each step."""
     vectors = sample.eigenvectors

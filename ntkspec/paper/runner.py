@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ Record = dict[str, Any]
 _PACKAGES = ("jax", "jaxlib", "neural-tangents", "optax", "numpy", "scipy")
 
 
-def experiment(name: str) -> Any:
+def experiment(name: str) -> ModuleType:
     """An experiment's module."""
     return importlib.import_module(f"ntkspec.paper.experiments.{name}")
 
@@ -88,7 +89,10 @@ def run(
             numbers = module.measure(settings, context)
             record = storage.plain(
                 {
-                    **{"experiment": name, "preset": preset, "seed": seed, "settings": settings},
+                    "experiment": name,
+                    "preset": preset,
+                    "seed": seed,
+                    "settings": settings,
                     "differences": module.differences(settings),
                     **environment(),
                     "seconds": round(time.perf_counter() - started, 1),

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from ntkspec import arguments, storage
 
@@ -25,7 +26,7 @@ def axes(ax: Axes | None) -> Axes:
     return ax
 
 
-def panels(columns: int, rows: int = 1) -> tuple[Figure, Any]:
+def panels(columns: int, rows: int = 1) -> tuple[Figure, list[Axes]]:
     """A figure for a file, and its axes in reading order."""
     figure = Figure(figsize=(4.1 * columns + 0.3, 3.3 * rows), layout="constrained")
     return figure, [_tidy(ax) for ax in figure.subplots(rows, columns, squeeze=False).flat]
@@ -37,7 +38,7 @@ def _tidy(ax: Axes) -> Axes:
     return ax
 
 
-def literal(text: Any) -> str:
+def literal(text: object) -> str:
     """Text that matplotlib will not read as mathematics."""
     return str(text).replace("$", r"\$")
 
@@ -61,9 +62,9 @@ def shades(count: int) -> np.ndarray:
     return colormaps["viridis"](np.linspace(0, 0.88, count))
 
 
-def degree_axis(ax: Axes, degrees: Any) -> None:
+def degree_axis(ax: Axes, degrees: ArrayLike) -> None:
     """A logarithmic axis with plain numbers on it, and room for the degree 0 if that is there."""
-    low, high = np.min(degrees), np.max(degrees)
+    low, high = np.asarray(degrees).min(), np.asarray(degrees).max()
     if low == 0:
         ax.set_xscale("symlog", linthresh=1, linscale=0.3)
     else:

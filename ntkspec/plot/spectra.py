@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from ntkspec.domains.decomposition import Decomposition
 from ntkspec.plot import canvas
@@ -58,7 +59,7 @@ def spectrum(
 
 
 def asymptotics(
-    result: Asymptotics, degrees: Any = range(2, 101), *, ax: Axes | None = None
+    result: Asymptotics, degrees: ArrayLike = range(2, 101), *, ax: Axes | None = None
 ) -> Axes:
     """The power law of each parity over `degrees`, to lay over a spectrum."""
     ax, values, k = canvas.axes(ax), result.eigenvalues(degrees), np.asarray(degrees)

@@ -1,5 +1,6 @@
 """How eigenvalues decay, from the kernel's behaviour at t = ±1 (Bietti and Bach, 2021)."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -14,12 +15,13 @@ from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.profile import Profile
 from ntkspec.spectral import quadrature
 from ntkspec.spectral.dispatch import require_match
+from ntkspec.spectral.estimate import Estimate
 from ntkspec.tables import Table, Tabular
 
 SMOOTH = (math.inf, 0.0)
-# A mild singularity is read off the eigenvalues on the circle, up to this degree, while they have
+# A mild singularity is read off the eigenvalues on the circle, up to these degrees, while they have
 # this relative error, and if there are this many of a parity.
-TAIL_DEGREE, TAIL_ERROR, FEWEST_DEGREES = 2048, 1e-2, 6
+TAIL_DEGREES, TAIL_ERROR, FEWEST_DEGREES = (256, 2048), 1e-2, 6
 # Over the last two octaves, a power law's log-log slope steepens by less than this factor.
 POWER_LAW_BELOW = 1.3
 MAX_MISFIT = 0.02  # of log λ from the fitted law
@@ -93,11 +95,12 @@ def asymptotics(kernel: Kernel, domain: Sphere) -> Asymptotics:
         ends = [_from_values(profile, sign) for sign in (1, -1)]
     leading = min(nu for nu, _ in ends)
     plus, minus = (c if nu == leading else 0.0 for nu, c in ends)
+    on_circle = functools.cache(lambda: _circle_eigenvalues(profile))
     exponents, log_constants = np.full(2, np.inf), np.full(2, -np.inf)
     for parity, c in enumerate((plus + minus, plus - minus)):
         nu = leading
         if abs(c) <= (1e-13 if profile.formula else 1e-3) * abs(plus):
-            nu, c = SMOOTH if profile.formula else _from_circle(profile, parity)
+            nu, c = SMOOTH if profile.formula else _from_circle(profile, on_circle(), parity)
         if c:
             exponents[parity] = domain.d + 2 * nu
             log_constants[parity] = math.log(abs(c)) + _log_factor(nu, domain.d)
@@ -110,21 +113,29 @@ def _log_factor(nu: float, d: int) -> float:
     return (nu + d - 1) * math.log(2) + gammas
 
 
-def _from_circle(kernel: Profile, parity: int) -> tuple[float, float]:
+def _circle_eigenvalues(kernel: Profile) -> Estimate:
+    """To the first of `TAIL_DEGREES` that they do not outlast."""
+    for top in TAIL_DEGREES:
+        estimate = quadrature.in_angle(kernel, 1, top, progress=False)
+        if not (estimate.relative_error()[top // 2 :] < TAIL_ERROR).any():
+            break
+    return estimate
+
+
+def _from_circle(kernel: Profile, estimate: Estimate, parity: int) -> tuple[float, float]:
     """(ν, |c₊ ± c₋|) from one parity's eigenvalues on the circle, where the law's corrections are
     a series in 1/k²."""
-    estimate = quadrature.in_angle(kernel, 1, TAIL_DEGREE, progress=False)
-    k = np.arange(2 + parity, TAIL_DEGREE + 1, 2)
+    top = len(estimate.sign) - 1
+    k = np.arange(2 + parity, top + 1, 2)
     resolved = k[estimate.relative_error()[k] < TAIL_ERROR]
     if len(resolved) < FEWEST_DEGREES:
         return SMOOTH
     k = k[k <= resolved[-1]]
     envelope = np.maximum.accumulate(estimate.log_size[k][::-1])[::-1]
     quarter, half, last = np.interp(k[-1] / np.array([4, 2, 1]), k, envelope)
+    # A polynomial stops far above the rounding, where a power law sinks into it.
     ends_abruptly = last - estimate.log_error[k[-1]] > 3 * -math.log(TAIL_ERROR)
-    if half - last > POWER_LAW_BELOW * (quarter - half) or (
-        ends_abruptly and k[-1] < TAIL_DEGREE - 1
-    ):
+    if half - last > POWER_LAW_BELOW * (quarter - half) or (ends_abruptly and k[-1] < top - 1):
         return SMOOTH
 
     k = k[k >= k[-1] / 4]

@@ -43,7 +43,9 @@ class Trajectory:
         """From a network at its start, which may be on a device."""
         start = network.variables.after(devices.gather(network.trained))
         on_host = Network(network.model, network.structure, start)
-        return cls(name=network.model.name, start=start, end=end, network=on_host)
+        return cls(
+            name=network.model.name, start=start, end=list(map(np.array, end)), network=on_host
+        )
 
     def params(self, trained: Leaves) -> PyTree:
         """The variables as the network's library has them; without that, their float leaves."""

@@ -1,18 +1,10 @@
 """Cao et al. (2021): the order in which degrees are learnt on S⁹."""
 
-from typing import Any
-
 import numpy as np
 import optax
 
 import ntkspec as ns
-from ntkspec.paper.context import (
-    Context,
-    Numbers,
-    Settings,
-    probed_residuals,
-    settled,
-)
+from ntkspec.paper.context import Context, Numbers, Settings, probed_residuals, settled
 from ntkspec.plot import canvas
 from ntkspec.plot.training import spread_steps
 from ntkspec.tables import Table
@@ -61,15 +53,11 @@ def measure(settings: Settings, context: Context) -> Numbers:
         theory = probed_residuals(sample, y, probes, ns.predict_residual(sample, rate, t))
         cases.append(
             {
-                **{
-                    "amplitudes": amplitudes,
-                    "measured": run.projections[kept],
-                    "predicted": theory[kept],
-                },
-                **{
-                    "measured_steps": settled(run.projections, 0.5),
-                    "predicted_steps": settled(theory, 0.5),
-                },
+                "amplitudes": amplitudes,
+                "measured": run.projections[kept],
+                "predicted": theory[kept],
+                "measured_steps": settled(run.projections, 0.5),
+                "predicted_steps": settled(theory, 0.5),
             }
         )
     return {"steps": kept, "cases": cases}
@@ -84,7 +72,7 @@ def tables(numbers: Numbers) -> list[Table]:
     return [Table("Steps to learn half", ("amplitudes", "k", "Eq. 5", "measured"), rows)]
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, axes = canvas.panels(2)
     for ax, case in zip(axes, numbers["cases"], strict=True):
         for i, k in enumerate(DEGREES):

@@ -1,15 +1,9 @@
 """Measured decay against (1 − ηλ_k)^t, with and without bias."""
 
-from typing import Any
-
 import numpy as np
 
 import ntkspec as ns
-from ntkspec.paper.context import (
-    Context,
-    Numbers,
-    Settings,
-)
+from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.plot import canvas
 from ntkspec.plot.training import spread_steps
 from ntkspec.tables import Table
@@ -40,12 +34,21 @@ def measure(settings: Settings, context: Context) -> Numbers:
         kept = np.append(0, spread_steps(len(decay.steps), 120))
         cases.append(
             {
-                **{"title": title, "d": d, "width": width, "n": decay.n, "degrees": decay.degrees},
-                **{"learning_rate": decay.learning_rate, "amplitude": decay.amplitude},
-                **{"eigenvalues": decay.eigenvalues, "kernel_drift": decay.kernel_drift},
-                **{"predicted_steps": predicted[2:], "measured_steps": decay.measured_steps()},
-                **{"gaps": decay.gaps["total"], "steps": decay.steps[kept]},
-                **{"measured": decay.measured[kept], "predicted": decay.predicted[kept]},
+                "title": title,
+                "d": d,
+                "width": width,
+                "n": decay.n,
+                "degrees": decay.degrees,
+                "learning_rate": decay.learning_rate,
+                "amplitude": decay.amplitude,
+                "eigenvalues": decay.eigenvalues,
+                "kernel_drift": decay.kernel_drift,
+                "predicted_steps": predicted[2:],
+                "measured_steps": decay.measured_steps(),
+                "gaps": decay.gaps["total"],
+                "steps": decay.steps[kept],
+                "measured": decay.measured[kept],
+                "predicted": decay.predicted[kept],
             }
         )
     return {"cases": cases}
@@ -73,7 +76,7 @@ def tables(numbers: Numbers) -> list[Table]:
     return result
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, axes = canvas.panels(3)
     for ax, case in zip(axes, numbers["cases"], strict=True):
         names = ("degrees", "steps", "measured", "predicted", "eigenvalues")

@@ -1,7 +1,5 @@
 """Basri et al. (2020): learning times where the density is not uniform."""
 
-from typing import Any
-
 import numpy as np
 import optax
 
@@ -61,11 +59,11 @@ def measure(settings: Settings, context: Context) -> Numbers:
     )
     kept = spread_steps(len(t), 100)
     return {
-        **{"steps": kept, "measured": run.projections[kept], "predicted": theory[kept]},
-        **{
-            "measured_steps": settled(run.projections, 0.05),
-            "predicted_steps": settled(theory, 0.05),
-        },
+        "steps": kept,
+        "measured": run.projections[kept],
+        "predicted": theory[kept],
+        "measured_steps": settled(run.projections, 0.05),
+        "predicted_steps": settled(theory, 0.05),
     }
 
 
@@ -89,7 +87,7 @@ def tables(numbers: Numbers) -> list[Table]:
     ]
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, (ax,) = canvas.panels(1)
     for i, density in enumerate(DENSITIES):
         ax.semilogx(

@@ -1,15 +1,9 @@
 """Eq. 14: the generalisation bound for a single frequency."""
 
-from typing import Any
-
 import numpy as np
 
 import ntkspec as ns
-from ntkspec.paper.context import (
-    Context,
-    Numbers,
-    Settings,
-)
+from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.plot import canvas
 from ntkspec.tables import Table
 
@@ -49,7 +43,7 @@ def tables(numbers: Numbers) -> list[Table]:
     ]
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, (ax,) = canvas.panels(1)
     ax.plot(numbers["degrees"], numbers["sample"], "o", markersize=3.5, label="from the sample")
     ax.plot(numbers["degrees"], numbers["spectrum"], linewidth=1.2, label="from the spectrum")

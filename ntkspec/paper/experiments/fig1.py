@@ -1,19 +1,10 @@
 """Figure 1, right: sin 6θ, with a gap in the data."""
 
-from typing import Any
-
 import numpy as np
 import optax
 
 import ntkspec as ns
-from ntkspec.paper.context import (
-    LAZY_W_STD,
-    Context,
-    Numbers,
-    Settings,
-    angle_axis,
-    on_circle,
-)
+from ntkspec.paper.context import LAZY_W_STD, Context, Numbers, Settings, angle_axis, on_circle
 from ntkspec.plot import canvas
 from ntkspec.tables import Table
 
@@ -76,7 +67,7 @@ def tables(numbers: Numbers) -> list[Table]:
     ]
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, (ax,) = canvas.panels(1)
     angles, seen = np.array(numbers["angles"]), np.array(numbers["seen"])
     ax.axvspan(-GAP, GAP, color="0.94")

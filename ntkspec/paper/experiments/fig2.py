@@ -1,19 +1,10 @@
 """Figure 2: a deep network learns sin 4θ before sin 14θ."""
 
-from typing import Any
-
 import numpy as np
 import optax
 
 import ntkspec as ns
-from ntkspec.paper.context import (
-    Context,
-    Numbers,
-    Settings,
-    angle_axis,
-    on_circle,
-    settled,
-)
+from ntkspec.paper.context import Context, Numbers, Settings, angle_axis, on_circle, settled
 from ntkspec.plot import canvas
 from ntkspec.plot.training import spread_steps
 from ntkspec.tables import Table
@@ -55,21 +46,15 @@ def measure(settings: Settings, context: Context) -> Numbers:
     moments = [min(int(4 * predicted[0]), run.steps), run.steps]
     kept = spread_steps(run.steps + 1, 100)
     return {
-        **{
-            "angles": angles,
-            "moments": moments,
-            "outputs": waves.sum(axis=0) - run.projections[moments],
-        },
-        **{
-            "steps": kept,
-            "measured": left[kept],
-            "predicted": ns.predict_residual(spectrum, rate, kept)[:, DEGREES],
-        },
-        **{
-            "predicted_steps": predicted,
-            "measured_steps": settled(left, 0.5),
-            "kernel_drift": run.kernel_drift,
-        },
+        "angles": angles,
+        "moments": moments,
+        "outputs": waves.sum(axis=0) - run.projections[moments],
+        "steps": kept,
+        "measured": left[kept],
+        "predicted": ns.predict_residual(spectrum, rate, kept)[:, DEGREES],
+        "predicted_steps": predicted,
+        "measured_steps": settled(left, 0.5),
+        "kernel_drift": run.kernel_drift,
     }
 
 
@@ -79,7 +64,7 @@ def tables(numbers: Numbers) -> list[Table]:
     return [Table(title, ("k", "at infinite width", "measured"), rows)]
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, (*early, ax) = canvas.panels(3)
     fine = np.linspace(-np.pi, np.pi, 600)
     for own, step, outputs in zip(early, numbers["moments"], numbers["outputs"], strict=True):

@@ -1,19 +1,10 @@
 """Figure 3: cos 3θ on a small sample, without bias and with it."""
 
-from typing import Any
-
 import numpy as np
 import optax
 
 import ntkspec as ns
-from ntkspec.paper.context import (
-    LAZY_W_STD,
-    Context,
-    Numbers,
-    Settings,
-    angle_axis,
-    on_circle,
-)
+from ntkspec.paper.context import LAZY_W_STD, Context, Numbers, Settings, angle_axis, on_circle
 from ntkspec.plot import canvas
 from ntkspec.tables import Table
 
@@ -78,7 +69,7 @@ def tables(numbers: Numbers) -> list[Table]:
     ]
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, (*sides, ax) = canvas.panels(3)
     angles, seen = np.array(numbers["angles"]), np.array(numbers["seen"])
     for i, (own, case) in enumerate(zip(sides, numbers["cases"], strict=True)):

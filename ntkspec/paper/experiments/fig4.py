@@ -1,17 +1,9 @@
 """Figure 4: the order of the Gram matrix's eigenvectors."""
 
-from typing import Any
-
 import numpy as np
 
 import ntkspec as ns
-from ntkspec.paper.context import (
-    Context,
-    Numbers,
-    Settings,
-    angle_axis,
-    on_circle,
-)
+from ntkspec.paper.context import Context, Numbers, Settings, angle_axis, on_circle
 from ntkspec.plot import canvas
 from ntkspec.tables import Table
 
@@ -51,7 +43,7 @@ def tables(numbers: Numbers) -> list[Table]:
     ]
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, (left, right) = canvas.panels(2)
     for case in numbers["cases"]:
         label = "with bias" if case["bias"] else "without bias"

@@ -1,11 +1,7 @@
 """Figure 6: steps to converge on the circle."""
 
-from typing import Any
-
-from ntkspec.paper import convergence
-from ntkspec.paper.context import (
-    Numbers,
-)
+from ntkspec.paper import convergence, convergence_report
+from ntkspec.paper.context import Numbers
 from ntkspec.paper.convergence import lazy, published
 from ntkspec.plot import canvas
 
@@ -38,11 +34,15 @@ PRESETS = {
         ]
     },
 }
-measure, tables, differences = convergence.measure, convergence.tables, convergence.differences
+measure, tables, differences = (
+    convergence.measure,
+    convergence_report.tables,
+    convergence_report.differences,
+)
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, axes = canvas.panels(3, 2)
     for place, row in zip((0, 3, 2, 5, 1, 4), numbers["rows"], strict=True):
-        convergence.draw_row(axes[place], row)
+        convergence_report.draw_row(axes[place], row)
     return figure

@@ -1,16 +1,10 @@
 """Figure 7: steps to converge on S², and the eigenvalues' decay in every dimension."""
 
-from typing import Any
-
 import numpy as np
 
 import ntkspec as ns
-from ntkspec.paper import convergence
-from ntkspec.paper.context import (
-    Context,
-    Numbers,
-    Settings,
-)
+from ntkspec.paper import convergence, convergence_report
+from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.paper.convergence import lazy, published
 from ntkspec.plot import canvas
 from ntkspec.tables import Table
@@ -46,7 +40,7 @@ PRESETS = {
     },
 }
 PUBLISHED_DECAY = {2: 2.9983, 4: 4.9917, 100: 95.7977}
-differences = convergence.differences
+differences = convergence_report.differences
 
 
 def measure(settings: Settings, context: Context) -> Numbers:
@@ -63,13 +57,13 @@ def tables(numbers: Numbers) -> list[Table]:
         for d, value in PUBLISHED_DECAY.items()
     ]
     decay = Table("Decay exponent on S^d, over k = 800…1000", ("d", "paper", "computed"), rows)
-    return [*convergence.tables(numbers), decay]
+    return [*convergence_report.tables(numbers), decay]
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, axes = canvas.panels(3, 2)
     for place, row in zip((0, 3, 2, 1, 4), numbers["rows"], strict=True):
-        convergence.draw_row(axes[place], row)
+        convergence_report.draw_row(axes[place], row)
     ax, d = axes[5], np.array(numbers["dimensions"])
     ax.plot(d, numbers["decay"], label="computed")
     ax.plot(d, d + 1, ":", color="0.2", label="d + 1")

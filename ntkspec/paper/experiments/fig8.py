@@ -1,11 +1,7 @@
 """Figure 8: steps to converge under cross-entropy."""
 
-from typing import Any
-
-from ntkspec.paper import convergence
-from ntkspec.paper.context import (
-    Numbers,
-)
+from ntkspec.paper import convergence, convergence_report
+from ntkspec.paper.context import Numbers
 from ntkspec.paper.convergence import published
 from ntkspec.plot import canvas
 
@@ -21,10 +17,14 @@ PRESETS = {
     },
     "paper": {"rows": [published("circle_classes")]},
 }
-measure, tables, differences = convergence.measure, convergence.tables, convergence.differences
+measure, tables, differences = (
+    convergence.measure,
+    convergence_report.tables,
+    convergence_report.differences,
+)
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, (ax,) = canvas.panels(1)
-    convergence.draw_row(ax, numbers["rows"][0])
+    convergence_report.draw_row(ax, numbers["rows"][0])
     return figure

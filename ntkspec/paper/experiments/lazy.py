@@ -1,16 +1,11 @@
 """The gap between prediction and measurement, by its three causes."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 
 import ntkspec as ns
-from ntkspec.paper.context import (
-    Context,
-    Numbers,
-    Settings,
-)
+from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.plot import canvas
 from ntkspec.tables import Table
 
@@ -90,7 +85,7 @@ def tables(numbers: Numbers) -> list[Table]:
     return [Table(title, columns, rows)]
 
 
-def draw(numbers: Numbers) -> Any:
+def draw(numbers: Numbers) -> canvas.Figure:
     figure, (left, middle, right) = canvas.panels(3)
     widths, finite = np.array(numbers["widths"]), np.array(numbers["finite_width"])[:, 0]
     left.loglog(widths, finite, "o-", markersize=4, label="finite width")
