@@ -126,7 +126,7 @@ class Identity:
         network, x = self._network, self.runs.first[1].x
         if format_1:
             network = as_format_1_drew(network.model, x, network.variables)
-        some = inputs.take(x, slice(TRIAL_POINTS)) if network.is_pointwise else x
+        some = inputs.take(x, slice(TRIAL_POINTS)) if format_1 or network.is_pointwise else x
         outputs = Tangent(network, some).outputs(network.trained)
         with working_in(network.dtype):
             trial = self._trial()

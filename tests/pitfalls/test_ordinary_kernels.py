@@ -4,7 +4,8 @@ import functools
 import math
 import subprocess
 import sys
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import flint
 import jax
@@ -17,6 +18,7 @@ from sklearn.gaussian_process import kernels
 from sklearn.metrics import pairwise
 
 import ntkspec as ns
+from ntkspec.spectral import extended
 
 stax, CIRCLE = ns.stax, ns.Sphere(1)
 X = CIRCLE.grid(48)[0]
@@ -155,25 +157,22 @@ def test_pixel_coordinates_are_pointed_to_the_right_call():
         ns.TwoLayerReLU().ntk.gram([[3, 17], [4, 17]])
 
 
-def test_threads_keep_flints_precision_apart():
-    kernel, found = ns.MLP(2).ntk, {}
+def test_threads_keep_flints_precision_apart(monkeypatch):
+    before, kept, values = flint.ctx.prec, [], extended.values
 
-    def compute(d):
-        found[d] = ns.spectrum(kernel, ns.Sphere(d), 60, "extended").log_eigenvalues
+    def slowly(formula, t):
+        bits = flint.ctx.prec
+        time.sleep(0.1)  # Any other thread that may run, does.
+        kept.append(flint.ctx.prec == bits)
+        return values(formula, t)
 
-    threads, before = (
-        [threading.Thread(target=compute, args=(d,)) for d in (2, 300, 9)],
-        flint.ctx.prec,
-    )
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert flint.ctx.prec == before and len(found) == 3
-    for d, logs in found.items():
-        np.testing.assert_allclose(
-            logs, ns.spectrum(kernel, ns.Sphere(d), 60).log_eigenvalues, atol=1e-10
-        )
+    monkeypatch.setattr(extended, "values", slowly)
+    with ThreadPoolExecutor(2) as pool:
+        spectra = [
+            pool.submit(ns.spectrum, ns.Kernel.gaussian(), ns.Hypercube(d), d) for d in (4, 90)
+        ]
+    assert kept and all(kept) and flint.ctx.prec == before
+    assert all(s.result().resolved.all() for s in spectra)
 
 
 def test_the_users_own_neural_tangents_works_beside_ours():

@@ -5,10 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from ntkspec.arrays import PyTree
 from ntkspec.networks.model import Model, Options
 from ntkspec.networks.trainable import is_array, marks
+from ntkspec.precision import is_traced
+
+
+class Weights(np.ndarray):
+    """A NumPy array that a traced index can look up, as `eqx.nn.Embedding` does under vmap.
+
+    A trained model holds NumPy arrays, since JAX's own cannot keep float64 where it is off.
+    """
+
+    def __getitem__(self, index: Any) -> Any:
+        array = np.asarray(self)
+        return (jnp.asarray(array) if is_traced(index) else array)[index]
 
 
 class Equinox(Model):
@@ -39,6 +53,9 @@ class Equinox(Model):
         # A state can be used once, and copying the pytree makes a new one.
         fresh = jax.tree.map(lambda leaf: leaf, state)
         return jax.vmap(lambda point: module(point, fresh, **no_key)[0])(x)
+
+    def present(self, variables: PyTree) -> PyTree:
+        return jax.tree.map(lambda a: a.view(Weights) if type(a) is np.ndarray else a, variables)
 
     def for_optimizer(self, trained: PyTree) -> PyTree:
         module, state = _split(trained)
