@@ -58,8 +58,8 @@ def test_real_models_train_as_in_their_own_library(library, kind, tmp_path):
 def test_a_trained_equinox_model_is_called_like_any_other():
     case = models.Equinox("transformer")
     run = ns.train(case.given, case.x, LABELS, center=False, **SHORT)
-    for call in (jax.vmap(run.params), lambda x: eqx.filter_jit(jax.vmap(run.params))(x)):
-        np.testing.assert_allclose(call(case.x), run.predict(case.x), atol=1e-5)
+    for outputs in (jax.vmap(run.params)(case.x), case.outputs(run.params)):
+        np.testing.assert_allclose(outputs, run.predict(case.x), atol=1e-5)
     onwards = ns.train(run.params, case.x, LABELS, center=False, **SHORT)
     assert onwards.losses[0] == pytest.approx(run.losses[-1], rel=1e-12)
 
