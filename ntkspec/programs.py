@@ -54,7 +54,15 @@ class Program:
 def trace_of(function: Callable[..., PyTree], *args: PyTree) -> tuple[core.ClosedJaxpr, PyTree]:
     """A function's jaxpr as it is now, and the shapes of its result."""
     # JAX would answer from its cache for a function that it has seen, so it gets a new one.
-    return jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*args)
+    trace, result = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*args)
+    # While a trace holds a NumPy array, JAX remembers the dtype that it gave it there. A trace in
+    # float64 would then break the user's own float32 calls on that array, so it keeps copies.
+    constants = [np.array(c) if _is_on_host(c) else c for c in trace.consts]
+    return trace.replace(consts=constants), result
+
+
+def _is_on_host(constant: object) -> bool:
+    return not isinstance(constant, jax.Array) and not is_traced(constant)
 
 
 def closes_over_traced(trace: core.ClosedJaxpr) -> bool:

@@ -138,7 +138,7 @@ def test_results_and_kernels_can_be_pickled():
     run = ns.train(net, X, X[:, 0], width=4, optimizer=optax.sgd(0.1), steps=1)
     outputs = run.predict(X)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(run)).predict(X), outputs)
-    for kernel in (net.ntk, ns.TwoLayerReLU().ntk, ns.Kernel.gaussian()):
+    for kernel in (net.ntk, ns.Kernel.from_function(np.exp)):
         assert pickle.loads(pickle.dumps(kernel))(0.3) == kernel(0.3)
 
 

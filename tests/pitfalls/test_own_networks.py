@@ -127,6 +127,17 @@ def test_so_is_a_draw_inside_apply():
         ns.train((np.ones(8), apply), X, Y, dtype="float64", **SGD)
 
 
+def test_the_users_arrays_still_work_in_float32_afterwards():
+    features, start = np.ones((2, 3)), {"w": np.ones(3), "order": np.array([2, 0, 1])}
+
+    def apply(p, x):
+        return jnp.sin(jnp.asarray(x) @ features)[:, p["order"]] @ p["w"]
+
+    run = ns.train((start, apply), X, Y, center=False, **SGD)
+    outputs = run.predict(X)
+    np.testing.assert_allclose(apply(run.params, X), outputs, atol=1e-5)
+
+
 def centred(p, x):
     outputs = tanh_apply(p, x)
     return outputs - outputs.mean()
@@ -165,7 +176,7 @@ def test_a_centred_run_says_how_to_get_its_numbers():
 
 def by_hand(optimizer, steps, params, extras=lambda loss: {}, fast=lambda p: p):
     def loss(p):
-        return jnp.mean((linear(p, X) - X @ np.array([2.0, -1.0])) ** 2) / 2
+        return jnp.mean((linear(p, X.copy()) - X @ np.array([2.0, -1.0])) ** 2) / 2
 
     @jax.jit
     def step(params, state):

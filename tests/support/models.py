@@ -130,7 +130,7 @@ class Linen:
     """`given` is what ntkspec gets. The methods are to be called in float64."""
 
     def __init__(self, kind):
-        self.x = INPUTS[kind]
+        self.x = INPUTS[kind].copy()
         self.given = {"mlp": LinenMLP, "conv": LinenConv, "transformer": LinenTransformer}[kind]()
         self.variables = self.given.init(jax.random.key(0), self.x[:1])
 
@@ -161,7 +161,7 @@ class Linen:
 
 class NNX:
     def __init__(self, kind):
-        self.x = INPUTS[kind]
+        self.x = INPUTS[kind].copy()
         cls = {"mlp": NNXMLP, "conv": NNXConv, "transformer": NNXTransformer}[kind]
         self.given = cls(nnx.Rngs(0))
         if kind == "conv":
@@ -191,7 +191,7 @@ class NNX:
 
 class Equinox:
     def __init__(self, kind):
-        self.x, key = INPUTS[kind], jax.random.key(0)
+        self.x, key = INPUTS[kind].copy(), jax.random.key(0)
         if kind == "conv":
             model, state = eqx.nn.make_with_state(EquinoxConv)(key)
             mapped = jax.vmap(model, (0, None, None), (0, None), axis_name="batch")

@@ -112,8 +112,8 @@ def test_divergence_stops_the_run(net, rate):
 
 
 def test_a_spike_that_recovers_is_no_divergence():
-    run = ns.train(NET, X, 1e-4 * Y, width=2000, optimizer=optax.sgd(14.0), steps=60_000)
-    assert run.losses.max() > 1e6 * run.losses[0] and run.losses[-1] < 0.4 * run.losses[0]
+    run = ns.train(NET, X, 3e-3 * Y, width=2000, optimizer=optax.sgd(14.0), steps=4000)
+    assert run.losses.max() > 1e6 * run.losses[0] and run.losses[-1] < 0.1 * run.losses[0]
     assert not run.diverged
 
 
