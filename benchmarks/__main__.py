@@ -3,21 +3,48 @@
 import argparse
 import multiprocessing
 import os
+import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks import agreement, harness, own_models, spectra, training
+from benchmarks import agreement, device, harness, own_models, spectra, training
+from benchmarks.harness import Row
 from ntkspec import storage
 from ntkspec.tables import Table
 
-GROUPS = {**training.GROUPS, **own_models.GROUPS, **spectra.GROUPS, **agreement.GROUPS}
+GROUPS = {
+    **training.GROUPS,
+    **device.GROUPS,
+    **own_models.GROUPS,
+    **spectra.GROUPS,
+    **agreement.GROUPS,
+}
+REPORT_SECONDS = 590
 
 
-def apart(function: Any, *arguments: Any) -> Any:
+def apart(function: Any, *arguments: Any, deadline: float | None = None) -> Any:
     """Calls a function in a new process, so that its peak memory and cold start are its own."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        timeout = None if deadline is None else deadline - time.monotonic()
+        try:
+            return pool.submit(function, *arguments).result(timeout)
+        except TimeoutError:
+            for child in multiprocessing.active_children():
+                child.kill()
+            raise TimeoutError("the time was up") from None
+
+
+def measure(cases: list[tuple], deadline: float | None) -> tuple[list[Row], list[str]]:
+    """The cases' rows, and a line for each case that gave none."""
+    rows, failures = [], []
+    for function, *arguments in cases:
+        try:
+            rows += apart(function, *arguments, deadline=deadline)
+        except Exception as error:  # A card that is too small for one case can still run the rest.
+            failures.append(f"Not measured: {function.__name__}{tuple(arguments)}: {error!r}")
+    return rows, failures
 
 
 def markdown(table: Table) -> str:
@@ -31,22 +58,38 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
     parser.add_argument("--out", type=Path, default=Path("results/benchmarks"), metavar="FOLDER")
+    parser.add_argument(
+        "--report",
+        action="store_true",
+        help=f"run {', '.join(device.GROUPS)} unless groups are named, and stop after ten minutes",
+    )
     args = parser.parse_args()
     for name in set(args.groups) - GROUPS.keys():
         parser.error(f"{name!r} is unknown: choose from {', '.join(GROUPS)}")
+    deadline = time.monotonic() + REPORT_SECONDS if args.report else None
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    machine = apart(harness.machine)
+    machine, is_whole = apart(harness.machine), True
+    report = [f"# ntkspec on {machine['device']['kind']}\n", f"{machine}\n"]
     print(machine)
-    for name in args.groups or GROUPS:
+    for name in args.groups or (device.GROUPS if args.report else GROUPS):
         title, cases = GROUPS[name]
-        rows = [row for case in cases for row in apart(*case)]
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        table = Table(title, columns, [[harness.text(row.get(c)) for c in columns] for row in rows])
-        print(f"\n{table}", flush=True)
-        storage.write_json(
-            args.out / f"{name}.json", "benchmark", {"title": title, **machine, "rows": rows}
-        )
-        storage.write_bytes(args.out / f"{name}.md", markdown(table).encode())
+        rows, failures = measure(cases, deadline)
+        if rows:
+            columns = list(dict.fromkeys(column for row in rows for column in row))
+            cells = [[harness.text(row.get(column)) for column in columns] for row in rows]
+            table = Table(title, columns, cells)
+            print(f"\n{table}", flush=True)
+            record = {"title": title, **machine, "rows": rows}
+            storage.write_json(args.out / f"{name}.json", "benchmark", record)
+            storage.write_bytes(args.out / f"{name}.md", markdown(table).encode())
+            report.append(markdown(table))
+        for failure in failures:
+            print(failure, file=sys.stderr)
+            report.append(f"{failure}\n")
+            is_whole = False
+        storage.write_bytes(args.out / "report.md", "\n".join(report).encode())
+    print(f"\nThe tables are in {args.out / 'report.md'}")
+    sys.exit(0 if is_whole else 1)
 
 
 if __name__ == "__main__":

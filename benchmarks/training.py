@@ -22,25 +22,28 @@ CASES = {
 OPTIMIZER = optax.sgd(0.1)
 
 
-def _data(case: str, n: int) -> tuple[Any, np.ndarray, np.ndarray]:
+def problem(case: str, n: int) -> tuple[Any, np.ndarray, np.ndarray]:
+    """A case's network, points and targets."""
     network, d, grid = CASES[case]
     x = ns.Sphere(d).grid(n)[0] if grid else ns.Sphere(d).sample(n)
     return network, x, ns.Sphere(d).harmonic(4, x)
 
 
-def _ours(case: str, n: int, width: int) -> Callable[[int], np.ndarray]:
-    network, x, y = _data(case, n)
+def with_ntkspec(case: str, n: int, width: int, **options: Any) -> Callable[[int], np.ndarray]:
+    """Gives the last loss after some steps of `ns.train`."""
+    network, x, y = problem(case, n)
     return lambda steps: ns.train(
-        network, x, y, width=width, optimizer=OPTIMIZER, steps=steps
+        network, x, y, width=width, optimizer=OPTIMIZER, steps=steps, **options
     ).losses[-1]
 
 
-def _plain(case: str, n: int, width: int) -> Callable[[int], jax.Array]:
-    """`value_and_grad` and optax inside one jitted loop, in the same precision."""
-    network, x, y = _data(case, n)
+def plain_loop(
+    case: str, n: int, width: int, dtype: str | None = None, precision: str = "full", runs: int = 1
+) -> Callable[[int], jax.Array]:
+    """The same from `grad` and optax inside one jitted loop; for several runs, under `vmap`."""
+    network, x, y = problem(case, n)
 
-    @jax.jit
-    def loop(params: Any, x: jax.Array, y: jax.Array, steps: int) -> jax.Array:
+    def one_run(params: Any, x: jax.Array, y: jax.Array, steps: int) -> jax.Array:
         target = y + network.apply(params, x)
 
         def loss(params: Any) -> jax.Array:
@@ -53,9 +56,13 @@ def _plain(case: str, n: int, width: int) -> Callable[[int], jax.Array]:
 
         return loss(jax.lax.fori_loop(0, steps, step, (params, OPTIMIZER.init(params)))[0])
 
+    loop = jax.jit(one_run if runs == 1 else jax.vmap(one_run, in_axes=(0, None, None, None)))
+
     def run(steps: int) -> jax.Array:
-        with working_in(training_dtype(None)):
-            return loop(network.init(jax.random.key(0), x.shape[1], width), x, y, steps)
+        with working_in(training_dtype(dtype), precision):
+            drawn = [network.init(jax.random.key(seed), x.shape[1], width) for seed in range(runs)]
+            params = drawn[0] if runs == 1 else jax.tree.map(lambda *a: jnp.stack(a), *drawn)
+            return loop(params, x, y, steps)
 
     return run
 
@@ -88,7 +95,7 @@ def per_step(
 
 def versus(case: str, n: int, width: int) -> list[Row]:
     """A step against the plain loop's, after checking that both take the same steps."""
-    runs = [_ours(case, n, width), _plain(case, n, width)]
+    runs = [with_ntkspec(case, n, width), plain_loop(case, n, width)]
     (ours, plain), compiles = per_step(runs)
     np.testing.assert_allclose(
         runs[0](5), runs[1](5), rtol=1e4 * np.finfo(training_dtype(None)).eps
@@ -108,34 +115,8 @@ def versus(case: str, n: int, width: int) -> list[Row]:
 
 def growth(case: str, n: int, width: int) -> list[Row]:
     """A step and the peak memory at one size."""
-    (step,), _ = per_step([_ours(case, n, width)], repeats=3)
+    (step,), _ = per_step([with_ntkspec(case, n, width)], repeats=3)
     return [{"case": case, "n": n, "width": width, "ms": 1e3 * step, **peak_memory()}]
-
-
-def batches() -> list[Row]:
-    """Whether taking several runs at once pays on this device."""
-    x, rows = ns.Sphere(1).sample(256), []
-    for name, network, width in (
-        ("two-layer", ns.TwoLayerReLU(), 4000),
-        ("5 layers", ns.MLP(5), 32),
-    ):
-        row: Row = {"network": name, "width": width}
-        for batch in (1, 8):
-            call = functools.partial(
-                ns.sweep,
-                network,
-                lambda k, _: (x, ns.Sphere(1).harmonic(k, x)),
-                [20, 21],
-                range(4),
-                width=width,
-                optimizer=OPTIMIZER,
-                steps=300,
-                batch=batch,
-            )
-            call()
-            row[f"batch={batch}, s"] = seconds(call, 3)
-        rows.append(row)
-    return rows
 
 
 _SIZES = [(1001, 16_384), (1001, 163_840), (10_010, 16_384), (1001, 10**6)]
@@ -148,5 +129,4 @@ GROUPS = {
         "A step at ten times the width and the sample, and at width 10⁶",
         [(growth, case, *size) for case in ("circle, random", "S², random") for size in _SIZES],
     ),
-    "batches": ("A sweep of 8 runs of 300 steps on 256 points", [(batches,)]),
 }

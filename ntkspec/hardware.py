@@ -3,31 +3,56 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import jax
 
+from ntkspec import arguments
 
-@dataclass(frozen=True)
+# Runs side by side gain no more once they hold about this many bytes: on an H100, that is some
+# hundreds of two-layer runs on the circle, or about thirty deep ones.
+BYTES_THAT_FILL = 2**31
+# The rest is for the copies that are made when a lane is refilled, and for the user's own arrays.
+SHARE_FOR_LANES = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
 class Hardware:
     """What suits one kind of device.
 
     Attributes:
         has_float64: Whether it computes in float64.
-        block_entries: How many activations the blocked engine should hold at a time.
-        runs_at_once: How many runs of a sweep it takes to keep it busy.
+        fast_rounding: The relative precision of its fast float32 products.
+        block_entries: How many activations a two-layer engine should hold at a time.
+        times_blocks: Whether the best shape of those blocks differs too much between machines to
+            be set here.
+        masked_up_to: The most coordinates of a point for which the masked engine is the default.
+        most_lanes: The most runs that are worth taking at once.
+        holds_matrices: Whether Gram matrices are kept and factorised on it. If not, NumPy and
+            SciPy do that, which work in place.
     """
 
     has_float64: bool
+    fast_rounding: float
     block_entries: int
-    runs_at_once: int
+    times_blocks: bool = False
+    masked_up_to: int = 0
+    most_lanes: int = 1
+    holds_matrices: bool = False
 
 
-# A CPU wants about 4 MB of activations, which stay in its cache; an accelerator as many as fit.
-CPU = Hardware(has_float64=True, block_entries=2**19, runs_at_once=1)
-GPU = Hardware(has_float64=True, block_entries=2**27, runs_at_once=8)
-TPU = Hardware(has_float64=False, block_entries=2**27, runs_at_once=8)
+CPU = Hardware(has_float64=True, fast_rounding=2**-23, block_entries=2**19, times_blocks=True)
+GPU = Hardware(
+    has_float64=True,
+    fast_rounding=2**-10,  # TF32
+    block_entries=2**27,
+    masked_up_to=4,
+    most_lanes=512,
+    holds_matrices=True,
+)
+TPU = Hardware(has_float64=False, fast_rounding=2**-7, block_entries=2**27, most_lanes=512)
 
 
 def _chosen() -> jax.Device | str | None:
@@ -52,3 +77,35 @@ def on_host() -> Iterator[None]:
     """Makes the host's CPU the default device."""
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         yield
+
+
+def on_one_of(devices: Sequence[jax.Device] | None) -> contextlib.AbstractContextManager[object]:
+    """Makes one of these the default device, so that the choices here are for their kind."""
+    own = [device for device in devices or () if device.process_index == jax.process_index()]
+    return jax.default_device(own[0]) if own else contextlib.nullcontext()
+
+
+def free_memory() -> float | None:
+    """The bytes that JAX can still take on the default device; None if they are the host's."""
+    stats = default_device().memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+
+
+def require_memory(size: float, what: str, fix: str) -> None:
+    """Refuses work that the default device has no room for."""
+    free = free_memory()
+    if free is None:
+        arguments.require_memory(size, what, fix)
+    elif size > free:
+        raise ValueError(
+            f"{what} would need about {size / 1e9:,.3g} GB of memory on the device "
+            f"({default_device().device_kind}), which has {free / 1e9:,.3g} GB free: {fix}"
+        )
+
+
+def lanes_for(run_size: float) -> int:
+    """How many runs of that many bytes the default device should take at once."""
+    lanes = min(current().most_lanes, math.ceil(BYTES_THAT_FILL / run_size))
+    if (free := free_memory()) is not None:
+        lanes = min(lanes, int(SHARE_FOR_LANES * free / run_size))
+    return max(1, lanes)

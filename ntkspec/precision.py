@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,14 @@ from ntkspec import hardware
 from ntkspec.arguments import choice
 
 EPS = float(np.finfo(float).eps)
+FULL, FAST = "full", "fast"
+_JAX_NAMES = {
+    "highest": FULL,
+    "float32": FULL,
+    "default": FAST,
+    "high": FAST,
+    "tensorfloat32": FAST,
+}
 
 
 @contextlib.contextmanager
@@ -20,6 +29,16 @@ def float64() -> Iterator[None]:
     place = contextlib.nullcontext() if hardware.current().has_float64 else hardware.on_host()
     with jax.enable_x64(True), place:
         yield
+
+
+@contextlib.contextmanager
+def matrix_library() -> Iterator[ModuleType]:
+    """Yields jax.numpy, in float64, if the default device is to hold Gram matrices; else NumPy."""
+    if hardware.current().holds_matrices:
+        with float64():
+            yield jnp
+    else:
+        yield np
 
 
 def training_dtype(dtype: DTypeLike | None) -> np.dtype:
@@ -36,10 +55,19 @@ def training_dtype(dtype: DTypeLike | None) -> np.dtype:
 
 
 @contextlib.contextmanager
-def working_in(dtype: np.dtype) -> Iterator[None]:
-    """Makes `dtype` the default, with products in full precision rather than TF32 or bfloat16."""
-    with jax.enable_x64(dtype == np.float64), jax.default_matmul_precision("highest"):
+def working_in(dtype: np.dtype, products: str = FULL) -> Iterator[None]:
+    """Makes `dtype` the default. Products are in its full precision, or in the device's own."""
+    in_jax = "highest" if products == FULL else "default"
+    with jax.enable_x64(dtype == np.float64), jax.default_matmul_precision(in_jax):
         yield
+
+
+def product_precision(precision: object) -> str:
+    """Returns "full" or "fast", from those words or from JAX's names for the same."""
+    with contextlib.suppress(ValueError):
+        name = getattr(precision, "name", precision)  # A `jax.lax.Precision` has one.
+        return _JAX_NAMES[choice("precision", name, _JAX_NAMES)]
+    return choice("precision", precision, (FULL, FAST))
 
 
 def rounding_of(dtype: np.dtype) -> float:

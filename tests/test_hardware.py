@@ -1,39 +1,248 @@
 """The branches that are taken off the CPU, with a CPU standing in."""
 
+import re
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import optax
 import pytest
+from scipy import linalg, stats
 
 import ntkspec as ns
-from ntkspec.training import full_batch
+from ntkspec import hardware, programs
+from ntkspec.kernels import pairs
+from ntkspec.networks import libraries
+from ntkspec.networks.building import build
+from ntkspec.networks.model import Options
+from ntkspec.spectral import sample
+from ntkspec.spectral.operators import gram_of
+from ntkspec.training.data import Data
+from ntkspec.training.full_batch import Problem
+from ntkspec.training.lanes import Lanes
+from ntkspec.training.plan import Plan
+from ntkspec.training.setup import Setup
 
 NET, SPHERE = ns.TwoLayerReLU(), ns.Sphere(2)
 X = SPHERE.sample(40)
-SETTINGS = {"width": 20_000, "optimizer": optax.sgd(5.0), "steps": 30}
+SETTINGS = {"width": 2000, "optimizer": optax.sgd(5.0), "steps": 30}
 
 
-def test_a_gpu_takes_larger_blocks_and_more_runs_at_once(monkeypatch):
-    shapes, start = [], full_batch.FullBatchProgress.__init__
+@pytest.fixture
+def lanes(monkeypatch):
+    """Gets the number of lanes of each loop."""
+    seen, make = [], Lanes.__init__
+    monkeypatch.setattr(Lanes, "__init__", lambda *args: seen.append(args[-1]) or make(*args))
+    return seen
 
-    def spy(self, loop, problem):
-        shapes.append(problem.weights.shape)
-        start(self, loop, problem)
 
-    monkeypatch.setattr(full_batch.FullBatchProgress, "__init__", spy)
+def sweep(**changes):
+    settings = {**SETTINGS, "tolerance": 0.2, **changes}
+    return ns.sweep(NET, lambda k, _: (X, SPHERE.harmonic(k, X)), [0, 1], range(3), **settings)
+
+
+@pytest.mark.parametrize(
+    ("platform", "engines"),
+    [
+        ("cpu", ["circle", "blocked", "blocked"]),
+        ("gpu", ["circle", "masked", "blocked"]),
+        ("tpu", ["circle", "blocked", "blocked"]),
+    ],
+)
+def test_the_default_engine_by_device_and_dimension(platform, engines, act_as):
+    act_as(platform)
+    for d, engine in zip((1, 2, 9), engines, strict=True):
+        network, _ = build(libraries.adopt(NET), ns.Sphere(d).sample(4), Options(width=8))
+        plan = Plan(optax.sgd(1.0), steps=1)
+        assert Setup(network, plan).engine.name == engine
+        assert Setup(network, plan, devices=jax.devices("cpu")).engine.name != "masked"
+
+
+def test_a_gpu_takes_as_many_runs_as_fit(act_as, lanes):
     found = []
+    for platform, free in [("cpu", None), ("gpu", 80e9), ("gpu", 8e6), ("gpu", 2e6)]:
+        act_as(platform, free)
+        found.append(sweep().steps)
+    assert lanes[0] == lanes[3] == 1 and lanes[1] == 6 and 1 < lanes[2] < 6
+    assert np.isfinite(found).all() and (found == found[0]).all()
+
+
+def test_small_runs_get_more_lanes_than_large_ones(act_as):
+    act_as("gpu", 80e9)
+    assert [hardware.lanes_for(size) for size in (1e3, 2**26, 1e10)] == [512, 32, 1]
+
+
+def test_a_gpu_measures_the_degrees_side_by_side(act_as, lanes):
+    decays = []
     for platform in ("cpu", "gpu"):
-        monkeypatch.setattr(jax, "default_backend", lambda platform=platform: platform)
-        result = ns.sweep(
-            NET, lambda k, _: (X, SPHERE.harmonic(k, X)), [0, 1], tolerance=0.2, **SETTINGS
+        act_as(platform)
+        decays.append(ns.measure_decay(NET, ns.Sphere(1), [2, 3, 5], width=4096, n=64, steps=50))
+    assert lanes == [1, 3]
+    np.testing.assert_allclose(decays[0].measured, decays[1].measured, atol=1e-9)
+    assert decays[0].kernel_drift == pytest.approx(decays[1].kernel_drift)
+
+
+def test_free_memory_is_the_devices_own(monkeypatch):
+    card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 60e9, "bytes_in_use": 45e9})
+    card.device_kind = "Card 9"
+    monkeypatch.setattr(hardware, "default_device", lambda: card)
+    hardware.require_memory(14e9, "this", "wait")
+    with pytest.raises(ValueError, match=r"this would need about 16 GB.*Card 9.*15 GB free: wait"):
+        hardware.require_memory(16e9, "this", "wait")
+
+
+@pytest.mark.parametrize(
+    ("call", "fix"),
+    [
+        (lambda: ns.train(NET, X, X[:, 0], **{**SETTINGS, "width": 10**6}), "lower the width"),
+        (lambda: ns.train(ns.MLP(1), X.repeat(99, 0), np.ones(3960), **SETTINGS), "fewer points"),
+        (
+            lambda: ns.train(ns.MLP(1), X.repeat(99, 0), np.ones(3960), batch_size=999, **SETTINGS),
+            "fewer points",
+        ),
+        (lambda: sweep(batch=6), "lower batch"),
+    ],
+)
+def test_what_the_device_cannot_hold_is_refused(call, fix, act_as):
+    act_as("gpu", 3e6)
+    with pytest.raises(ValueError, match=rf"would need about [\d.]+ GB.*0.003 GB free.*{fix}"):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("net", "d", "width", "engine"),
+    [
+        (NET, 1, 50_000, "circle"),
+        (NET, 2, 9000, "blocked"),
+        (NET, 2, 9000, "masked"),
+        (ns.MLP(3), 2, 200, "dense"),
+    ],
+)
+def test_a_runs_size_is_about_what_the_compiler_allots(net, d, width, engine):
+    with hardware.on_host():
+        network, x = build(libraries.adopt(net), ns.Sphere(d).sample(400), Options(width=width))
+        plan = Plan(optax.adam(0.1), steps=1)
+        loop = Setup(network, plan, engine).full_batch
+        problem = Problem.of(loop.engine, network, Data.of(network, plan, x, x[:, 0]))
+        with loop.working():
+            state = jax.eval_shape(loop._begin, problem)
+            found = jax.jit(loop._advance).lower(problem, state, 1).compile().memory_analysis()
+    total = found.argument_size_in_bytes + found.output_size_in_bytes + found.temp_size_in_bytes
+    assert 1 / 3 < loop.size(problem) / total < 3
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """Gets the precisions of the matrix products in each compiled loop."""
+    seen, compiled = [], programs._executable
+
+    def spy(program):
+        equations = list(programs.equations(program.trace))
+        if any(each.primitive.name == "while" for each in equations):
+            dots = [each for each in equations if each.primitive.name == "dot_general"]
+            seen.append({"HIGHEST" in str(dot.params["precision"]) for dot in dots})
+        return compiled(program)
+
+    monkeypatch.setattr(programs, "_executable", spy)
+    return seen
+
+
+@pytest.mark.parametrize("batch_size", [None, 8])
+def test_products_are_fast_only_on_request(batch_size, products):
+    settings = {"width": 8, "optimizer": optax.sgd(0.1), "steps": 2, "dtype": "float32"}
+    spellings = [
+        {},
+        {"precision": jax.lax.Precision.HIGHEST},
+        {"precision": "fast"},
+        {"precision": "default"},
+    ]
+    for precision in spellings:
+        ns.train(
+            ns.MLP(2), X, X[:, 0], batch_size=batch_size, center=False, **settings, **precision
         )
-        found.append(result.steps)
-    assert shapes == [(1, 2, 20), (1, 2, 20), (2, 1, 40)]  # runs, blocks, points
-    assert np.isfinite(found).all() and (found[0] == found[1]).all()
+    assert products == [{True}, {True}, {False}, {False}]
 
 
-def test_a_tpu_trains_in_float32_and_leaves_kernels_to_the_host(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+def test_sweeps_and_decays_take_the_precision(products, tmp_path, act_as):
+    act_as("cpu")
+    path = tmp_path / "sweep.json"
+    sweep(dtype="float32", precision="fast", checkpoint=path)
+    assert products[-1] == {False}
+    with pytest.raises(FileExistsError, match="precision was 'fast'"):
+        sweep(dtype="float32", checkpoint=path)
+    ns.measure_decay(NET, SPHERE, [1], width=4096, steps=3, dtype="float32", precision="fast")
+    assert products[-1] == {False, True}  # The projections keep all their digits.
+
+
+def test_fast_products_need_float32_and_count_as_rounding(act_as):
+    act_as("gpu")
+    with pytest.raises(ValueError, match="dtype='float32'"):
+        ns.train(NET, X, X[:, 0], precision="fast", **SETTINGS)
+    with pytest.raises(ValueError, match=re.escape("choose from full, fast")):
+        ns.train(NET, X, X[:, 0], precision="quick", **SETTINGS)
+    settings = {**SETTINGS, "dtype": "float32", "precision": "fast"}
+    ns.train(NET, X, 0.01 * X[:, 0], **settings)  # The masked engine's products are exact.
+    with pytest.warns(ns.TrainingWarning, match="rounding shows.*precision='full'"):
+        ns.train(NET, X, 0.01 * X[:, 0], engine="dense", **settings)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        (ns.MLP(2, b_std=0.1).ntk, {}),
+        (lambda a, b: np.exp(a @ b.T), {}),
+        (ns.MLP(1, outputs=2), {"width": 50}),
+    ],
+    ids=["kernel", "function", "network"],
+)
+def test_a_gpu_factorises_by_itself(kernel, options, act_as, monkeypatch):
+    x, weights = np.vstack([X, X[:2], -X[:1]]), np.arange(1.0, 44)
+    monkeypatch.setattr(pairs, "TILE", 16)
+    act_as("cpu")
+    matrix = gram_of(kernel, x, options=Options(**options)).matrix()
+    root = np.repeat(weights / weights.sum(), len(matrix) // 43) ** 0.5
+    weighted = root[:, None] * matrix * root
+    exact = linalg.eigvalsh(weighted)[::-1]
+    y = np.sin(np.arange(len(matrix)))
+    density = stats.multivariate_normal(cov=matrix + 0.1 * np.eye(len(y))).logpdf(y)
+
+    act_as("gpu")
+    for name in ("eigh", "eigvalsh", "cholesky"):
+        monkeypatch.delattr(linalg, name)
+    for top in (None, 5):
+        s = ns.sample_spectrum(kernel, x, weights=weights, top=top, **options)
+        np.testing.assert_allclose(s.estimates, exact[:top], atol=1e-13)
+        np.testing.assert_allclose(
+            weighted @ s.eigenvectors, s.eigenvectors * s.estimates, atol=1e-13
+        )
+    if not options:
+        assert ns.log_evidence(kernel, x, y, 0.1).total == pytest.approx(density, rel=1e-11)
+        with pytest.raises(ValueError, match="singular"):
+            ns.log_evidence(kernel, x, y)
+
+
+def test_a_gpu_keeps_the_tiles_of_a_product(act_as, monkeypatch):
+    x, kernel = SPHERE.sample(600), ns.MLP(2).ntk
+    monkeypatch.setattr(pairs, "TILE", 256)
+    monkeypatch.setattr(sample, "DENSE_FOR_TOP", 0)
+    act_as("cpu")
+    exact = linalg.eigvalsh(kernel.gram(x) / 600)[::-1]
+    act_as("gpu")
+    assert isinstance(gram_of(kernel, x).block(slice(5), slice(9)), jax.Array)
+    assert isinstance(kernel.gram(x, x[:7]), np.ndarray)
+    s = ns.sample_spectrum(kernel, x, top=4)
+    assert s.method == "lobpcg"
+    np.testing.assert_allclose(s.eigenvalues, exact[:4], rtol=1e-9)
+
+
+def test_a_matrix_too_large_for_the_card_goes_to_the_host(act_as, monkeypatch):
+    act_as("gpu", 1000)
+    monkeypatch.delattr(jax.numpy.linalg, "eigh")
+    assert ns.sample_spectrum(NET.ntk, X).eigenvalues.sum() == pytest.approx(NET.ntk(1.0))
+
+
+def test_a_tpu_trains_in_float32_and_leaves_kernels_to_the_host(act_as):
+    act_as("tpu")
     assert ns.train(NET, X, X[:, 0], **SETTINGS).params.w.dtype == np.float32
     with pytest.raises(ValueError, match="TPU"):
         ns.train(NET, X, X[:, 0], dtype="float64", **SETTINGS)

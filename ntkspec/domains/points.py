@@ -3,6 +3,7 @@
 import numpy as np
 
 from ntkspec.arguments import real_array, require_unmasked
+from ntkspec.arrays import SameArray, library_of
 from ntkspec.precision import EPS
 
 LENGTH_TOLERANCE = 1e-3
@@ -50,16 +51,14 @@ def unit_rows(x: object, name: str = "x") -> np.ndarray:
     return rows / lengths[:, None]
 
 
-def cosines(x1: np.ndarray, x2: np.ndarray) -> np.ndarray:
+def cosines(x1: SameArray, x2: SameArray) -> SameArray:
     """Products of unit rows, exactly ±1 for equal and opposite ones.
 
     ReLU kernels have square-root ends, which would turn a cosine's last bit into an error of 1e-8.
     """
-    t = x1 @ x2.T
+    t, xp = x1 @ x2.T, library_of(x1)
     edge = 1 - (4 + np.sqrt(x1.shape[1])) * EPS
-    t[t > edge] = 1
-    t[t < -edge] = -1
-    return t
+    return xp.where(abs(t) > edge, xp.sign(t), t)
 
 
 def require_points(points: int, needed: float, degree: int, domain: object) -> None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import Array
+from ntkspec.arrays import Array, SameArray, library_of
 
 # A user's function of each entry, written for arrays of some library or for Python's floats.
 Elementwise: TypeAlias = Callable[[Any], Any]
@@ -17,13 +17,12 @@ Elementwise: TypeAlias = Callable[[Any], Any]
 DIFFERENCE_STEP = 2.0**-13
 
 
-def in_blocks(function: Elementwise, t: np.ndarray, sizes: tuple[int, ...]) -> np.ndarray:
-    """Applies a jitted function in blocks of a fixed size, so that few shapes are compiled."""
-    size = sizes[-1] if t.size >= sizes[-1] else sizes[0]
-    padded = np.zeros((-(-t.size // size), size))
-    padded.flat[: t.size] = t
+def in_blocks(function: Elementwise, t: SameArray, sizes: tuple[int, ...]) -> SameArray:
+    """Applies a jitted function to a vector in blocks of a fixed size, so that few are compiled."""
+    size, xp = sizes[-1] if t.size >= sizes[-1] else sizes[0], library_of(t)
+    padded = xp.pad(xp.asarray(t, float), (0, -t.size % size)).reshape(-1, size)
     results = [function(block) for block in padded]
-    return np.concatenate([np.asarray(result) for result in results])[: t.size]
+    return xp.concatenate([xp.asarray(result) for result in results])[: t.size]
 
 
 def on_any_function(function: Elementwise, t: np.ndarray) -> np.ndarray:

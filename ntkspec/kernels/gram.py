@@ -3,14 +3,15 @@
 import abc
 import itertools
 from collections.abc import Callable, Iterator
+from types import ModuleType
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ntkspec import arguments
+from ntkspec.arrays import Array
 from ntkspec.kernels.profile import Profile
-from ntkspec.precision import EPS
-
-MAX_DENSE = 12_000
+from ntkspec.precision import EPS, matrix_library
 
 
 def cut(size: int, side: int) -> list[slice]:
@@ -56,8 +57,8 @@ class Gram(abc.ABC):
         return self.points * self.outputs
 
     @abc.abstractmethod
-    def block(self, rows: slice, columns: slice) -> np.ndarray:
-        """The entries between two ranges of points, in float64."""
+    def block(self, rows: slice, columns: slice) -> Array:
+        """The entries between two ranges of points, on the host or on the device."""
 
     def entry_error(self, weights: np.ndarray) -> float:
         """How far the entries' errors, beyond rounding, can move an eigenvalue of √w K √w."""
@@ -68,40 +69,43 @@ class Gram(abc.ABC):
         distinct = used.sum() if self.inputs is None else len(np.unique(self.inputs[used], axis=0))
         return int(distinct) * self.outputs
 
-    def _upper_blocks(self) -> Iterator[tuple[slice, slice, np.ndarray]]:
-        """Yields (rows, columns, block) over the upper triangle, indexed by the matrix's rows."""
-        c = self.outputs
-        for a, b in itertools.combinations_with_replacement(cut(self.points, self.side), 2):
-            block = self.block(a, b)
-            rows, columns = (slice(c * part.start, c * part.stop) for part in (a, b))
-            yield rows, columns, (block + block.T) / 2 if a == b else block
+    def _upper_blocks(self, xp: ModuleType) -> Iterator[tuple[int, int, Array]]:
+        """Yields (i, j, block) over the upper triangle, where i and j count the `_parts`."""
+        parts = enumerate(cut(self.points, self.side))
+        for (i, rows), (j, columns) in itertools.combinations_with_replacement(parts, 2):
+            block = xp.asarray(self.block(rows, columns), float)
+            yield i, j, (block + block.T) / 2 if i == j else block
+
+    @property
+    def _parts(self) -> list[slice]:
+        """The matrix's rows in each block."""
+        return cut(self.size, self.side * self.outputs)
 
     def times(self, vectors: np.ndarray, tick: Callable[[], object] = int) -> np.ndarray:
         """The product with some columns, without the whole matrix. `tick` marks progress."""
-        product = np.zeros(vectors.shape)
-        for rows, columns, block in self._upper_blocks():
-            product[rows] += block @ vectors[columns]
-            if rows != columns:
-                product[columns] += block.T @ vectors[rows]
-            tick()
-        return product
+        with matrix_library() as xp:
+            pieces = [xp.asarray(vectors[part], float) for part in self._parts]
+            products = [xp.zeros_like(piece) for piece in pieces]
+            for i, j, block in self._upper_blocks(xp):
+                products[i] += block @ pieces[j]
+                if i != j:
+                    products[j] += block.T @ pieces[i]
+                tick()
+            return np.concatenate(products)
 
     def matrix(self) -> np.ndarray:
-        """The whole matrix."""
-        matrix = np.empty((self.size, self.size))
-        for rows, columns, block in self._upper_blocks():
-            matrix[rows, columns], matrix[columns, rows] = block, block.T
+        """The whole matrix, on the host."""
+        matrix, parts = np.empty((self.size, self.size)), self._parts
+        with matrix_library() as xp:
+            for i, j, block in self._upper_blocks(xp):
+                matrix[parts[i], parts[j]] = block
+                matrix[parts[j], parts[i]] = np.asarray(block).T
         return matrix
 
-    def to_factorise(self, fix: str) -> np.ndarray:
-        """The whole matrix, if there is room to factorise it; else an error that ends in `fix`."""
-        need, what = 32 * self.size**2, f"the Gram matrix of {self.points:,} points"
-        if self.outputs > 1:
-            what += f" and {self.outputs:,} outputs"
-        if self.size > MAX_DENSE:
-            raise ValueError(
-                f"factorising {what} would need {need / 1e9:,.1f} GB of memory, "
-                f"and the limit is {MAX_DENSE:,} rows: {fix}"
-            )
-        arguments.require_memory(need, what, fix)
-        return self.matrix()
+    def device_matrix(self) -> jax.Array:
+        """The whole matrix, on the default device. Call it with float64 enabled."""
+        upper = {(i, j): block for i, j, block in self._upper_blocks(jnp)}
+        indices = range(len(self._parts))
+        return jnp.block(
+            [[upper[i, j] if i <= j else upper[j, i].T for j in indices] for i in indices]
+        )

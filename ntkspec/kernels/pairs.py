@@ -12,6 +12,7 @@ from ntkspec.domains.points import any_rows, cosines, near_unit, unit_rows
 from ntkspec.feedback import SpectrumWarning, warn
 from ntkspec.kernels import gram
 from ntkspec.kernels.profile import Profile
+from ntkspec.precision import matrix_library
 
 TILE = 1024
 # A kernel whose entries are less certain than this share of their size draws a warning.
@@ -56,11 +57,14 @@ class Pairs:
         """Whether the rows are unit vectors."""
         return self.off_sphere_error is None
 
-    def block(self, rows: slice, columns: slice) -> np.ndarray:
-        """A part of the matrix."""
+    def block(self, rows: slice, columns: slice) -> Array:
+        """A part of the matrix. A compiled kernel of the cosine leaves it where it is computed."""
         a, b = self.x1[rows], self.x2[columns]
         if self.on_sphere or self.profile.any_rows is None:
-            return self.profile.values(cosines(a, b))
+            if not self.profile.block_sizes:
+                return self.profile.values(cosines(a, b))
+            with matrix_library() as xp:
+                return self.profile.values(cosines(xp.asarray(a), xp.asarray(b)))
         values = self.profile.any_rows.values(a, b)
         if not np.isfinite(values).all():
             raise ValueError(f"{self.profile} leaves the range of float64: scale the rows down")
@@ -117,7 +121,7 @@ class KernelGram(gram.Gram):
         if pairs.on_sphere and not embedded:
             self.directions, self.profile = x, profile
 
-    def block(self, rows: slice, columns: slice) -> np.ndarray:
+    def block(self, rows: slice, columns: slice) -> Array:
         return self.pairs.block(rows, columns)
 
     def entry_error(self, weights: np.ndarray) -> float:

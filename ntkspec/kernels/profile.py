@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import Array
+from ntkspec.arrays import Array, SameArray, library_of
 from ntkspec.domains import gegenbauer
 from ntkspec.feedback import SpectrumWarning, warn
 from ntkspec.kernels import functions
@@ -65,19 +65,21 @@ class Profile:
     def __repr__(self) -> str:
         return f"Kernel({self.name})"
 
-    def values(self, t: np.ndarray) -> np.ndarray:
-        """K at float64 cosines that are known to lie in [−1, 1]."""
-        flat = np.ravel(t)
+    def values(self, t: SameArray) -> SameArray:
+        """K at float64 cosines that are known to lie in [−1, 1]; for a JAX array, on its device."""
+        xp = library_of(t)
+        flat = xp.ravel(t)
         if not flat.size:
-            return np.zeros(t.shape)
+            return xp.zeros(t.shape)
         with float64():
             if self.block_sizes:
                 values = functions.in_blocks(self.function, flat, self.block_sizes)
             else:
                 values = functions.on_any_function(self.function, flat)
         if (ends := self.exact_ends()) is not None:
-            values[flat == -1], values[flat == 1] = ends
-        if not np.isfinite(values).all():
+            low, high = np.asarray(ends)
+            values = xp.where(abs(flat) == 1, xp.where(flat > 0, high, low), values)
+        if not xp.isfinite(values).all():
             first = np.flatnonzero(~np.isfinite(values))[0]
             raise ValueError(
                 f"{self} is {values[first]} at the cosine t={float(flat[first])!r}: "

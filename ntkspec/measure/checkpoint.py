@@ -1,7 +1,6 @@
 """A sweep's finished runs, and the file that keeps them."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -108,10 +107,9 @@ class Ledger:
         )
         return _changes(saved["settings"], settings), doubt
 
-    def record(self, indices: Sequence[int], outcomes: Sequence[Outcome]) -> None:
-        """Adds finished runs, and saves them at once."""
-        for index, outcome in zip(indices, outcomes, strict=True):
-            self._rows[index] = len(outcome.losses) - 1, STATUSES.index(outcome.status)
+    def record(self, index: int, outcome: Outcome) -> None:
+        """Adds a finished run, and saves it at once."""
+        self._rows[index] = len(outcome.losses) - 1, STATUSES.index(outcome.status)
         if self._path is not None and jax.process_index() == 0:
             runs = [(i, t, STATUSES[c]) for i, (t, c) in enumerate(self._rows) if c != UNFINISHED]
             storage.write_json(self._path, "checkpoint", {**self._header, "runs": runs})

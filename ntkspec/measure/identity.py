@@ -24,7 +24,7 @@ from ntkspec.networks.building import as_format_1_drew
 from ntkspec.networks.network import Network
 from ntkspec.networks.tangent import Tangent
 from ntkspec.networks.trainable import is_inexact
-from ntkspec.precision import working_in
+from ntkspec.precision import FULL, working_in
 from ntkspec.training.stepper import Stepper
 
 LIBRARIES = ("ntkspec", "jax", "optax", "numpy", "flax", "equinox")
@@ -59,6 +59,8 @@ class Identity:
             "reduction": plan.reduction,
             "tolerance": plan.tolerance,
             "target_loss": plan.target_loss,
+            # A file without this key is of full precision.
+            "precision": None if plan.precision == FULL else plan.precision,
         }
 
     @property

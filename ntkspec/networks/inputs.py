@@ -135,4 +135,4 @@ def _is_float(array: np.ndarray) -> bool:
 
 
 def _is_whole(array: np.ndarray) -> bool:
-    return not (array % 1).any()
+    return not (array % 1).any() and np.abs(array).max(initial=0) < 2.0**63

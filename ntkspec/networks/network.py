@@ -217,6 +217,10 @@ class Network:
         most = max(1, ACTIVATIONS_AT_ONCE // self._activations_per_point)
         return points if points <= most or not self.is_pointwise else most
 
+    def workspace(self, points: int) -> int:
+        """About the bytes that differentiating `apply` takes, on that many points at once."""
+        return points * self._activations_per_point * self.dtype.itemsize
+
     @functools.cached_property
     def _activations_per_point(self) -> int:
         points, total = self.variables.points, 0

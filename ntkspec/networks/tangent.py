@@ -120,7 +120,7 @@ class TangentGram(Gram):
         direction = self.tangent.pull(self.trained, vector.reshape(self.points, -1))
         return self.tangent.push(self.trained, direction).ravel()
 
-    def block(self, rows: slice, columns: slice) -> np.ndarray:
+    def block(self, rows: slice, columns: slice) -> Array:
         c = self.outputs
         if not self._has_jacobian:
             units = (np.eye(1, self.size, i)[0] for i in range(c * rows.start, c * rows.stop))
@@ -132,7 +132,7 @@ class TangentGram(Gram):
                 self._left = rows, self._at(rows)
             left = self._left[1]
             right = left if columns == rows else self._at(columns)
-            return np.asarray(jnp.inner(left, right), float)
+            return jnp.inner(left, right)
 
     def _at(self, points: slice) -> jax.Array:
         return self._jacobian(self.trained, self.network.fixed, inputs.take(self._x, points))

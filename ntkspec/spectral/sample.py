@@ -4,12 +4,13 @@ import warnings
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
-from scipy import fft, linalg
+from scipy import fft
 from scipy.sparse.linalg import lobpcg
 
 from ntkspec import arguments
 from ntkspec.arrays import PyTree
 from ntkspec.feedback import SpectrumWarning, progress_bar, warn
+from ntkspec.kernels import algebra
 from ntkspec.kernels.formula import ALL_POWERS
 from ntkspec.kernels.gram import Gram
 from ntkspec.networks.model import Options
@@ -133,18 +134,11 @@ def _by_fft(gram: Gram, places: np.ndarray, count: int) -> tuple[np.ndarray, Wav
 
 
 def _dense(gram: Gram, root: np.ndarray, count: int) -> tuple[np.ndarray, Columns]:
-    matrix = gram.to_factorise("pass top=... for a few leading eigenpairs, which need little")
-    matrix *= root
-    matrix *= root.T
-    n = len(matrix)
-    if count == n:
-        values, vectors = linalg.eigh(matrix, overwrite_a=True, driver="evd")
-    else:
-        if gram.must_be_positive:  # The leading pairs would not show it.
-            every = linalg.eigvalsh(matrix)
-            _check_positive(gram, every, 4 * gram.rounding * np.abs(every).sum(keepdims=True))
-        values, vectors = linalg.eigh(matrix, overwrite_a=True, subset_by_index=(n - count, n - 1))
-    return values[::-1], Columns(vectors[:, ::-1])
+    fix = "pass top=... for a few leading eigenpairs, which need little"
+    values, vectors, every = algebra.eigenpairs(gram, root.ravel(), fix, count)
+    if gram.must_be_positive and count < gram.size:  # The leading pairs would not show it.
+        _check_positive(gram, every, 4 * gram.rounding * np.abs(every).sum(keepdims=True))
+    return values, Columns(vectors)
 
 
 def _places_on_grid(gram: Gram) -> np.ndarray | None:

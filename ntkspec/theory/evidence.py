@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import linalg
 
 from ntkspec import arguments
+from ntkspec.kernels import algebra
 from ntkspec.spectral.operators import gram_of
 from ntkspec.tables import Table, Tabular
 
@@ -62,20 +62,14 @@ def log_evidence(
     """
     gram, noise = gram_of(kernel, x, get), arguments.number("noise", noise, zero=True)
     n, y = gram.size, arguments.targets("y", y, gram.points, gram.output_shape).ravel()
-    covariance = gram.to_factorise("use a subsample")
-    covariance[np.diag_indices(n)] += noise
-    rounding = 4 * n * gram.rounding * covariance.diagonal().max()
-    try:
-        root = linalg.cholesky(covariance, lower=True, overwrite_a=True)
-        if root.diagonal().min() ** 2 < rounding:
-            raise linalg.LinAlgError
-    except linalg.LinAlgError:
+    pivots, white, largest = algebra.whiten(gram, noise, y, fix="use a subsample")
+    rounding = 4 * n * gram.rounding * largest
+    if not pivots.min() ** 2 >= rounding:
         raise ValueError(
             f"the Gram matrix of {gram.name} is singular with noise={noise:g}, as duplicate points "
             f"or null degrees make it: pass a noise variance above {10 * rounding:.0e}"
-        ) from None
-    white = linalg.solve_triangular(root, y, lower=True)
-    occam = -np.log(root.diagonal()).sum()
+        )
+    occam = -np.log(pivots).sum()
     return Evidence(
         name=gram.name,
         data_fit=-float(white @ white) / 2,

@@ -1,9 +1,10 @@
 """Placing arrays on a mesh of devices, on one host or many, and getting them back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -40,6 +41,43 @@ def split_units(params: PyTree, mesh: Mesh) -> PyTree:
         return place(leaf, mesh, axes[-1] if axes else None)
 
     return jax.tree.map(split, params)
+
+
+def on_each(function: Callable[..., PyTree], mesh: Mesh) -> Callable[..., PyTree]:
+    """Runs a function on each device's part of its arguments' first axes, and joins the results.
+
+    Empty arrays stay outside, since the XLA of JAX 0.11.2 crashes the process on splitting one.
+    """
+    spec = PartitionSpec(AXIS)
+
+    def whole(*trees: PyTree) -> PyTree:
+        shapes = None
+
+        def part(*filled: PyTree) -> PyTree:
+            nonlocal shapes
+            result = function(*_with_empty(filled, trees, 1 / mesh.size))
+            shapes = jax.tree.map(jax.typeof, result)
+            return _without_empty(result)
+
+        split = jax.shard_map(part, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        joined = split(*_without_empty(trees))
+        return _with_empty(joined, shapes, mesh.size)
+
+    return whole
+
+
+def _without_empty(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: array if array.size else None, tree)
+
+
+def _with_empty(tree: PyTree, like: PyTree, stretch: float) -> PyTree:
+    """Puts the empty arrays of `like` back, with their first axes `stretch` times as long."""
+
+    def restored(model: jax.Array, array: jax.Array | None) -> jax.Array:
+        shape = (round(model.shape[0] * stretch), *model.shape[1:])
+        return jnp.zeros(shape, model.dtype) if array is None else array
+
+    return jax.tree.map(restored, like, tree)
 
 
 def gather(tree: PyTree) -> PyTree:

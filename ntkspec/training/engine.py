@@ -1,6 +1,8 @@
 """`Engine`: a way to get a network's outputs and gradient in one pass over all the points."""
 
 import abc
+import functools
+import math
 from collections.abc import Callable
 from typing import ClassVar, TypeAlias
 
@@ -8,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ntkspec import hardware
 from ntkspec.arrays import Leaves, PyTree
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
@@ -17,6 +20,8 @@ from ntkspec.networks.two_layer import TwoLayerReLU
 Slope: TypeAlias = Callable[[jax.Array, PyTree], jax.Array]
 Pass: TypeAlias = tuple[jax.Array, list[jax.Array]]
 
+OUTER_PRODUCTS_UP_TO = 16  # terms. More take long to compile.
+
 
 class Engine(abc.ABC):
     """An engine is one subclass, in a file of `training/engines`.
@@ -24,17 +29,27 @@ class Engine(abc.ABC):
     Attributes:
         name: What `engine=` and `Run.engine` call it.
         rank: Of the engines that apply, "auto" takes the one for which this is highest.
+        has_float_products: Whether `precision=` can change its results.
     """
 
     name: ClassVar[str]
     rank: ClassVar[int]
+    has_float_products: ClassVar[bool] = True
 
     def __init__(self, network: Network) -> None:
-        self.network = network
+        self.network, self.hardware = network, hardware.current()
 
     def objection(self) -> str | None:
         """Why it does not apply to the network, as in "serves …"; None if it does."""
         return None
+
+    def suits_device(self) -> bool:
+        """Whether "auto" may take it on `self.hardware`."""
+        return True
+
+    def workspace(self) -> int:
+        """About how many bytes a pass needs beside its arguments and results."""
+        return self.network.workspace(self.network.block_size(self.network.variables.points))
 
     @abc.abstractmethod
     def arrange(self, x: PyTree) -> tuple[PyTree, np.ndarray]:
@@ -63,12 +78,35 @@ class TwoLayerEngine(Engine):
         assert self.network.model.two_layer is not None
         return self.network.model.two_layer
 
+    @property
+    def points(self) -> int:
+        """n."""
+        return self.network.variables.points
 
-def in_blocks(x: PyTree, most: int) -> tuple[PyTree, np.ndarray]:
-    """Arranges the points in equal blocks of at most `most`."""
+    @property
+    def coordinates(self) -> int:
+        """Those of a point, without the one for the bias."""
+        return self.network.variables.sample.shape[1]
+
+    @property
+    def width(self) -> int:
+        """m."""
+        return self.network.trained[0].shape[1]
+
+
+def outer_sum(x: jax.Array, w: jax.Array) -> jax.Array:
+    """x @ w. As a sum of outer products it fuses with what follows, and is never stored."""
+    if len(w) > OUTER_PRODUCTS_UP_TO:
+        return jnp.matmul(x, w, precision="highest")
+    return functools.reduce(jnp.add, (x[:, j, None] * w[None, j] for j in range(len(w))))
+
+
+def in_blocks(x: PyTree, most: int, multiple: int = 1) -> tuple[PyTree, np.ndarray]:
+    """Arranges the points in equal blocks of at most `most`, each padded to a `multiple`."""
     points = inputs.count(x)
-    count = -(-points // most)
-    slots = np.arange(count * -(-points // count)).reshape(count, -1)
+    size = math.ceil(points / math.ceil(points / most))
+    size = multiple * math.ceil(size / multiple)
+    slots = np.arange(size * math.ceil(points / size)).reshape(-1, size)
     slots[slots >= points] = -1
     return inputs.take(x, slots), slots
 

@@ -1,22 +1,31 @@
-"""The loop over all the points at every step, for one run or for several side by side."""
+"""The loop over all the points at every step."""
 
-import functools
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, PartitionSpec
 
 from ntkspec import programs
-from ntkspec.arrays import Array, Leaves, PyTree
+from ntkspec.arrays import Array, Leaves, PyTree, bytes_in
 from ntkspec.networks import inputs
+from ntkspec.networks.network import Network
+from ntkspec.precision import working_in
 from ntkspec.training import devices
 from ntkspec.training.data import Data
 from ntkspec.training.engine import Engine
-from ntkspec.training.loop import CHUNK, CONVERGED, DIVERGED, RUNAWAY, SPIKE, STEP_CAP, Outcome
+from ntkspec.training.loop import (
+    CHUNK,
+    CONVERGED,
+    DIVERGED,
+    RUNAWAY,
+    SPIKE,
+    STATES_HELD,
+    STEP_CAP,
+    Outcome,
+)
 from ntkspec.training.plan import Plan
 from ntkspec.training.stepper import Stepper
 
@@ -35,9 +44,8 @@ class Problem(NamedTuple):
     threshold: Array
 
     @classmethod
-    def of(cls, engine: Engine, data: Data) -> "Problem":
-        """Arranges a run's data, on the host."""
-        network = engine.network
+    def of(cls, engine: Engine, network: Network, data: Data) -> "Problem":
+        """Arranges a run's data, on the host. The engine may be that of another seed's network."""
         x, slots = engine.arrange(inputs.cast(data.x, network.dtype))
 
         def arranged(array: np.ndarray) -> np.ndarray:
@@ -87,13 +95,26 @@ class _Point(NamedTuple):
 
 
 class FullBatch:
-    """The compiled loop. With `lanes`, every array has a leading axis of runs, split over them."""
+    """The loop of one run. `begin`, `advance` and `parameters` are compiled, under `working`."""
 
-    def __init__(self, engine: Engine, plan: Plan, lanes: Mesh | None = None) -> None:
-        self.engine, self.plan, self.lanes = engine, plan, lanes
+    def __init__(self, engine: Engine, plan: Plan) -> None:
+        self.engine, self.plan = engine, plan
         self.stepper = Stepper(plan.optimizer, engine.network.for_optimizer)
-        self.begin, self.advance = self._compiled(self._begin), self._compiled(self._advance)
-        self.parameters = self._compiled(self._parameters)
+        self.begin, self.advance = programs.reusable(self._begin), programs.reusable(self._advance)
+        self.parameters = programs.reusable(self._parameters)
+
+    def working(self) -> AbstractContextManager[None]:
+        """The precision of the run."""
+        return working_in(self.engine.network.dtype, self.plan.precision)
+
+    def size(self, problem: Problem) -> int:
+        """About how many bytes the run takes on its device."""
+        with self.working():
+            _, inner = programs.trace_of(self.stepper.init, problem.start)
+        change_and_grads = 2 * bytes_in(problem.start)
+        records = CHUNK * (1 + len(problem.probes)) * problem.y.dtype.itemsize
+        state = change_and_grads + bytes_in((inner, problem.y))
+        return bytes_in(problem) + STATES_HELD * state + records + self.engine.workspace()
 
     def _evaluate(self, problem: Problem, trained: Leaves, offset: jax.Array) -> _Point:
         def total(outputs: jax.Array, arrays: PyTree) -> Array:
@@ -102,8 +123,12 @@ class FullBatch:
 
         arrays, slope = (problem.y, problem.weights, offset), jax.grad(total)
         outputs, grads = self.engine.run(trained, problem.fixed, problem.inputs, arrays, slope)
-        projections = jnp.tensordot(problem.probes, problem.y - (outputs - offset), outputs.ndim)
-        return _Point(outputs, grads, jnp.append(total(outputs, arrays), projections))
+        record = jnp.asarray(total(outputs, arrays))[None]
+        if len(problem.probes):
+            residual = problem.y - (outputs - offset)
+            projections = jnp.tensordot(problem.probes, residual, outputs.ndim, precision="highest")
+            record = jnp.append(record, projections)
+        return _Point(outputs, grads, record)
 
     def _begin(self, problem: Problem) -> State:
         offset = jnp.zeros_like(problem.y)
@@ -121,7 +146,14 @@ class FullBatch:
             ceiling=RUNAWAY * jnp.maximum(record[0], problem.weights.sum()),
         )
 
-    def _step(self, problem: Problem, now: State) -> State:
+    def going(self, problem: Problem, now: State, until: jax.Array) -> jax.Array:
+        """Whether the run has another step to take."""
+        loss = now.record[0]
+        return (now.step < until) & (loss > problem.threshold) & (loss < now.ceiling)
+
+    def step(self, problem: Problem, now: State) -> State:
+        """One update."""
+
         def at(trained: Leaves) -> _Point:
             return self._evaluate(problem, trained, now.offset)
 
@@ -145,30 +177,15 @@ class FullBatch:
         """Steps on to `until`, and returns the records of those steps."""
 
         def going(carry: tuple[State, jax.Array]) -> jax.Array:
-            now, loss = carry[0], carry[0].record[0]
-            return (now.step < until) & (loss > problem.threshold) & (loss < now.ceiling)
+            return self.going(problem, carry[0], until)
 
         def step(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
             now, records = carry
-            after, row = self._step(problem, now), now.step - state.step
+            after, row = self.step(problem, now), now.step - state.step
             return after, jax.lax.dynamic_update_index_in_dim(records, after.record, row, 0)
 
         records = jnp.zeros((CHUNK, *state.record.shape), state.record.dtype)
         return jax.lax.while_loop(going, step, (state, records))
-
-    def _compiled(self, one: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        """Compiles a function of one run. With lanes, each device maps it over its own runs."""
-        if self.lanes is None:
-            return programs.reusable(one)
-
-        def own_runs(*trees: PyTree) -> PyTree:
-            if len(trees[0].y) > 1:
-                return jax.vmap(one)(*trees)
-            return jax.tree.map(lambda a: a[None], one(*jax.tree.map(lambda a: a[0], trees)))
-
-        spec = PartitionSpec(devices.AXIS)
-        split = functools.partial(jax.shard_map, in_specs=spec, out_specs=spec, check_vma=False)
-        return programs.reusable(split(own_runs, mesh=self.lanes))
 
 
 def _sum(start: Leaves, change: Leaves) -> Leaves:
@@ -176,45 +193,35 @@ def _sum(start: Leaves, change: Leaves) -> Leaves:
 
 
 class FullBatchProgress:
-    """The runs of a `Problem` that is on its devices, under way."""
+    """The run of a `Problem` that is on its devices, under way."""
 
     def __init__(self, loop: FullBatch, problem: Problem) -> None:
         self.loop, self.problem, self.state = loop, problem, loop.begin(problem)
-        self.histories = [[row[None]] for row in np.atleast_2d(devices.gather(self.state.record))]
-        self.taken = np.zeros(len(self.histories), int)
-
-    @property
-    def step(self) -> int:
-        return int(self.taken.max())
+        self.step, self._history = 0, [devices.gather(self.state.record)[None]]
 
     def advance(self, until: int) -> None:
-        limit: Array = np.full(self.problem.threshold.shape, until, np.int32)
-        if self.loop.lanes is not None:
-            limit = devices.place(limit, self.loop.lanes, 0)
-        self.state, chunk = self.loop.advance(self.problem, self.state, limit)
-        reached, chunk = devices.gather((self.state.step, chunk))
-        by_lane = chunk.reshape(len(self.histories), CHUNK, -1)
-        for history, rows, count in zip(self.histories, by_lane, reached - self.taken, strict=True):
-            history.append(rows[:count].copy())
-        self.taken = np.atleast_1d(reached)
+        self.state, records = self.loop.advance(self.problem, self.state, np.int32(until))
+        reached, records = devices.gather((self.state.step, records))
+        self._history.append(records[: reached - self.step].copy())
+        self.step = int(reached)
 
     def parameters(self) -> Leaves:
         return devices.gather(self.loop.parameters(self.problem, self.state))
 
-    def outcomes(self) -> list[Outcome]:
-        own = devices.gather((self.problem.threshold, self.state.ceiling, self.state.offset))
-        by_lane = (array.reshape(len(self.histories), -1) for array in own)
-        outcomes = []
-        for history, threshold, ceiling, offset in zip(self.histories, *by_lane, strict=True):
-            records = np.concatenate(history).astype(float)
-            outcome = Outcome(
-                losses=records[:, 0],
-                projections=records[:, 1:],
-                status=_status(records[:, 0], threshold.item(), ceiling.item()),
-                offset_size=float(np.sqrt(np.mean(offset.astype(float) ** 2))),
-            )
-            outcomes.append(outcome)
-        return outcomes
+    def outcome(self) -> Outcome:
+        return outcome_of(self.problem, self.state, self._history)
+
+
+def outcome_of(problem: Problem, state: State, history: list[np.ndarray]) -> Outcome:
+    """How a run went, from its last state and the chunks of its records."""
+    threshold, ceiling, offset = devices.gather((problem.threshold, state.ceiling, state.offset))
+    records = np.concatenate(history).astype(float)
+    return Outcome(
+        losses=records[:, 0],
+        projections=records[:, 1:],
+        status=_status(records[:, 0], threshold.item(), ceiling.item()),
+        offset_size=float(np.sqrt(np.mean(offset.astype(float) ** 2))),
+    )
 
 
 def _status(losses: np.ndarray, threshold: float, ceiling: float) -> str:

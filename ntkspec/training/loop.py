@@ -1,4 +1,4 @@
-"""What the two jitted loops share. Python runs between chunks of steps only, for progress, Ctrl-C
+"""What the jitted loops share. Python runs between chunks of steps only, for progress, Ctrl-C
 and the losses on all the points."""
 
 import time
@@ -17,6 +17,8 @@ SECONDS_PER_CHUNK = 0.25
 RUNAWAY = 1e12
 # A run whose loss rose by this factor, and did not come back, has diverged too.
 SPIKE = 10
+# A loop holds the state that it was given and the one that it makes, and temporaries as large.
+STATES_HELD = 3
 STATUSES = CONVERGED, STEP_CAP, DIVERGED = "converged", "step_cap", "diverged"
 
 
@@ -37,20 +39,38 @@ class Outcome(NamedTuple):
 
 
 class Progress(Protocol):
-    """One run, or several side by side, under way."""
+    """A run under way."""
 
-    @property
-    def step(self) -> int:
-        """The steps that the furthest has taken."""
+    step: int
 
     def advance(self, until: int) -> None:
-        """Steps on to `until`, at most `CHUNK` away, unless a run ends before that."""
+        """Steps on to `until`, at most `CHUNK` away, unless the run ends before that."""
 
     def parameters(self) -> Leaves:
         """The trained leaves now, on the host."""
 
-    def outcomes(self) -> list[Outcome]:
-        """One for each run."""
+    def outcome(self) -> Outcome:
+        """How it went."""
+
+
+class Pace:
+    """Sizes the chunks so that each takes about `SECONDS_PER_CHUNK`."""
+
+    def __init__(self) -> None:
+        self._size, self._started = 1, 0.0
+
+    def start(self) -> int:
+        """Starts the clock, and gives the steps for this chunk."""
+        self._started = time.perf_counter()
+        return self._size
+
+    def stop(self, taken: int) -> None:
+        """Stops it after `taken` steps."""
+        if jax.process_count() > 1:  # Every process must make the same calls, whatever its clock.
+            self._size = min(4 * self._size, CHUNK)
+        else:
+            affordable = taken * SECONDS_PER_CHUNK / (time.perf_counter() - self._started)
+            self._size = int(np.clip(affordable, 1, min(16 * self._size, CHUNK)))
 
 
 def drive(
@@ -60,8 +80,8 @@ def drive(
     checks: Sequence[Callable[[], None]] = (),
     check_every: int = 1,
 ) -> None:
-    """Advances until all runs end. `checks` are called at the first step, the last, and between."""
-    size, checked, ended = 1, None, False
+    """Advances until the run ends. `checks` are called at the first step, the last, and between."""
+    pace, checked, ended = Pace(), None, False
     while True:
         done, ended = progress.step, ended or progress.step == steps
         if done != checked and (ended or done % check_every == 0):
@@ -71,13 +91,8 @@ def drive(
         if ended:
             return
         next_check = (done // check_every + 1) * check_every if checks else steps
-        until = min(done + size, next_check, steps)
-        started = time.perf_counter()
+        until = min(done + pace.start(), next_check, steps)
         progress.advance(until)
+        pace.stop(until - done)
         bar.update(progress.step - done)
         ended = progress.step < until
-        if jax.process_count() > 1:  # Every process must make the same calls, whatever its clock.
-            size = min(4 * size, CHUNK)
-        else:
-            affordable = (until - done) * SECONDS_PER_CHUNK / (time.perf_counter() - started)
-            size = int(np.clip(affordable, 1, min(16 * size, CHUNK)))

@@ -11,12 +11,22 @@ import numpy as np
 import optax
 
 from ntkspec import programs
-from ntkspec.arrays import Array, Leaves, PyTree
+from ntkspec.arrays import Array, Leaves, PyTree, bytes_in
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
+from ntkspec.precision import working_in
 from ntkspec.training import devices
 from ntkspec.training.data import Data, WholeLoss
-from ntkspec.training.loop import CHUNK, CONVERGED, DIVERGED, RUNAWAY, SPIKE, STEP_CAP, Outcome
+from ntkspec.training.loop import (
+    CHUNK,
+    CONVERGED,
+    DIVERGED,
+    RUNAWAY,
+    SPIKE,
+    STATES_HELD,
+    STEP_CAP,
+    Outcome,
+)
 from ntkspec.training.plan import Plan
 from ntkspec.training.stepper import Stepper
 
@@ -61,6 +71,18 @@ def epochs(plan: Plan, weights: np.ndarray, seed: int) -> Iterator[Batch]:
     while True:
         indices = np.resize(rng.permutation(points), shape)
         yield Batch(indices, shares * weights[indices])
+
+
+def size_of(network: Network, plan: Plan, data: Data) -> int:
+    """About how many bytes a run takes on its device."""
+    assert plan.batch_size is not None
+    with working_in(network.dtype):
+        stepper = Stepper(plan.optimizer, network.for_optimizer)
+        state = State(network.trained, programs.trace_of(stepper.init, network.trained)[1])
+    x, y = inputs.cast(inputs.take((data.x, data.y), slice(1)), network.dtype)
+    points = 2 * len(data.y) * bytes_in((x, y))  # `WholeLoss` has a copy.
+    variables = bytes_in((network.trained, network.fixed)) + STATES_HELD * bytes_in(state)
+    return points + variables + network.workspace(plan.batch_size)
 
 
 class MinibatchProgress:
@@ -169,7 +191,7 @@ class MinibatchProgress:
     def parameters(self) -> Leaves:
         return devices.gather(self._evaluated(self.state.optimizer, self.state.trained))
 
-    def outcomes(self) -> list[Outcome]:
+    def outcome(self) -> Outcome:
         # The last loss comes from one more step, whose state is dropped.
         losses = np.concatenate([*self._losses, self._run(1)[1]])
         status = self._status
@@ -177,10 +199,9 @@ class MinibatchProgress:
             # One batch proves little, so all the points decide.
             first, last = self.whole_loss(self.network.trained), self.whole_loss(self.parameters())
             status = STEP_CAP if last <= SPIKE * first else DIVERGED
-        outcome = Outcome(
+        return Outcome(
             losses=losses,
             projections=np.zeros((len(losses), 0)),
             status=status,
             offset_size=float(np.sqrt(np.mean(self._offset**2))),
         )
-        return [outcome]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import jax
@@ -10,6 +11,7 @@ import optax
 
 from ntkspec import arguments
 from ntkspec.arrays import Array
+from ntkspec.precision import FULL, product_precision
 
 LOSSES = ("squared", "cross_entropy")
 MAX_STEPS = 10**8
@@ -30,6 +32,7 @@ class Plan:
     target_loss: float | None = None
     batch_size: int | None = None
     test_every: int | None = None
+    precision: str = FULL
 
     def __post_init__(self) -> None:
         put = functools.partial(object.__setattr__, self)
@@ -41,6 +44,7 @@ class Plan:
         put("loss", arguments.choice("loss", self.loss, LOSSES))
         put("reduction", arguments.choice("reduction", self.reduction, ("mean", "sum")))
         put("center", arguments.flag("center", self.center))
+        put("precision", product_precision(self.precision))
         for name in ("batch_size", "test_every"):
             if getattr(self, name) is not None:
                 put(name, arguments.integer(name, getattr(self, name), 1))
@@ -53,6 +57,12 @@ class Plan:
                     "tolerance is a ratio of residual norms, for loss='squared' without a "
                     "target_loss: pass target_loss alone"
                 )
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for plans with the same settings and the very same optimiser."""
+        settings = (value for name, value in vars(self).items() if name != "optimizer")
+        return id(self.optimizer), *settings
 
     @property
     def check_every(self) -> int:

@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import jax
 import numpy as np
 
+from ntkspec import hardware
+from ntkspec.arrays import Leaves
 from ntkspec.feedback import TrainingWarning, progress_bar, warn
 from ntkspec.networks.network import Network
-from ntkspec.precision import working_in
+from ntkspec.precision import FAST, working_in
 from ntkspec.training import devices as placement
-from ntkspec.training import engines, loop
+from ntkspec.training import engines, loop, minibatch
 from ntkspec.training.data import Data, WholeLoss
 from ntkspec.training.engine import Engine
 from ntkspec.training.full_batch import FullBatch, FullBatchProgress, Problem
@@ -29,12 +31,18 @@ ROUNDING_SHOWS_ABOVE = 0.003
 
 @dataclass(frozen=True, eq=False)
 class Setup:
-    """`devices` are those to split the network's width over."""
+    """`devices` are those that the runs are for. `run` splits the network's width over them."""
 
     network: Network
     plan: Plan
     engine_name: str = "auto"
     devices: Sequence[jax.Device] | None = None
+
+    def __post_init__(self) -> None:
+        if self.devices is not None:
+            placement.mesh_of(self.devices)
+        if self.plan.precision == FAST and self.network.dtype != np.float32:
+            raise ValueError("precision='fast' applies to float32: pass dtype='float32' with it")
 
     @property
     def _has_minibatches(self) -> bool:
@@ -43,33 +51,34 @@ class Setup:
     @functools.cached_property
     def engine(self) -> Engine:
         """The engine that was asked for, if it applies."""
-        return engines.choose(self.engine_name, self.network, self._has_minibatches)
+        with hardware.on_one_of(self.devices):
+            return engines.choose(self.engine_name, self.network, self._has_minibatches)
 
     @functools.cached_property
-    def _full_batch(self) -> FullBatch:
+    def full_batch(self) -> FullBatch:
+        """The loop over all the points."""
         return FullBatch(self.engine, self.plan)
+
+    def require_room(self, run_size: float, runs: int = 1) -> None:
+        """Refuses to put that many runs, of that many bytes, on an accelerator without the room."""
+        what = f"{self.network.model.name} on {self.network.variables.points:,} points"
+        with hardware.on_one_of(self.devices):
+            if hardware.free_memory() is None:
+                return
+            fix = "use a smaller network, fewer points or dtype='float32'"
+            hardware.require_memory(run_size, f"training {what}", fix)
+            hardware.require_memory(runs * run_size, f"{runs:,} runs of {what}", "lower batch")
 
     def run(
         self, data: Data, test: Data | None = None, progress: bool | None = None
     ) -> tuple[Run, loop.Outcome]:
         """Trains from the network's start, and warns if that diverges."""
-        network, plan, engine = self.network, self.plan, self.engine
+        network, plan = self.network, self.plan
         test_steps, test_losses = [], []
         placing = contextlib.nullcontext() if self.devices is None else placement.own_placement()
-        with placing, working_in(network.dtype):
+        with placing, working_in(network.dtype, plan.precision):
+            under_way, checks = self._start(data)
             held_out = None if test is None else WholeLoss(network, plan, test)
-            under_way: loop.Progress
-            checks = []
-            if self._has_minibatches:
-                if data.probes.size:
-                    raise ValueError("probes need all the points at every step: drop batch_size")
-                under_way = MinibatchProgress(network, plan, data, self._place)
-                if np.isfinite(data.threshold):
-                    checks.append(under_way.apply_stopping_rule)
-            else:
-                under_way = FullBatchProgress(
-                    self._full_batch, self._place(Problem.of(engine, data))
-                )
 
             def record_test() -> None:
                 assert held_out is not None
@@ -80,22 +89,59 @@ class Setup:
                 checks.append(record_test)
             with progress_bar(plan.steps, "training", " steps", progress) as bar:
                 loop.drive(under_way, plan.steps, bar, checks, plan.check_every)
-            (outcome,), end = under_way.outcomes(), under_way.parameters()
+            outcome, end = under_way.outcome(), under_way.parameters()
+        return self.result(outcome, end, test_steps, test_losses), outcome
+
+    def result(
+        self,
+        outcome: loop.Outcome,
+        end: Leaves,
+        test_steps: Sequence[int] = (),
+        test_losses: Sequence[float] = (),
+    ) -> Run:
+        """The `Run` that ended at these parameters, with a warning if it diverged."""
         if outcome.status == loop.DIVERGED:
             warn(_divergence(outcome.losses), TrainingWarning)
-        run = Run(
-            network=network.model.given,
-            width=network.variables.width,
+        return Run(
+            network=self.network.model.given,
+            width=self.network.variables.width,
             losses=outcome.losses,
             projections=outcome.projections,
             status=outcome.status,
-            engine=engine.name,
-            centered=plan.center,
-            trajectory=Trajectory.of(network, end),
+            engine=self.engine.name,
+            centered=self.plan.center,
+            trajectory=Trajectory.of(self.network, end),
             test_steps=np.array(test_steps, int),
             test_losses=np.array(test_losses, float),
         )
-        return run, outcome
+
+    def warn_of_rounding(self, output_size: float, target_size: float) -> bool:
+        """Warns if the rounding of outputs of one size shows in a target of the other."""
+        rounding, fix = self.network.rounding, "float64 throughout"
+        if self.plan.precision == FAST and self.engine.has_float_products:
+            rounding, fix = max(rounding, self.engine.hardware.fast_rounding), "precision='full'"
+        share = rounding * output_size / target_size if target_size else 0.0
+        if share > ROUNDING_SHOWS_ABOVE:
+            warn(
+                f"rounding shows in this run: the network's outputs are rounded by about "
+                f"{rounding * output_size:.0e}, which is {share:.1%} of a target of size "
+                f"{target_size:.0e}. Use a larger target, or {fix}.",
+                TrainingWarning,
+            )
+        return share > ROUNDING_SHOWS_ABOVE
+
+    def _start(self, data: Data) -> tuple[loop.Progress, list[Callable[[], None]]]:
+        """The run at step 0, and what to call at each of the plan's checks."""
+        engine, parts = self.engine, 1 if self.devices is None else len(self.devices)
+        if not self._has_minibatches:
+            problem = Problem.of(engine, self.network, data)
+            self.require_room(self.full_batch.size(problem) / parts)
+            return FullBatchProgress(self.full_batch, self._place(problem)), []
+        if data.probes.size:
+            raise ValueError("probes need all the points at every step: drop batch_size")
+        self.require_room(minibatch.size_of(self.network, self.plan, data) / parts)
+        under_way = MinibatchProgress(self.network, self.plan, data, self._place)
+        return under_way, [under_way.apply_stopping_rule] if np.isfinite(data.threshold) else []
 
     def _place(self, arrays: Arrays) -> Arrays:
         if self.devices is None:
@@ -120,16 +166,3 @@ def _divergence(losses: np.ndarray) -> str:
         f"training diverged: the loss went from {losses[0]:.3g} to {losses[-1]:.3g} in "
         f"{len(losses) - 1} steps. Lower the learning rate: see max_learning_rate."
     )
-
-
-def warn_of_rounding(network: Network, output_size: float, target_size: float) -> bool:
-    """Warns if the rounding of outputs of one size shows in a target of the other, and says so."""
-    share = network.rounding * output_size / target_size if target_size else 0.0
-    if share > ROUNDING_SHOWS_ABOVE:
-        warn(
-            f"rounding shows in this run: the network's outputs are rounded by about "
-            f"{network.rounding * output_size:.0e}, which is {share:.1%} of a target of size "
-            f"{target_size:.0e}. Use a larger target, or float64 throughout.",
-            TrainingWarning,
-        )
-    return share > ROUNDING_SHOWS_ABOVE

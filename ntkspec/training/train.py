@@ -16,7 +16,7 @@ from ntkspec.networks.trainable import Filter
 from ntkspec.training.data import Data, count_targets
 from ntkspec.training.plan import Plan
 from ntkspec.training.run import Run
-from ntkspec.training.setup import Setup, warn_of_rounding
+from ntkspec.training.setup import Setup
 
 
 def train(
@@ -43,6 +43,7 @@ def train(
     test: tuple[PyTree, ArrayLike] | None = None,
     test_every: int | None = None,
     trainable: Filter | None = None,
+    precision: str = "full",
 ) -> Run:
     """Trains a finite network in a jitted loop, on JAX's default device.
 
@@ -82,6 +83,8 @@ def train(
         trainable: What to train, in place of what the network's library would: a function of
             `(path, leaf)`, with paths such as "params/Dense_0/kernel"; a function of the leaf; a
             pytree of booleans; or in NNX a type of variable.
+        precision: Of float32 matrix products: "full", or "fast" for the device's own, which keep
+            about three digits on a GPU (TF32) and two on a TPU (bfloat16).
 
     Returns:
         The run, with `losses` of shape (steps taken + 1,).
@@ -109,14 +112,14 @@ def train(
         target_loss=target_loss,
         batch_size=batch_size,
         test_every=test_every,
+        precision=precision,
     )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     finite, rows = build(libraries.adopt(network), x, options, count_targets(y))
     data = Data.of(finite, plan, rows, y, weights, probes)
-    run, outcome = Setup(finite, plan, engine, devices).run(
-        data, _held_out(finite, plan, test), progress
-    )
-    warn_of_rounding(finite, outcome.offset_size, data.target_size)
+    setup = Setup(finite, plan, engine, devices)
+    run, outcome = setup.run(data, _held_out(finite, plan, test), progress)
+    setup.warn_of_rounding(outcome.offset_size, data.target_size)
     return run
 
 

@@ -249,7 +249,7 @@ def test_tokens_train_in_any_spelling():
         for x in (tokens, tokens.tolist(), tokens.astype(np.uint8), tokens.astype(float))
     )
     assert first[-1] < first[0]
-    np.testing.assert_array_equal(others, [first] * 3)
+    np.testing.assert_allclose(others, [first] * 3, rtol=1e-12)  # A GPU scatters in any order.
     with pytest.warns(ns.TrainingWarning, match="before its first step.*token"):
         ns.train(model, tokens + 1, tokens % 2, **SGD)
 
@@ -268,8 +268,8 @@ def small_sweep(**settings):
     return ns.sweep(ns.TwoLayerReLU(), lambda k, _: (X, CIRCLE.harmonic(k, X)), [1, 2], **settings)
 
 
-def test_a_sweep_follows_the_default_device(monkeypatch):
-    device, used, make = jax.devices("cpu")[2], set(), jax.make_array_from_callback
+def test_a_sweep_follows_the_default_device(monkeypatch, cpus):
+    device, used, make = cpus[2], set(), jax.make_array_from_callback
 
     def spy(shape, sharding, *rest):
         used.update(sharding.device_set)
@@ -281,11 +281,11 @@ def test_a_sweep_follows_the_default_device(monkeypatch):
     assert used == {device}
 
 
-def test_calls_run_under_the_users_mesh():
+def test_calls_run_under_the_users_mesh(cpus):
     alone, run = small_sweep().steps, ns.train((START, linear), X, Y, **SGD)
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=cpus)):
         np.testing.assert_array_equal(small_sweep().steps, alone)
-        for devices in (None, jax.devices("cpu")[:2]):
+        for devices in (None, cpus[:2]):
             again = ns.train((START, linear), X, Y, devices=devices, **SGD)
             np.testing.assert_allclose(again.predict(X), run.predict(X), atol=1e-14)
 

@@ -82,7 +82,7 @@ def test_a_checkpoint_outlasts_devices_batch_and_versions(tmp_path):
     record = json.loads(path.read_text())
     record["runs"] = [[0, 17, "converged"]]
     path.write_text(json.dumps(record))
-    resumed = sweep(checkpoint=path, seeds=[0, 1], batch=2, devices=jax.devices("cpu")[2:3])
+    resumed = sweep(checkpoint=path, seeds=[0, 1], batch=2, devices=jax.devices("cpu")[-1:])
     assert resumed.status.tolist() == [["converged", "step_cap"]]
 
     record["versions"]["jax"], record["programs"]["optimizer"] = "0.9.0", "traced otherwise"

@@ -11,6 +11,7 @@ import optax
 
 import ntkspec as ns
 
+ENGINES = ("circle", "blocked", "masked", "dense")
 SETTINGS = {"width": 64, "optimizer": optax.sgd(4.0), "steps": 300, "tolerance": 0.3}
 
 
@@ -26,11 +27,11 @@ def sweep(**changes):
 
 def results(devices):
     found = {"sweep": np.nan_to_num(sweep(devices=devices).steps, nan=-1).tolist()}
-    for net, d in [(ns.TwoLayerReLU(), 1), (ns.TwoLayerReLU(), 2), (ns.MLP(2, b_std=0.1), 2)]:
-        x = ns.Sphere(d).sample(30)
-        run = ns.train(
-            net, x, x[:, 0] ** 2, width=32, optimizer=optax.adam(0.01), steps=20, devices=devices
-        )
+    settings = {"width": 32, "optimizer": optax.adam(0.01), "steps": 20, "devices": devices}
+    for engine in ENGINES:
+        net = ns.MLP(2, b_std=0.1) if engine == "dense" else ns.TwoLayerReLU()
+        x = ns.Sphere(1 if engine == "circle" else 2).sample(30)
+        run = ns.train(net, x, x[:, 0] ** 2, engine=engine, **settings)
         found[run.engine] = [*run.losses, *run.predict(x)]
     return found
 
@@ -54,8 +55,8 @@ if __name__ == "__main__":
     else:
 
         def fatal(degree, seed):
-            if degree == 4 and os.path.exists(args.path):
+            if degree == 2 and os.path.exists(args.path):
                 os.kill(os.getpid(), signal.SIGKILL)
             return data(degree, seed)
 
-        sweep(data=fatal, checkpoint=args.path, batch=1)
+        sweep(data=fatal, checkpoint=args.path, batch=2)

@@ -8,14 +8,13 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import optax
 import pytest
 from scipy import stats
 
 import ntkspec as ns
-from ntkspec.training import loop
+from ntkspec.training.lanes import Lanes
 
 JOB = str(Path(__file__).with_name("job.py"))
 job = SimpleNamespace(**runpy.run_path(JOB))
@@ -27,7 +26,7 @@ def alone():
 
 
 def assert_same(found, alone):
-    assert set(alone) == {"sweep", "circle", "blocked", "dense"}
+    assert set(alone) == {"sweep", *job.ENGINES}
     for name, values in alone.items():
         np.testing.assert_allclose(found[name], values, rtol=1e-9, atol=1e-12)
 
@@ -57,10 +56,10 @@ def test_capped_runs_are_never_fitted():
     )
 
 
-def test_four_devices(alone):
-    assert_same(job.results(jax.devices("cpu")[:4]), alone)
+def test_four_devices(alone, cpus):
+    assert_same(job.results(cpus), alone)
     with pytest.raises(ValueError, match="multiple of the 3 devices"):
-        ns.train(ns.TwoLayerReLU(), *job.data(2, 0), devices=jax.devices("cpu")[:3], **job.SETTINGS)
+        ns.train(ns.TwoLayerReLU(), *job.data(2, 0), devices=cpus[:3], **job.SETTINGS)
 
 
 def test_two_processes(alone, tmp_path):
@@ -68,7 +67,8 @@ def test_two_processes(alone, tmp_path):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     env = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | {
-        "JAX_PLATFORMS": "cpu"
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "1",
     }
     commands = [[sys.executable, JOB, tmp_path / rank, "--join", address, rank] for rank in "01"]
     workers = [subprocess.Popen(command, env=env) for command in commands]
@@ -86,11 +86,12 @@ def test_two_processes(alone, tmp_path):
 def test_killed_sweep_goes_on(tmp_path, monkeypatch):
     path, unbroken = tmp_path / "sweep.json", job.sweep()
     assert subprocess.run([sys.executable, JOB, path], timeout=300).returncode == -signal.SIGKILL
-    assert len(json.loads(path.read_text())["runs"]) == 2
-    calls, drive = [], loop.drive
-    monkeypatch.setattr(loop, "drive", lambda *args: calls.append(1) or drive(*args))
-    resumed = job.sweep(checkpoint=path, batch=1)
-    assert len(calls) == 4
+    # It died as it made the last run, with four done and the fifth under way.
+    assert len(json.loads(path.read_text())["runs"]) == 4
+    calls, start = [], Lanes.start
+    monkeypatch.setattr(Lanes, "start", lambda *args: calls.append(1) or start(*args))
+    resumed = job.sweep(checkpoint=path, batch=3)
+    assert len(calls) == 2
     np.testing.assert_array_equal(resumed.steps, unbroken.steps)
     np.testing.assert_array_equal(resumed.status, unbroken.status)
 

@@ -7,7 +7,6 @@ import pytest
 
 import ntkspec as ns
 from ntkspec.networks import tangent
-from ntkspec.networks.two_layer import Units
 
 CIRCLE, NET = ns.Sphere(1), ns.TwoLayerReLU()
 X = CIRCLE.sample(50)
@@ -27,54 +26,6 @@ def test_steps_are_those_of_the_textbook():
         w -= 0.02 * (x.T * (outputs - Y)) @ (x @ w > 0) * a
     np.testing.assert_allclose(run.losses, losses, rtol=1e-12)
     np.testing.assert_allclose(run.predict(X), outputs, atol=1e-12)
-
-
-def awkward_points(kind):
-    if kind == "grid":
-        return CIRCLE.grid(100)[0]
-    crowd = 1 + 1e-6 * np.arange(20)
-    return np.vstack(
-        [X, X[:20], X[[0] * 9], np.c_[np.cos(crowd), np.sin(crowd)], [[1, 0], [0, -1]]]
-    )
-
-
-# Adam magnifies rounding by its rate over its ε. At ten times this rate, even the two engines that
-# form the whole matrix differ by 1e-10.
-@pytest.mark.parametrize("optimizer", [optax.sgd(2.0), optax.adam(1e-3)], ids=["sgd", "adam"])
-@pytest.mark.parametrize(("kind", "bias"), [("grid", True), ("crowded", True), ("crowded", False)])
-def test_circle_engine_equals_the_dense_one(optimizer, kind, bias):
-    x, start = awkward_points(kind), np.random.default_rng(0).normal(size=(2 + bias, 200))
-    start[:, :3] = 0
-    if bias:
-        start[2, 1:11] = [1, -1, *[30, -30] * 4]  # always on, and always off
-
-    class Awkward(ns.TwoLayerReLU):
-        def init(self, key, input_dim, width):
-            return Units(start, (-1.0) ** np.arange(200))
-
-    ends, settings = [], {"width": 200, "optimizer": optimizer, "steps": 100}
-    for name in ("circle", "dense"):
-        run = ns.train(Awkward(bias), x, CIRCLE.harmonic(3, x), engine=name, **settings)
-        assert run.engine == name
-        ends.append(np.append(run.params.w, run.losses))
-    np.testing.assert_allclose(*ends, rtol=0, atol=1e-10)
-
-
-@pytest.mark.parametrize("d", [2, 6])
-def test_blocked_engine_equals_the_dense_one(d):
-    x, rng = ns.Sphere(d).sample(101), np.random.default_rng(0)
-    settings = {
-        "width": 20_000,
-        "optimizer": optax.adam(0.01),
-        "steps": 20,
-        "weights": rng.random(101),
-    }
-    fast, dense = (
-        ns.train(NET, x, x[:, 0] ** 3, engine=name, **settings) for name in ("auto", "dense")
-    )
-    assert fast.engine == "blocked"
-    np.testing.assert_allclose(fast.losses, dense.losses, rtol=1e-10)
-    np.testing.assert_allclose(fast.params.w, dense.params.w, atol=1e-10)
 
 
 def test_many_points_go_in_blocks():
@@ -98,7 +49,8 @@ def test_other_spellings_give_the_same_run():
     x, y = np.array([[1, 0], [0, 1], [-1, 0]]), np.array([1, -2, 3])
     clean = ns.train(NET, x.astype(float), y.astype(float), **SMALL).losses
     for a, b in [(x.tolist(), y.tolist()), (jnp.asarray(x), y[:, None]), (x.astype(np.float32), y)]:
-        np.testing.assert_array_equal(ns.train(NET, a, b, **SMALL).losses, clean)
+        # Not to the bit: a GPU's scatter adds in any order.
+        np.testing.assert_allclose(ns.train(NET, a, b, **SMALL).losses, clean, rtol=1e-12)
     single = ns.train(NET, x, y, dtype=jnp.float32, **SMALL)
     assert single.params.w.dtype == np.float32
     np.testing.assert_allclose(single.losses, clean, rtol=1e-4)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from ntkspec import arguments
+from ntkspec import hardware
 from ntkspec.arrays import PyTree
 from ntkspec.domains.points import any_rows, near_unit, unit_rows
 from ntkspec.kernels.kernel import Kernel
@@ -44,7 +44,7 @@ class BuiltIn(Model):
         if isinstance(self.core, MLP):
             rows += (self.core.depth - 1) * width + self.core.outputs
         size = COPIES * float(width) * rows * dtype.itemsize
-        arguments.require_memory(size, f"{self.name} at width={width:,}", "lower the width")
+        hardware.require_memory(size, f"{self.name} at width={width:,}", "lower the width")
         with working_in(dtype):  # These networks draw the same numbers in both precisions.
             return self.core.init(key, input_dim, width)
 

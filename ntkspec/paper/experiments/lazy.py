@@ -5,6 +5,9 @@ import warnings
 import numpy as np
 
 import ntkspec as ns
+from ntkspec.measure.decay import measure_together
+from ntkspec.measure.decay_trial import Request
+from ntkspec.networks.model import Options
 from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.plot import canvas
 from ntkspec.tables import Table
@@ -46,22 +49,26 @@ def differences(settings: Settings) -> list[str]:
 def measure(settings: Settings, context: Context) -> Numbers:
     widths, amplitudes = settings["widths"], settings["amplitudes"]
     gaps = np.empty((len(widths), len(amplitudes), settings["repeats"], len(CAUSES)))
-    for i, j, repeat in np.ndindex(gaps.shape[:3]):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ns.TrainingWarning)  # Leaving the regime is the point.
-            decay = ns.measure_decay(
-                ns.TwoLayerReLU(),
-                ns.Sphere(1),
-                [2, 3, 4, 5, 8, 12],
-                width=widths[i],
-                amplitude=amplitudes[j],
+    for i, width in enumerate(widths):
+        requests = [
+            Request(
+                network=ns.TwoLayerReLU(),
+                domain=ns.Sphere(1),
+                degrees=[2, 3, 4, 5, 8, 12],
+                options=Options(width=width, seed=context.seed + repeat),
+                amplitude=amplitude,
                 n=settings["n"],
                 steps=1000,
-                seed=context.seed + repeat,
                 shared=True,
                 split=True,
             )
-        gaps[i, j, repeat] = [decay.gaps[cause].max() for cause in CAUSES]
+            for amplitude in amplitudes
+            for repeat in range(settings["repeats"])
+        ]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ns.TrainingWarning)  # Leaving the regime is the point.
+            decays = measure_together(requests)
+        gaps[i].flat = [decay.gaps[cause].max() for decay in decays for cause in CAUSES]
     means = dict(zip(CAUSES, np.moveaxis(gaps.mean(axis=2), -1, 0), strict=True))
     slope = np.polyfit(np.log(widths), np.log(means["finite_width"][:, 0]), 1)[0]
     return {"widths": widths, "amplitudes": amplitudes, **means, "finite_width_slope": slope}

@@ -25,7 +25,7 @@ def choose(name: str, network: Network, minibatches: bool = False) -> Engine:
         name = "dense"
     if name == "auto":
         candidates = (kind(network) for kind in _known().values())
-        return next(engine for engine in candidates if not engine.objection())
+        return next(each for each in candidates if not each.objection() and each.suits_device())
     engine = _known()[name](network)
     if objection := engine.objection():
         raise ValueError(f"engine={name!r} {objection}: use engine='auto'")

@@ -17,6 +17,7 @@ from ntkspec.arrays import Array, Leaves, PyTree
 from ntkspec.training.engine import Pass, Slope, TwoLayerEngine
 
 BUCKETS_PER_POINT = 16
+TEMPORARIES = 8  # numbers that a pass holds for each unit and each point
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -51,12 +52,16 @@ class Circle(TwoLayerEngine):
     """The engine for `TwoLayerReLU` on any points of the circle."""
 
     name, rank = "circle", 30
+    has_float_products = False
 
     def objection(self) -> str | None:
         if super().objection():
             return super().objection()
-        d = self.network.variables.sample.shape[1] - 1
+        d = self.coordinates - 1
         return None if d == 1 else f"needs points on Sphere(1), not Sphere({d})"
+
+    def workspace(self) -> int:
+        return TEMPORARIES * (self.width + self.points) * self.network.dtype.itemsize
 
     def arrange(self, x: np.ndarray) -> tuple[SortedPoints, np.ndarray]:
         n = len(x)

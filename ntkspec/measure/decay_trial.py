@@ -1,0 +1,263 @@
+"""A measurement of decay: its targets and prediction before the runs, and its result after."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import optax
+from numpy.typing import ArrayLike
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from ntkspec import arguments
+from ntkspec.domains import Domain, Torus, require_domain
+from ntkspec.feedback import TrainingWarning, warn
+from ntkspec.kernels import algebra
+from ntkspec.kernels.gram import Gram
+from ntkspec.kernels.kernel import Kernel
+from ntkspec.kernels.torus import TorusKernel
+from ntkspec.measure.decay_result import Decay
+from ntkspec.networks import libraries
+from ntkspec.networks.building import build
+from ntkspec.networks.model import Options
+from ntkspec.networks.network import Network
+from ntkspec.networks.tangent import Tangent, TangentGram
+from ntkspec.precision import FULL
+from ntkspec.spectral.dispatch import spectrum
+from ntkspec.spectral.operators import gram_of
+from ntkspec.theory.descent import max_learning_rate, stable_dynamics
+from ntkspec.theory.dynamics import Descent, Dynamics
+from ntkspec.theory.modes import modes_of
+from ntkspec.training.data import Data
+from ntkspec.training.loop import Outcome
+from ntkspec.training.plan import Plan
+from ntkspec.training.run import Run
+from ntkspec.training.schedule import Job
+from ntkspec.training.setup import Setup
+
+# Small enough to stay lazy, and large enough to stand above the outputs' rounding.
+AMPLITUDES = {"float64": 1e-4, "float32": 1e-3}
+LAZY_BELOW = 0.05
+MAX_DEFAULT_STEPS = 100_000
+DEFAULT_DECAY = 3.5  # By default a run lasts until the slowest degree is at exp(−3.5), or 3%.
+FEWEST_DEFAULT_STEPS = 34
+ENTRIES_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The arguments of `measure_decay`, unchecked."""
+
+    network: object
+    domain: Domain
+    degrees: ArrayLike
+    options: Options
+    learning_rate: float | None = None
+    steps: int | None = None
+    n: int | None = None
+    amplitude: float | None = None
+    shared: bool | None = None
+    split: bool = False
+    kernel: Kernel | TorusKernel | None = None
+    devices: Sequence[jax.Device] | None = None
+    precision: str = FULL
+
+
+class Trial:
+    """A request that is ready to run.
+
+    Attributes:
+        jobs: Its runs, each on one group of the degrees.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.domain = request.domain
+        require_domain(self.domain)
+        self.degrees = _distinct(request.degrees, self.domain)
+        n = None if request.n is None else arguments.integer("n", request.n, 1)
+        self.x, self.w = self.domain.design(self.degrees, n, request.options.seed)
+        harmonics = np.array([self.domain.harmonic(k, self.x) for k in self.degrees])
+        self.targets = _orthonormal(harmonics, self.w)
+        self.network, self.rows = build(libraries.adopt(request.network), self.x, request.options)
+        self.network.require_one_output("measure_decay")
+        amplitude = request.amplitude
+        amplitude = AMPLITUDES[self.network.dtype.name] if amplitude is None else amplitude
+        self.amplitude = arguments.number("amplitude", amplitude)
+
+        kernel = self._kernel(request)
+        self.values, self.dynamics = self._prediction(kernel, request.learning_rate)
+        steps = request.steps
+        plan = Plan(
+            optimizer=_optimizer(self.dynamics.learning_rate),
+            steps=_enough_steps(self.dynamics, self.values) if steps is None else steps,
+            precision=request.precision,
+        )
+        size = 64 * plan.steps * len(self.degrees)
+        arguments.require_memory(size, f"steps={plan.steps}", "take fewer")
+        self.steps = np.arange(plan.steps + 1)
+        self.setup = Setup(self.network, plan, devices=request.devices)
+
+        shared = request.shared
+        if shared is None:
+            shared = self.setup.engine.name != "circle" or self.network.model.embeds
+        runs = 1 if arguments.flag("shared", shared) else len(self.degrees)
+        self.groups = np.array_split(np.arange(len(self.degrees)), runs)
+        self.jobs = [self._job(self.targets[group]) for group in self.groups]
+        self.sampled = self.linearized = None
+        if arguments.flag("split", request.split):
+            if kernel is not None:
+                self.sampled = self._linear_curves(gram_of(kernel, self.x))
+            self.linearized = self._linear_curves(TangentGram(self.network, self.rows))
+
+    def _kernel(self, request: Request) -> Kernel | TorusKernel | None:
+        model = self.network.model
+        if request.kernel is not None or request.options.trainable is not None:
+            return request.kernel
+        # On a torus, only a network behind features has a kernel whose eigenfunctions are waves.
+        if isinstance(self.domain, Torus) and not model.embeds:
+            return None
+        return model.kernel(self.x.shape[1])
+
+    def _prediction(
+        self, kernel: Kernel | TorusKernel | None, learning_rate: float | None
+    ) -> tuple[np.ndarray, Dynamics]:
+        if kernel is not None:
+            return _by_degree(kernel, self.domain, self.degrees, learning_rate)
+        gram = TangentGram(self.network, self.rows)
+        return _by_rayleigh(gram, self.w, self.targets, learning_rate)
+
+    def _job(self, targets: np.ndarray) -> Job:
+        y, plan = self.amplitude * targets.sum(axis=0), self.setup.plan
+        return Job(self.setup, Data.of(self.network, plan, self.rows, y, self.w, probes=targets))
+
+    def _linear_curves(self, gram: Gram) -> np.ndarray:
+        """What `measured` would be if the network were linear, with this Gram matrix (Eq. 5)."""
+        root = np.sqrt(self.w)
+        values, vectors, _ = algebra.eigenpairs(gram, root, fix="lower n, or leave out split")
+        parts = (root * self.targets) @ vectors
+        mixed = np.vstack([parts[group] * parts[group].sum(axis=0) for group in self.groups])
+        blocks = np.array_split(self.steps, 1 + self.steps.size * len(root) // ENTRIES_AT_ONCE)
+        with np.errstate(invalid="ignore"):
+            return np.vstack([self.dynamics.residual(_logs(values), t) @ mixed.T for t in blocks])
+
+    def result(self, runs: Sequence[tuple[Run, Outcome]]) -> Decay:
+        """Sets the jobs' runs beside the prediction, and warns if they are not lazy."""
+        network, tangent = self.network, Tangent(self.network, self.rows)
+        measured = np.full((len(self.steps), len(self.degrees)), np.nan)
+        drifts, departures = [], []
+        for group, (run, _) in zip(self.groups, runs, strict=True):
+            measured[: run.steps + 1, group] = run.projections / run.projections[0]
+            drifts.append(run.kernel_drift)
+            # The kernel's norm is that of its low degrees, so its drift can miss the high ones.
+            _, beyond = tangent.beyond_linear(network.trained, run.trajectory.end)
+            departures.extend((self.targets[group] * self.w) @ beyond[:, 0] / self.amplitude)
+        drift, departure = float(np.max(drifts)), float(np.abs(departures).max())
+        rounded = max(runs[0][1].offset_size, _sensitivity(network, tangent))
+        # Rounding passes for nonlinearity too, whose cure would make it worse.
+        is_rounded = self.setup.warn_of_rounding(rounded, self.amplitude)
+        if not is_rounded and max(drift, departure) > LAZY_BELOW:
+            warn(
+                "the run left the lazy regime, so the prediction need not hold: its kernel drifted "
+                f"by {drift:.1%}, and {departure:.1%} of a target was learnt by second-order "
+                f"change. Lower amplitude={self.amplitude:g}, or widen the network.",
+                TrainingWarning,
+            )
+        return Decay(
+            name=network.model.name,
+            domain=self.domain,
+            degrees=self.degrees,
+            steps=self.steps,
+            measured=measured,
+            predicted=self.dynamics.residual(_logs(self.values), self.steps),
+            eigenvalues=self.values,
+            learning_rate=self.dynamics.learning_rate,
+            amplitude=self.amplitude,
+            n=len(self.x),
+            kernel_drift=drift,
+            sampled=self.sampled,
+            linearized=self.linearized,
+        )
+
+
+@functools.lru_cache(maxsize=1)
+def _optimizer(learning_rate: float) -> optax.GradientTransformation:
+    """One object for trials at one rate, by which their runs are known to share a loop."""
+    return optax.sgd(learning_rate)
+
+
+def _logs(values: np.ndarray) -> np.ndarray:
+    """log λ, where only rounding makes λ negative."""
+    with np.errstate(divide="ignore"):
+        return np.log(np.maximum(values, 0))
+
+
+def _enough_steps(dynamics: Dynamics, values: np.ndarray) -> int:
+    needed = dynamics.steps_to(_logs(values[values > 0]), np.exp(-DEFAULT_DECAY))
+    return int(min(needed.max(initial=FEWEST_DEFAULT_STEPS), MAX_DEFAULT_STEPS + 1))
+
+
+def _sensitivity(network: Network, tangent: Tangent) -> float:
+    """How far the outputs move if each parameter moves by its own size, with a random sign.
+
+    That times ε is what the parameters' rounding does, even to outputs that start at zero.
+    """
+    rng = np.random.default_rng(0)
+    jolt = [
+        np.asarray(leaf) * rng.choice(np.array([-1, 1], np.int8), leaf.shape)
+        for leaf in network.trained
+    ]
+    return float(np.sqrt(np.mean(tangent.push(network.trained, jolt) ** 2)))
+
+
+def _distinct(degrees: ArrayLike, domain: Domain) -> np.ndarray:
+    if isinstance(domain, Torus) and domain.d > 1:
+        result = domain.checked_frequencies(degrees, "degrees")
+        same = [max(tuple(k), tuple(-k)) for k in result]
+    else:
+        result = arguments.integers("degrees", degrees, 0, arguments.MAX_NUMERICAL_DEGREE)
+        same = result.tolist()
+    if len(set(same)) < len(same):
+        raise ValueError(f"degrees={result.tolist()} names a degree twice")
+    return result
+
+
+def _orthonormal(targets: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """Harmonics are orthonormal on a grid, but on random points only roughly."""
+    return np.linalg.solve(np.linalg.cholesky((targets * w) @ targets.T), targets)
+
+
+def _by_degree(
+    kernel: Kernel | TorusKernel, domain: Domain, degrees: np.ndarray, learning_rate: float | None
+) -> tuple[np.ndarray, Dynamics]:
+    """λ_k at the degrees, and descent at a rate that all of the kernel's eigenvalues allow."""
+    top = max(1, int(np.abs(degrees).max()))
+    if isinstance(kernel, TorusKernel):
+        top = max(top, int(np.abs(kernel.encoding.frequencies).max()))
+    s = spectrum(kernel, domain, top)
+    rows = [
+        np.flatnonzero((s.degrees == k).reshape(len(s.degrees), -1).all(axis=1))[0] for k in degrees
+    ]
+    if learning_rate is None:
+        return s.eigenvalues[rows], Descent(max_learning_rate(s) / 2)
+    return s.eigenvalues[rows], stable_dynamics(modes_of(s), learning_rate)
+
+
+def _by_rayleigh(
+    gram: Gram, w: np.ndarray, targets: np.ndarray, learning_rate: float | None
+) -> tuple[np.ndarray, Dynamics]:
+    """The same from a Gram operator, with the targets' Rayleigh quotients for λ_k."""
+    root = np.sqrt(w)[:, None]
+
+    def times(vectors: np.ndarray) -> np.ndarray:
+        return root * gram.times(root * vectors.reshape(len(w), -1))
+
+    start = np.random.default_rng(0).standard_normal(len(w))
+    operator = LinearOperator((len(w), len(w)), times, dtype=float)
+    (largest,) = eigsh(operator, 1, v0=start, tol=1e-4, return_eigenvectors=False)
+    values = (root * targets.T * times(root * targets.T)).sum(axis=0)
+    if learning_rate is None:
+        return values, Descent(1 / float(largest))
+    dynamics = Descent(arguments.number("learning_rate", learning_rate))
+    dynamics.require_stable(np.log(largest), "the largest eigenvalue")
+    return values, dynamics
