@@ -27,7 +27,7 @@ lint: $(call ready,lint)
 docs: $(call ready,docs)
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/sphinx-build -q -W --keep-going docs docs/_build/html
 
-bench: $(call ready,base)
+bench: $(call ready,bench)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 wheel: | $(filter .tools/%,$(UV))

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks import agreement, device, harness, own_models, spectra, training
+from benchmarks import agreement, device, forecasts, harness, own_models, spectra, training
 from benchmarks.harness import Row
 from ntkspec import storage
 from ntkspec.tables import Table
@@ -18,6 +18,7 @@ GROUPS = {
     **training.GROUPS,
     **device.GROUPS,
     **own_models.GROUPS,
+    **forecasts.GROUPS,
     **spectra.GROUPS,
     **agreement.GROUPS,
 }

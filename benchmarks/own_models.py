@@ -20,7 +20,9 @@ POINTS, CLASSES, CALLS = 4096, 10, 200
 Layers = list[tuple[jax.Array, jax.Array]]
 
 
-def _network(sizes: tuple[int, ...]) -> tuple[Callable[..., Layers], Callable[..., jax.Array]]:
+def plain_mlp(sizes: tuple[int, ...]) -> tuple[Callable[..., Layers], Callable[..., jax.Array]]:
+    """A ReLU network with layers of those sizes, as `(init, apply)`."""
+
     def init(key: jax.Array) -> Layers:
         shapes = zip(jax.random.split(key, len(sizes) - 1), itertools.pairwise(sizes), strict=True)
         return [
@@ -43,7 +45,7 @@ def _data(coordinates: int, points: int = POINTS) -> tuple[np.ndarray, np.ndarra
 
 def minibatches(sizes: tuple[int, ...], batch_size: int, dtype: str) -> list[Row]:
     """A step of Adam under softmax, against the same batches inside one jitted loop."""
-    (init, apply), (x, labels), optimizer = _network(sizes), _data(sizes[0]), optax.adam(1e-4)
+    (init, apply), (x, labels), optimizer = plain_mlp(sizes), _data(sizes[0]), optax.adam(1e-4)
 
     def ours(steps: int) -> float:
         settings = {"loss": "cross_entropy", "center": False, "dtype": dtype}
@@ -94,7 +96,7 @@ def repeats(batch_size: int | None) -> list[Row]:
         compiled.extend([event] * event.endswith("backend_compile_duration"))
 
     def call() -> None:
-        network = _network((64, 64, CLASSES))
+        network = plain_mlp((64, 64, CLASSES))
         ns.train(network, x, labels, optimizer=optax.adam(1e-3), steps=10, batch_size=batch_size)
 
     def after(calls: int) -> float:

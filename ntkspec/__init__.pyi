@@ -17,7 +17,7 @@ from .measure.sweeps import sweep as sweep
 from .networks.fourier_features import FourierFeatures as FourierFeatures
 from .networks.mlp import MLP as MLP
 from .networks.standard import standard_mlp as standard_mlp
-from .networks.tangent import empirical_kernel as empirical_kernel
+from .networks.tangent_gram import empirical_kernel as empirical_kernel
 from .networks.two_layer import TwoLayerReLU as TwoLayerReLU
 from .spectral.asymptotic import Asymptotics as Asymptotics
 from .spectral.asymptotic import asymptotics as asymptotics
@@ -35,6 +35,8 @@ from .theory.descent import predict_residual as predict_residual
 from .theory.descent import steps_to_learn as steps_to_learn
 from .theory.evidence import Evidence as Evidence
 from .theory.evidence import log_evidence as log_evidence
+from .theory.forecast_result import Forecast as Forecast
+from .theory.forecasting import forecast as forecast
 from .theory.regression import LearningCurve as LearningCurve
 from .theory.regression import learning_curve as learning_curve
 from .theory.tuning import tune_features as tune_features

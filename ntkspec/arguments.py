@@ -165,6 +165,12 @@ def targets(name: str, values: object, size: int, shape: tuple[int, ...]) -> np.
     return (labels[..., None] == np.arange(classes)).astype(float)
 
 
+def columns_of(name: str, values: object) -> tuple[int, ...]:
+    """The shape of one point's target, for a kernel that serves any; () for a single number."""
+    shape = real_array(name, values).shape[1:]
+    return shape if math.prod(shape) > 1 else ()
+
+
 def sample_weights(weights: object, size: int) -> np.ndarray:
     """Returns weights that sum to 1; equal ones for None."""
     if weights is None:

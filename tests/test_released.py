@@ -22,6 +22,8 @@ INTERNAL_FIELDS = {
     *("Kernel.profile", "TorusKernel.base", "TorusKernel.encoding", "Run.trajectory"),
     *("Spectrum.log_estimate", "Spectrum.log_beyond"),
     *("SampleSpectrum.vectors", "SampleSpectrum.origin"),
+    *("Forecast.rule", "Forecast.krylov", "Forecast.is_kernel", "Forecast.real"),
+    "Forecast.saved_nonlinearity",
 }
 
 

@@ -37,6 +37,7 @@ _STEPS: dict[int, dict[str, Callable[[Fields], Fields]]] = {
         "MLP": lambda old: old | {"outputs": 1},
         "Spectrum": lambda old: old | {"log_beyond": math.inf},
         "Run": _run_1,
+        "Decay": lambda old: old | {"momentum": 0.0, "nesterov": False},
     },
 }
 

@@ -16,6 +16,8 @@ from ntkspec.networks.network import Variables
 from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.result import Spectrum
+from ntkspec.theory.forecast_result import Forecast, Rule
+from ntkspec.theory.krylov import Krylov
 from ntkspec.training.run import Run, Trajectory
 
 
@@ -61,7 +63,17 @@ RECORDS = {
     "Decay": Record(
         Decay,
         "name domain degrees steps measured predicted eigenvalues learning_rate amplitude n "
-        "kernel_drift sampled linearized",
+        "kernel_drift sampled linearized momentum nesterov",
     ),
     "Sweep": Record(Sweep, "name degrees seeds steps status"),
+    "Rule": Record(Rule, "learning_rate momentum nesterov steps rtol scale test_scale is_adam"),
+    "Krylov": Record(
+        Krylov,
+        "diagonal links norm largest rounding entry_error pushed test_offsets test_targets",
+    ),
+    "Forecast": Record(
+        Forecast,
+        "name steps losses test_losses errors best_step rule krylov is_kernel nonlinearity",
+        {"nonlinearity": "saved_nonlinearity"},
+    ),
 }

@@ -21,16 +21,18 @@ from ntkspec.networks.network import Network
 from ntkspec.networks.trainable import is_array, paths
 from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.spectral.result import Spectrum
+from ntkspec.theory.forecast_result import Forecast
 from ntkspec.training.run import Run, Trajectory
 
-Result = Spectrum | Run | Decay | Sweep
+Result = Spectrum | Run | Decay | Sweep | Forecast
 
 
 def save(result: Result, path: str | os.PathLike) -> None:
-    """Writes a `Spectrum`, `Run`, `Decay` or `Sweep` to a .npz file, atomically and without pickle.
+    """Writes a `Spectrum`, `Run`, `Decay`, `Sweep` or `Forecast` to a .npz file, atomically.
 
-    A run keeps all its variables, trained or not, and a built-in network's description, but none
-    of your own code.
+    There is no pickle in it. A run keeps all its variables, trained or not, and a built-in
+    network's description, but none of your own code. A forecast keeps what `predict` and `at`
+    need, and its `nonlinearity`, which is computed now if it has not been.
 
     Example:
         >>> import tempfile
@@ -42,11 +44,13 @@ def save(result: Result, path: str | os.PathLike) -> None:
     """
     if not isinstance(result, Result):
         raise TypeError(
-            "save(result, path) takes a Spectrum, Run, Decay or Sweep, "
+            "save(result, path) takes a Spectrum, Run, Decay, Sweep or Forecast, "
             f"not a {type(result).__name__}"
         )
     if isinstance(result, Run) and not _is_data(result.network):
         result = dataclasses.replace(result, network=None)
+    if isinstance(result, Forecast):
+        result = dataclasses.replace(result, saved_nonlinearity=result.nonlinearity)
     encoder = Encoder()
     header = {"result": encoder.encode(result, "result")}
     storage.write_arrays(path, "result", header, encoder.arrays)

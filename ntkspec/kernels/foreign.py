@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from ntkspec import arguments, programs
 from ntkspec.domains.points import LENGTH_TOLERANCE
 from ntkspec.kernels import tangents
-from ntkspec.kernels.gram import Gram
+from ntkspec.kernels.gram import Cross, Gram, require_like
 from ntkspec.precision import EPS, float64, rounding_of
 
 GETS = ("ntk", "nngp")
@@ -41,6 +41,22 @@ class MatrixGram(Gram):
     def block(self, rows: slice, columns: slice) -> np.ndarray:
         c = self.outputs
         return self.entries[c * rows.start : c * rows.stop, c * columns.start : c * columns.stop]
+
+    def towards(self, x: object) -> Cross:
+        """`x` is the matrix between the held-out points and these."""
+        entries, c = arguments.real_array("the held-out x", x), self.outputs
+        wanted = (c, self.points, c) if self.output_shape else (self.points,)
+        if entries.shape[1:] != wanted:
+            raise ValueError(
+                f"the held-out x has rows of shape {entries.shape[1:]}: beside a matrix it is the "
+                f"kernel between the held-out and the training points, with rows of shape {wanted}"
+            )
+        flat = entries.reshape(-1, self.size)
+        return Cross(
+            len(entries),
+            self.side,
+            lambda a, b: flat[c * a.start : c * a.stop, c * b.start : c * b.stop],
+        )
 
     def entry_error(self, weights: np.ndarray) -> float:
         return self._asymmetry
@@ -82,10 +98,17 @@ class FunctionGram(Gram):
     def _whole(self) -> np.ndarray:
         return self._evaluate(slice(0, self.points), slice(0, self.points))
 
-    def _evaluate(self, rows: slice, columns: slice) -> np.ndarray:
-        a, b = self.x[rows].copy(), self.x[columns].copy()
+    def towards(self, x: object) -> Cross:
+        new = arguments.real_array("the held-out x", x)
+        require_like(new, self.x)
+        return Cross(len(new), self.side, functools.partial(self._evaluate, new=new))
+
+    def _evaluate(self, rows: slice, columns: slice, new: np.ndarray | None = None) -> np.ndarray:
+        """A block of the matrix, or of that between `new` points and these."""
+        a, b = (self.x if new is None else new)[rows].copy(), self.x[columns].copy()
+        is_symmetric = new is None and rows == columns
         # Some kernels add their white noise only if they are not given a second sample.
-        samples = (a,) if rows == columns and self._second_is_optional else (a, b)
+        samples = (a,) if is_symmetric and self._second_is_optional else (a, b)
         with float64(), jax.numpy_rank_promotion("allow"), tangents.explained():
             values = np.asarray(self._function(*samples))
         if values.shape != (len(a), len(b)):
@@ -103,7 +126,7 @@ class FunctionGram(Gram):
                 "Kernel.from_stax takes the limit at equal points"
             )
         entries = arguments.real_array("the kernel", values)
-        if rows == columns:
+        if is_symmetric:
             _require_symmetric(self.name, entries, self.rounding)
         return entries
 

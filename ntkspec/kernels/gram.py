@@ -4,6 +4,7 @@ import abc
 import itertools
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,22 @@ from ntkspec.precision import EPS, matrix_library
 def cut(size: int, side: int) -> list[slice]:
     """Consecutive parts of `size` indices, each of at most `side`."""
     return [slice(start, min(start + side, size)) for start in range(0, size, side)]
+
+
+class Cross(NamedTuple):
+    """A kernel between new points and those of a `Gram`, whose attributes these are like."""
+
+    points: int
+    side: int
+    block: Callable[[slice, slice], Array]
+
+
+def require_like(new: np.ndarray, known: np.ndarray) -> None:
+    """Refuses held-out inputs of another shape."""
+    if new.shape[1:] != known.shape[1:] or not new.size:
+        raise ValueError(
+            f"the held-out x has rows of shape {new.shape[1:]}, and x has {known.shape[1:]}"
+        )
 
 
 class Gram(abc.ABC):
@@ -60,6 +77,10 @@ class Gram(abc.ABC):
     def block(self, rows: slice, columns: slice) -> Array:
         """The entries between two ranges of points, on the host or on the device."""
 
+    def towards(self, x: object) -> Cross:
+        """The kernel between the user's held-out points and these."""
+        raise NotImplementedError(f"{self.name} has no held-out points")
+
     def entry_error(self, weights: np.ndarray) -> float:
         """How far the entries' errors, beyond rounding, can move an eigenvalue of √w K √w."""
         return 0.0
@@ -93,9 +114,9 @@ class Gram(abc.ABC):
                 tick()
             return np.concatenate(products)
 
-    def matrix(self) -> np.ndarray:
-        """The whole matrix, on the host."""
-        matrix, parts = np.empty((self.size, self.size)), self._parts
+    def matrix(self, out: np.ndarray | None = None) -> np.ndarray:
+        """The whole matrix, on the host; in `out`, if that is given."""
+        matrix, parts = np.empty((self.size, self.size)) if out is None else out, self._parts
         with matrix_library() as xp:
             for i, j, block in self._upper_blocks(xp):
                 matrix[parts[i], parts[j]] = block

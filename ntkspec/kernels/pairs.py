@@ -1,6 +1,8 @@
 """A kernel of the cosine between two sets of points, tile by tile."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -113,16 +115,29 @@ def _error_off_sphere(profile: Profile, x: np.ndarray) -> float:
 class KernelGram(gram.Gram):
     """A `Kernel` on points."""
 
-    def __init__(self, pairs: Pairs, *, name: str | None = None, embedded: bool = False) -> None:
-        """`embedded` says that the rows are features, and not the user's own points."""
+    def __init__(
+        self,
+        pairs: Pairs,
+        *,
+        name: str | None = None,
+        features: Callable[[Any, str], np.ndarray] | None = None,
+    ) -> None:
+        """`features` made the rows, if they are not the user's own points."""
         profile, x = pairs.profile, pairs.x1
         super().__init__(name or profile.name, points=len(x), side=TILE)
-        self.pairs, self.inputs = pairs, x
-        if pairs.on_sphere and not embedded:
+        self.pairs, self.inputs, self._features = pairs, x, features
+        if pairs.on_sphere and features is None:
             self.directions, self.profile = x, profile
 
     def block(self, rows: slice, columns: slice) -> Array:
         return self.pairs.block(rows, columns)
+
+    def towards(self, x: object) -> gram.Cross:
+        profile, name = self.pairs.profile, "the held-out x"
+        rows = (self._features or any_rows)(x, name)
+        gram.require_like(rows, self.pairs.x1)
+        rows = rows if profile.any_rows else unit_rows(rows, name)
+        return gram.Cross(len(rows), TILE, Pairs.of(profile, rows, self.pairs.x1).block)
 
     def entry_error(self, weights: np.ndarray) -> float:
         if self.pairs.off_sphere_error is not None:

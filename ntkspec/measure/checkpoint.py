@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ntkspec import storage
+from ntkspec import placement, storage
 from ntkspec.feedback import TrainingWarning, warn
 from ntkspec.measure.identity import SKETCH_TOLERANCES, Identity
-from ntkspec.training import devices
 from ntkspec.training.loop import STATUSES, Outcome
 
 UNFINISHED = -1
@@ -69,7 +68,7 @@ class Ledger:
                 )
             if doubt:
                 warn(f"going on from {self._path}, which {doubt}", TrainingWarning)
-        self._rows = np.array(devices.from_first_process(self._rows))
+        self._rows = np.array(placement.from_first_process(self._rows))
 
     def _compare(self, saved: dict[str, Any], has_callbacks: bool) -> tuple[list[str], str | None]:
         """What shows the file to be of another sweep, and any reason to doubt that it is not."""

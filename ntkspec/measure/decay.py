@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 from numpy.typing import ArrayLike, DTypeLike
 
+from ntkspec import placement
 from ntkspec.domains import Domain
 from ntkspec.feedback import progress_bar
 from ntkspec.kernels.kernel import Kernel
@@ -13,7 +14,6 @@ from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.decay_trial import Request, Trial
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
-from ntkspec.training import devices as placement
 from ntkspec.training import schedule
 
 
@@ -36,10 +36,12 @@ def measure_decay(
     progress: bool | None = None,
     trainable: Filter | None = None,
     precision: str = "full",
+    momentum: float | None = None,
+    nesterov: bool = False,
 ) -> Decay:
     """Trains a network on one harmonic of each degree, and records how the residual decays.
 
-    The run is plain gradient descent from a zero output, on a quadrature grid where the domain has
+    The run is gradient descent from a zero output, on a quadrature grid where the domain has
     one, and on random points otherwise.
 
     Args:
@@ -59,6 +61,8 @@ def measure_decay(
         kernel: The infinite-width kernel that predicts. By default it is the network's `ntk`. If
             there is none, or `trainable` is given, λ_k is each target's Rayleigh quotient under
             the empirical kernel.
+        momentum: As in `optax.sgd`, for the run and the prediction.
+        nesterov: Whether the momentum is Nesterov's.
 
     Warns:
         TrainingWarning: If the run is not lazy: the kernel drifts by over 5%, or the network's
@@ -84,6 +88,8 @@ def measure_decay(
         kernel=kernel,
         devices=devices,
         precision=precision,
+        momentum=momentum,
+        nesterov=nesterov,
     )
     if devices is None:
         return measure_together([request], progress)[0]

@@ -7,6 +7,7 @@ import numpy as np
 from ntkspec import arguments
 from ntkspec.domains import Domain
 from ntkspec.tables import Table, Tabular
+from ntkspec.theory.momentum import describe_rule
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,7 +20,7 @@ class Decay(Tabular):
         degrees: The degrees, one per column of the curves.
         steps: The steps, one per row.
         measured: The real network's residual, projected on each target, with its sign.
-        predicted: (1 − ηλ_k)^t.
+        predicted: (1 − ηλ_k)^t, or its like under momentum.
         eigenvalues: The λ_k of the prediction.
         learning_rate: η.
         amplitude: Each target's root mean square.
@@ -27,6 +28,8 @@ class Decay(Tabular):
         kernel_drift: The relative change of the empirical kernel over the run.
         sampled: With `split=True`, the curves for the infinite-width kernel on the sample.
         linearized: With `split=True`, the curves for the finite network's kernel at its start.
+        momentum: That of the run; 0 for plain descent.
+        nesterov: Whether it is Nesterov's.
     """
 
     name: str
@@ -42,6 +45,8 @@ class Decay(Tabular):
     kernel_drift: float
     sampled: np.ndarray | None = None
     linearized: np.ndarray | None = None
+    momentum: float = 0.0
+    nesterov: bool = False
 
     @property
     def gaps(self) -> dict[str, np.ndarray]:
@@ -62,11 +67,16 @@ class Decay(Tabular):
         return {name: np.abs(a - b).max(axis=0) for name, (a, b) in pairs.items()}
 
     def measured_steps(self, tolerance: float = 0.05) -> np.ndarray:
-        """The first step at which each degree is within `tolerance`; NaN if there is none."""
+        """The first step at which each degree is within `tolerance`; NaN if there is none.
+
+        Under momentum a residual may swing through zero, so it must also stay within.
+        """
         return self._first_below(self.measured, tolerance)
 
     def _first_below(self, curves: np.ndarray, tolerance: float) -> np.ndarray:
         below = np.abs(curves) <= arguments.number("tolerance", tolerance, below=1)
+        if self.momentum:
+            below = np.logical_and.accumulate(below[::-1])[::-1]
         return np.where(below.any(axis=0), self.steps[below.argmax(axis=0)], np.nan)
 
     def table(self) -> Table:
@@ -82,5 +92,6 @@ class Decay(Tabular):
         rounded = [[f"{value:.4f}" for value in gap] for gap in gaps.values()]
         rows = list(zip(self.degrees.tolist(), self.eigenvalues, *counts, *rounded, strict=True))
         names = [name.replace("total", "gap").replace("_", " ") for name in gaps]
-        title = f"{self.name} on {self.domain}: steps to 5% at rate {self.learning_rate:.4g}"
+        rule = describe_rule(self.learning_rate, self.momentum, self.nesterov)
+        title = f"{self.name} on {self.domain}: steps to 5% at {rule}"
         return Table(title, ("degree", "eigenvalue", "predicted", "measured", *names), rows)

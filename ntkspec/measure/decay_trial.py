@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import optax
 from numpy.typing import ArrayLike
-from scipy.sparse.linalg import LinearOperator, eigsh
 
 from ntkspec import arguments
 from ntkspec.domains import Domain, Torus, require_domain
@@ -22,13 +21,16 @@ from ntkspec.networks import libraries
 from ntkspec.networks.building import build
 from ntkspec.networks.model import Options
 from ntkspec.networks.network import Network
-from ntkspec.networks.tangent import Tangent, TangentGram
+from ntkspec.networks.tangent import Tangent
+from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.precision import FULL
 from ntkspec.spectral.dispatch import spectrum
+from ntkspec.spectral.lanczos import extreme_eigenvalues
 from ntkspec.spectral.operators import gram_of
 from ntkspec.theory.descent import max_learning_rate, stable_dynamics
-from ntkspec.theory.dynamics import Descent, Dynamics
+from ntkspec.theory.dynamics import Dynamics
 from ntkspec.theory.modes import modes_of
+from ntkspec.theory.momentum import dynamics_of
 from ntkspec.training.data import Data
 from ntkspec.training.loop import Outcome
 from ntkspec.training.plan import Plan
@@ -62,6 +64,8 @@ class Request:
     kernel: Kernel | TorusKernel | None = None
     devices: Sequence[jax.Device] | None = None
     precision: str = FULL
+    momentum: float | None = None
+    nesterov: bool = False
 
 
 class Trial:
@@ -86,10 +90,10 @@ class Trial:
         self.amplitude = arguments.number("amplitude", amplitude)
 
         kernel = self._kernel(request)
-        self.values, self.dynamics = self._prediction(kernel, request.learning_rate)
+        self.values, self.dynamics = self._prediction(kernel, request)
         steps = request.steps
         plan = Plan(
-            optimizer=_optimizer(self.dynamics.learning_rate),
+            optimizer=_optimizer(self.dynamics),
             steps=_enough_steps(self.dynamics, self.values) if steps is None else steps,
             precision=request.precision,
         )
@@ -120,12 +124,12 @@ class Trial:
         return model.kernel(self.x.shape[1])
 
     def _prediction(
-        self, kernel: Kernel | TorusKernel | None, learning_rate: float | None
+        self, kernel: Kernel | TorusKernel | None, request: Request
     ) -> tuple[np.ndarray, Dynamics]:
         if kernel is not None:
-            return _by_degree(kernel, self.domain, self.degrees, learning_rate)
+            return _by_degree(kernel, self.domain, self.degrees, request)
         gram = TangentGram(self.network, self.rows)
-        return _by_rayleigh(gram, self.w, self.targets, learning_rate)
+        return _by_rayleigh(gram, self.w, self.targets, request)
 
     def _job(self, targets: np.ndarray) -> Job:
         y, plan = self.amplitude * targets.sum(axis=0), self.setup.plan
@@ -177,13 +181,15 @@ class Trial:
             kernel_drift=drift,
             sampled=self.sampled,
             linearized=self.linearized,
+            momentum=self.dynamics.momentum,
+            nesterov=self.dynamics.nesterov,
         )
 
 
 @functools.lru_cache(maxsize=1)
-def _optimizer(learning_rate: float) -> optax.GradientTransformation:
-    """One object for trials at one rate, by which their runs are known to share a loop."""
-    return optax.sgd(learning_rate)
+def _optimizer(dynamics: Dynamics) -> optax.GradientTransformation:
+    """One object for trials of one rule, by which their runs are known to share a loop."""
+    return optax.sgd(dynamics.learning_rate, dynamics.momentum or None, dynamics.nesterov)
 
 
 def _logs(values: np.ndarray) -> np.ndarray:
@@ -228,7 +234,7 @@ def _orthonormal(targets: np.ndarray, w: np.ndarray) -> np.ndarray:
 
 
 def _by_degree(
-    kernel: Kernel | TorusKernel, domain: Domain, degrees: np.ndarray, learning_rate: float | None
+    kernel: Kernel | TorusKernel, domain: Domain, degrees: np.ndarray, request: Request
 ) -> tuple[np.ndarray, Dynamics]:
     """λ_k at the degrees, and descent at a rate that all of the kernel's eigenvalues allow."""
     top = max(1, int(np.abs(degrees).max()))
@@ -238,13 +244,16 @@ def _by_degree(
     rows = [
         np.flatnonzero((s.degrees == k).reshape(len(s.degrees), -1).all(axis=1))[0] for k in degrees
     ]
-    if learning_rate is None:
-        return s.eigenvalues[rows], Descent(max_learning_rate(s) / 2)
-    return s.eigenvalues[rows], stable_dynamics(modes_of(s), learning_rate)
+    rate, momentum, nesterov = request.learning_rate, request.momentum, request.nesterov
+    if rate is None:
+        rate = max_learning_rate(s, momentum=momentum, nesterov=nesterov) / 2
+        return s.eigenvalues[rows], dynamics_of(rate, momentum, nesterov)
+    dynamics = stable_dynamics(modes_of(s), rate, momentum=momentum, nesterov=nesterov)
+    return s.eigenvalues[rows], dynamics
 
 
 def _by_rayleigh(
-    gram: Gram, w: np.ndarray, targets: np.ndarray, learning_rate: float | None
+    gram: Gram, w: np.ndarray, targets: np.ndarray, request: Request
 ) -> tuple[np.ndarray, Dynamics]:
     """The same from a Gram operator, with the targets' Rayleigh quotients for λ_k."""
     root = np.sqrt(w)[:, None]
@@ -252,12 +261,11 @@ def _by_rayleigh(
     def times(vectors: np.ndarray) -> np.ndarray:
         return root * gram.times(root * vectors.reshape(len(w), -1))
 
-    start = np.random.default_rng(0).standard_normal(len(w))
-    operator = LinearOperator((len(w), len(w)), times, dtype=float)
-    (largest,) = eigsh(operator, 1, v0=start, tol=1e-4, return_eigenvectors=False)
+    _, largest = extreme_eigenvalues(lambda vector: times(vector).ravel(), len(w), gram.rounding)
     values = (root * targets.T * times(root * targets.T)).sum(axis=0)
-    if learning_rate is None:
-        return values, Descent(1 / float(largest))
-    dynamics = Descent(arguments.number("learning_rate", learning_rate))
+    rate, momentum, nesterov = request.learning_rate, request.momentum, request.nesterov
+    if rate is None:
+        rate = dynamics_of(np.inf, momentum, nesterov).limit(np.log(largest)) / 2
+    dynamics = dynamics_of(arguments.number("learning_rate", rate), momentum, nesterov)
     dynamics.require_stable(np.log(largest), "the largest eigenvalue")
     return values, dynamics

@@ -13,9 +13,10 @@ from numpy.typing import ArrayLike
 
 from ntkspec.arrays import PyTree
 from ntkspec.networks.building import build
+from ntkspec.networks.inputs import count_targets
 from ntkspec.networks.model import Model, Options
 from ntkspec.networks.network import Network
-from ntkspec.training.data import Data, count_targets
+from ntkspec.training.data import Data
 from ntkspec.training.plan import Plan
 
 

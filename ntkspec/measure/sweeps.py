@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike, DTypeLike
 
-from ntkspec import arguments
+from ntkspec import arguments, placement
 from ntkspec.arrays import PyTree
 from ntkspec.feedback import progress_bar
 from ntkspec.measure.checkpoint import Ledger
@@ -18,7 +18,6 @@ from ntkspec.measure.sweep_result import Sweep
 from ntkspec.networks import libraries
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
-from ntkspec.training import devices as placement
 from ntkspec.training import loop, schedule
 from ntkspec.training.plan import Plan
 from ntkspec.training.setup import Setup

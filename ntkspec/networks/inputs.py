@@ -1,7 +1,7 @@
 """A network's inputs: an array, or a pytree of arrays that share their first axis."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import NamedTuple
 
 import jax
@@ -24,6 +24,22 @@ class Reading(NamedTuple):
 def count(inputs: PyTree) -> int:
     """The number of points."""
     return len(jax.tree.leaves(inputs)[0])
+
+
+def count_targets(y: object) -> int | None:
+    """How many points there are targets for, which tells a tuple of rows from a pytree."""
+    return len(y) if isinstance(y, Sized) and getattr(y, "ndim", None) != 0 else None
+
+
+def held_out(test: object) -> tuple[PyTree, object] | None:
+    """The inputs and targets of a `test` argument, unchecked; None if it holds no points."""
+    if test is None:
+        return None
+    if not (isinstance(test, tuple | list) and len(test) == 2):
+        raise TypeError("test must be the pair (x, y) of the held-out points")
+    x, y = test
+    is_empty = count_targets(y) == 0 and not any(np.size(leaf) for leaf in jax.tree.leaves(x))
+    return None if is_empty else (x, y)
 
 
 def take(inputs: PyTree, index: slice | np.ndarray | jax.Array) -> PyTree:

@@ -1,13 +1,14 @@
 """Results on matplotlib axes. Each function takes `ax=` and returns it."""
 
 from ntkspec.plot.spectra import asymptotics, decomposition, evidence, learning_curve, spectrum
-from ntkspec.plot.training import decay, run, sweep
+from ntkspec.plot.training import decay, forecast, run, sweep
 
 __all__ = [
     "asymptotics",
     "decay",
     "decomposition",
     "evidence",
+    "forecast",
     "learning_curve",
     "run",
     "spectrum",

@@ -83,11 +83,11 @@ def decomposition(result: Decomposition, *, ax: Axes | None = None) -> Axes:
 def learning_curve(
     result: LearningCurve, *, ax: Axes | None = None, label: str | None = None
 ) -> Axes:
-    """Test error against the number of training points."""
-    ax = canvas.axes(ax)
-    ax.loglog(
-        result.n, result.test_mse, label=canvas.literal(result.name if label is None else label)
-    )
+    """Test error against the number of training points; from a sample, with its error bars."""
+    ax, name = canvas.axes(ax), canvas.literal(result.name if label is None else label)
+    (line,) = ax.loglog(result.n, result.test_mse, label=name)
+    if result.errors.size:
+        ax.errorbar(result.n, result.test_mse, result.errors, fmt="none", color=line.get_color())
     return canvas.finish(ax, "training points n", "test MSE")
 
 

@@ -1,4 +1,4 @@
-"""Plots of what was measured on finite networks."""
+"""Plots of training, as measured and as forecast."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -7,6 +7,7 @@ from ntkspec.feedback import listed
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.sweep_result import Sweep
 from ntkspec.plot import canvas
+from ntkspec.theory.forecast_result import Forecast
 from ntkspec.training.run import Run
 
 
@@ -40,7 +41,7 @@ def decay(result: Decay, *, ax: Axes | None = None) -> Axes:
     ax.set_xscale("log")
     return canvas.finish(
         ax,
-        "step t   (lines: $(1-ηλ_k)^t$, dots: network)",
+        f"step t   (lines: {'theory' if result.momentum else '$(1-ηλ_k)^t$'}, dots: network)",
         "share of the target left",
         loc="center left",
         bbox_to_anchor=(1, 0.5),
@@ -60,6 +61,19 @@ def run(result: Run, *, ax: Axes | None = None, label: str | None = None) -> Axe
     if has_test:
         name = f"{name}, held out" if label else "held out"
         ax.plot(result.test_steps, result.test_losses, "--", color=line.get_color(), label=name)
+    return canvas.finish(ax, "step t", "loss")
+
+
+def forecast(result: Forecast, *, ax: Axes | None = None, label: str | None = None) -> Axes:
+    """The loss against the step, with the held-out loss dashed and a dot at its lowest."""
+    ax, name = canvas.axes(ax), canvas.literal(label or "forecast")
+    (line,) = ax.semilogy(result.steps, result.losses, label=name)
+    if result.best_step is not None:
+        colour = line.get_color()
+        ax.plot(result.steps, result.test_losses, "--", color=colour, label=f"{name}, held out")
+        ax.plot(result.best_step, result.test_losses.min(), "o", color=colour, markersize=5)
+    ax.set_xscale("symlog", linthresh=1, linscale=0.3)
+    ax.set_xlim(left=0)
     return canvas.finish(ax, "step t", "loss")
 
 

@@ -11,7 +11,7 @@ from ntkspec.domains.points import cosines, require_points
 from ntkspec.networks import libraries
 from ntkspec.networks.building import build
 from ntkspec.networks.model import Options
-from ntkspec.networks.tangent import TangentGram
+from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.networks.trainable import Filter
 from ntkspec.spectral.dispatch import warn_about
 from ntkspec.spectral.estimate import Estimate

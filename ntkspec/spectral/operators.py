@@ -11,7 +11,7 @@ from ntkspec.kernels.torus import TorusKernel
 from ntkspec.networks import libraries
 from ntkspec.networks.building import build
 from ntkspec.networks.model import Options
-from ntkspec.networks.tangent import TangentGram
+from ntkspec.networks.tangent_gram import TangentGram
 
 
 def gram_of(kernel: object, x: PyTree, get: str = "ntk", options: Options | None = None) -> Gram:
@@ -40,5 +40,5 @@ def gram_of(kernel: object, x: PyTree, get: str = "ntk", options: Options | None
     if isinstance(kernel, Kernel):
         return KernelGram(Pairs.of(kernel.profile(), x))
     if isinstance(kernel, TorusKernel):
-        return KernelGram(kernel.pairs(x), name=kernel.name, embedded=True)
+        return KernelGram(kernel.pairs(x), name=kernel.name, features=kernel.encoding.features)
     return FunctionGram(kernel, x, get)  # type: ignore[arg-type]

@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike
 
 from ntkspec import arguments
 from ntkspec.feedback import SpectrumWarning, warn
-from ntkspec.theory.dynamics import Descent, Dynamics, Flow
+from ntkspec.theory.dynamics import Dynamics
 from ntkspec.theory.modes import AnySpectrum, Modes, modes_of
+from ntkspec.theory.momentum import dynamics_of
 
 # A warning is due once unresolved eigenvalues could change a result by this share.
 MATERIAL = 0.01
@@ -38,11 +39,17 @@ def _warn_if_truncated(modes: Modes, dynamics: Dynamics) -> None:
 
 
 def stable_dynamics(
-    modes: Modes, learning_rate: float, flow: bool = False, scale: int = 1
+    modes: Modes,
+    learning_rate: float,
+    *,
+    momentum: float | None = None,
+    nesterov: bool = False,
+    flow: bool = False,
+    scale: int = 1,
 ) -> Dynamics:
-    """The dynamics of a rate, for a loss that is `scale` times the mean; unless it diverges."""
+    """The dynamics of a rule, for a loss that is `scale` times the mean; unless it diverges."""
     rate = arguments.number("learning_rate", learning_rate)
-    dynamics = (Flow if arguments.flag("flow", flow) else Descent)(rate, scale)
+    dynamics = dynamics_of(rate, momentum, nesterov, flow=flow, scale=scale)
     if modes.log_largest > -math.inf:
         dynamics.require_stable(modes.log_largest, modes.name_largest())
     _warn_if_truncated(modes, dynamics)
@@ -68,7 +75,12 @@ def _warn_if_hidden_move(modes: Modes, dynamics: Dynamics, t: np.ndarray) -> Non
 
 
 def max_learning_rate(
-    spectrum: AnySpectrum, *, reduction: str = "mean", n: int | None = None
+    spectrum: AnySpectrum,
+    *,
+    reduction: str = "mean",
+    n: int | None = None,
+    momentum: float | None = None,
+    nesterov: bool = False,
 ) -> float:
     """2 / λ_max, the rate at and above which gradient descent diverges.
 
@@ -80,6 +92,8 @@ def max_learning_rate(
         spectrum: From `spectrum` or `sample_spectrum`.
         reduction: "mean" for ½ mean(r²), or "sum" for the paper's ½ Σ r².
         n: The number of points, for "sum".
+        momentum: β, as in `optax.sgd`. It multiplies the limit by 1 + β.
+        nesterov: Whether the momentum is Nesterov's, which also divides the limit by 1 + 2β.
 
     Example:
         >>> s = ns.spectrum(ns.TwoLayerReLU().ntk, ns.Sphere(1), max_degree=4)
@@ -87,7 +101,7 @@ def max_learning_rate(
         11.39
     """
     modes = modes_of(spectrum)
-    fastest = Descent(math.inf, _loss_scale(modes, reduction, n))
+    fastest = dynamics_of(math.inf, momentum, nesterov, scale=_loss_scale(modes, reduction, n))
     _warn_if_truncated(modes, fastest)
     return fastest.limit(modes.log_largest)
 
@@ -100,6 +114,8 @@ def predict_residual(
     flow: bool = False,
     reduction: str = "mean",
     n: int | None = None,
+    momentum: float | None = None,
+    nesterov: bool = False,
 ) -> np.ndarray:
     """(1 − ηλ_k)^t: the signed share of each degree that is left after t steps.
 
@@ -110,6 +126,8 @@ def predict_residual(
         flow: Whether to use gradient flow, exp(−ηλt), in place of discrete steps.
         reduction: "mean" for ½ mean(r²), or "sum" for the paper's ½ Σ r².
         n: The number of points, for "sum".
+        momentum: As in `optax.sgd`, whose polynomial in ηλ then takes the place of (1 − ηλ)^t.
+        nesterov: Whether the momentum is Nesterov's.
 
     Returns:
         An array with one more axis than `steps`: 1 where null, and NaN where a degree is
@@ -121,7 +139,10 @@ def predict_residual(
         array([0.391, 0.25 , 0.699, 1.   ])
     """
     modes = modes_of(spectrum)
-    dynamics = stable_dynamics(modes, learning_rate, flow, _loss_scale(modes, reduction, n))
+    scale = _loss_scale(modes, reduction, n)
+    dynamics = stable_dynamics(
+        modes, learning_rate, momentum=momentum, nesterov=nesterov, flow=flow, scale=scale
+    )
     t = _checked_steps(steps, modes, dynamics)
     _warn_if_hidden_move(modes, dynamics, t)
     return dynamics.residual(modes.logs, t)
@@ -135,6 +156,8 @@ def early_stopping_filter(
     flow: bool = False,
     reduction: str = "mean",
     n: int | None = None,
+    momentum: float | None = None,
+    nesterov: bool = False,
 ) -> np.ndarray:
     """1 − (1 − ηλ_k)^t: the low-pass filter that stopping after t steps applies to a target.
 
@@ -146,7 +169,10 @@ def early_stopping_filter(
         array([1.  , 0.34, 0.1 ])
     """
     modes = modes_of(spectrum)
-    dynamics = stable_dynamics(modes, learning_rate, flow, _loss_scale(modes, reduction, n))
+    scale = _loss_scale(modes, reduction, n)
+    dynamics = stable_dynamics(
+        modes, learning_rate, momentum=momentum, nesterov=nesterov, flow=flow, scale=scale
+    )
     t = _checked_steps(steps, modes, dynamics)
     _warn_if_hidden_move(modes, dynamics, t)
     return dynamics.learnt(modes.logs, t)
@@ -160,11 +186,14 @@ def steps_to_learn(
     flow: bool = False,
     reduction: str = "mean",
     n: int | None = None,
+    momentum: float | None = None,
+    nesterov: bool = False,
 ) -> np.ndarray:
     """The least t with abs(1 − ηλ_k)^t ≤ `tolerance`, for each degree, as floats.
 
     It is inf where the degree is null (or t is beyond float64), and NaN where it is unresolved.
     For a sample's unresolved modes it is what their residuals allow, and a warning says so.
+    Under momentum a residual may swing through zero, so it is the t from which it stays that low.
     `tolerance` is a ratio of residual norms. The other arguments are those of `predict_residual`.
 
     Example:
@@ -174,7 +203,10 @@ def steps_to_learn(
     """
     tolerance = arguments.number("tolerance", tolerance, below=1)
     modes = modes_of(spectrum)
-    dynamics = stable_dynamics(modes, learning_rate, flow, _loss_scale(modes, reduction, n))
+    scale = _loss_scale(modes, reduction, n)
+    dynamics = stable_dynamics(
+        modes, learning_rate, momentum=momentum, nesterov=nesterov, flow=flow, scale=scale
+    )
     if modes.hidden.any():
         modes.warn_of_hidden("their modes may take any number of steps more than those given")
     return dynamics.steps_to(modes.logs, tolerance)
@@ -189,6 +221,8 @@ def predict_loss(
     flow: bool = False,
     reduction: str = "mean",
     n: int | None = None,
+    momentum: float | None = None,
+    nesterov: bool = False,
 ) -> np.ndarray:
     """The loss after t steps from a zero output, ½ Σ (1 − ηλ_i)^(2t) power_i (the paper's Eq. 5).
 
@@ -209,7 +243,9 @@ def predict_loss(
     modes = modes_of(spectrum)
     power, rest = modes.target(target, "predict_loss")
     scale = _loss_scale(modes, reduction, n)
-    dynamics = stable_dynamics(modes, learning_rate, flow, scale)
+    dynamics = stable_dynamics(
+        modes, learning_rate, momentum=momentum, nesterov=nesterov, flow=flow, scale=scale
+    )
     t, used = _checked_steps(steps, modes, dynamics), power > 0
     modes.warn_if_unlearnable(power, "that part is never learnt")
 

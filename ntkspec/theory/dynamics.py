@@ -22,14 +22,21 @@ class Dynamics(abc.ABC):
     Attributes:
         learning_rate: η.
         scale: What the loss is multiplied by, against the mean; that multiplies each λ.
-        stable_below: The ηλ at which a mode stops decaying.
+        momentum: β; 0 for a rule without it.
+        nesterov: Whether that is Nesterov's.
         is_discrete: Whether time goes in whole steps.
     """
 
     learning_rate: float
-    scale: int = 1
-    stable_below: ClassVar[float]
+    scale: float = 1
+    momentum: float = 0.0
+    nesterov: bool = False
     is_discrete: ClassVar[bool]
+
+    @property
+    @abc.abstractmethod
+    def stable_below(self) -> float:
+        """The ηλ at which a mode stops decaying."""
 
     @property
     def log_rate(self) -> float:

@@ -1,6 +1,6 @@
 """Learning curves of kernel regression (Bordelon, Canatar and Pehlevan; Simon et al.)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,9 +9,11 @@ from scipy import optimize, special
 from ntkspec import arguments
 from ntkspec.feedback import SpectrumWarning, warn
 from ntkspec.spectral.result import Spectrum
+from ntkspec.spectral.sample_result import SampleSpectrum
 from ntkspec.tables import Table, Tabular
 from ntkspec.theory import powers
-from ntkspec.theory.modes import TRACE_ROUNDING, DegreeModes
+from ntkspec.theory.modes import TRACE_ROUNDING, AnySpectrum, DegreeModes
+from ntkspec.theory.resampling import resampled_curve
 
 # The degrees that were not computed may change the error by this share before a warning is due,
 # unless the change is a negligible share of the target.
@@ -32,6 +34,8 @@ class LearningCurve(Tabular):
         test_mse: The mean squared error on fresh labels, their noise included.
         learnability: The share λ_k / (λ_k + κ) of each degree that is learnt, (len(n), degrees).
         kappa: κ, the eigenvalue at which a mode is half learnt.
+        errors: From a sample, the standard error of `test_mse`; and otherwise empty. A sample has
+            no degrees, so `learnability` then has no columns, and `kappa` is NaN.
     """
 
     name: str
@@ -39,44 +43,78 @@ class LearningCurve(Tabular):
     test_mse: np.ndarray
     learnability: np.ndarray
     kappa: np.ndarray
+    errors: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def table(self) -> Table:
         """A row per sample size."""
-        rows = list(zip(self.n, self.test_mse, self.kappa, strict=True))
-        return Table(f"Learning curve of {self.name}", ("n", "test MSE", "kappa"), rows)
+        name, last = ("error", self.errors) if self.errors.size else ("kappa", self.kappa)
+        rows = list(zip(self.n, self.test_mse, last, strict=True))
+        return Table(f"Learning curve of {self.name}", ("n", "test MSE", name), rows)
 
 
 def learning_curve(
-    spectrum: Spectrum, target_power: object, n: ArrayLike, ridge: float = 0.0, noise: float = 0.0
+    spectrum: AnySpectrum,
+    target_power: object,
+    n: ArrayLike,
+    ridge: float = 0.0,
+    noise: float = 0.0,
+    *,
+    seed: int = 0,
 ) -> LearningCurve:
-    """Predicts the test error of the regression (gram + ridge · I) α = y on n uniform points.
+    """Predicts the test error of the regression (gram + ridge · I) α = y on n random points.
 
+    From a sample of N points and their labels, it fits n of them and tests on the rest, in many
+    random orders. With several outputs, the squared error is summed over them.
+
+    From a spectrum by degree, the points are uniform.
     κ solves n = Σ L_i + ridge/κ, with L_i = λ_i / (λ_i + κ) for every mode. The error is then
     n / (n − Σ L_i²) · (Σ (1 − L_i)² v_i² + noise). The kernel's trace beyond `max_degree`, and in
     unresolved degrees, counts as extra ridge, which is right while those eigenvalues are far
     below κ: let the spectrum have many more modes than n.
 
     Args:
-        spectrum: The kernel's spectrum.
+        spectrum: From `spectrum`; or from `sample_spectrum`, with all its eigenpairs.
         target_power: The target's mean square per degree, in any form that `predict_loss` takes.
+            For a sample, the labels y; a kernel with one output takes any number of columns.
         n: The numbers of training points.
         ridge: What is added to the Gram matrix's diagonal.
-        noise: The variance of the labels' noise.
+        noise: The variance of the labels' noise. A sample's labels hold their own.
+        seed: For a sample's orders.
 
     Warns:
         SpectrumWarning: If the degrees beyond `max_degree` could matter; and with little ridge in
-            up to three dimensions, where the formula is too low.
+            up to three dimensions, where the formula is too low. For a sample, if n is above
+            0.9 N, from where the curve is extrapolated.
 
     Example:
         >>> s = ns.spectrum(ns.MLP(depth=2).ntk, ns.Sphere(9), max_degree=20)
         >>> ns.learning_curve(s, {2: 1.0}, n=[10, 100, 1000]).test_mse.round(2)
         array([1.1, 0.3, 0. ])
     """
-    if not isinstance(spectrum, Spectrum):
-        raise TypeError("spectrum must be what ns.spectrum returns")
-    power, sizes = powers.by_degree(target_power, spectrum.degrees), arguments.integers("n", n, 1)
-    ridge = arguments.number("ridge", ridge, zero=True)
+    sizes, ridge = arguments.integers("n", n, 1), arguments.number("ridge", ridge, zero=True)
     noise = arguments.number("noise", noise, zero=True)
+    if isinstance(spectrum, Spectrum):
+        return _by_degree(spectrum, target_power, sizes, ridge, noise)
+    if not isinstance(spectrum, SampleSpectrum):
+        raise TypeError("spectrum must be what ns.spectrum or ns.sample_spectrum returns")
+    if noise:
+        raise ValueError("a sample's labels hold their own noise: add any more to y itself")
+    (seed,) = arguments.seeds("seed", seed)
+    test_mse, errors = resampled_curve(spectrum, target_power, sizes, ridge, seed)
+    return LearningCurve(
+        name=spectrum.name,
+        n=sizes,
+        test_mse=test_mse,
+        learnability=np.zeros((len(sizes), 0)),
+        kappa=np.full(len(sizes), np.nan),
+        errors=errors,
+    )
+
+
+def _by_degree(
+    spectrum: Spectrum, target_power: object, sizes: np.ndarray, ridge: float, noise: float
+) -> LearningCurve:
+    power = powers.by_degree(target_power, spectrum.degrees)
     spectrum.require_known(spectrum.resolved, "learning_curve")
     modes, counts = DegreeModes(spectrum), spectrum.log_multiplicities
     logs = np.where(spectrum.resolved, modes.logs, -np.inf)

@@ -1,7 +1,6 @@
 """Points with their targets, and a network's loss on all of them."""
 
 import functools
-from collections.abc import Sized
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,8 +84,3 @@ class WholeLoss:
         outputs = self.tangent.outputs(trained) - self.offset
         with working_in(self.network.dtype):
             return float(self._total(outputs, self.data.y, self.data.weights))
-
-
-def count_targets(y: object) -> int | None:
-    """How many points there are targets for, which tells a tuple of rows from a pytree."""
-    return len(y) if isinstance(y, Sized) and getattr(y, "ndim", None) != 0 else None

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ntkspec import programs
+from ntkspec import placement, programs
 from ntkspec.arrays import Array, Leaves, PyTree, bytes_in
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
 from ntkspec.precision import working_in
-from ntkspec.training import devices
 from ntkspec.training.data import Data
 from ntkspec.training.engine import Engine
 from ntkspec.training.loop import (
@@ -197,16 +196,16 @@ class FullBatchProgress:
 
     def __init__(self, loop: FullBatch, problem: Problem) -> None:
         self.loop, self.problem, self.state = loop, problem, loop.begin(problem)
-        self.step, self._history = 0, [devices.gather(self.state.record)[None]]
+        self.step, self._history = 0, [placement.gather(self.state.record)[None]]
 
     def advance(self, until: int) -> None:
         self.state, records = self.loop.advance(self.problem, self.state, np.int32(until))
-        reached, records = devices.gather((self.state.step, records))
+        reached, records = placement.gather((self.state.step, records))
         self._history.append(records[: reached - self.step].copy())
         self.step = int(reached)
 
     def parameters(self) -> Leaves:
-        return devices.gather(self.loop.parameters(self.problem, self.state))
+        return placement.gather(self.loop.parameters(self.problem, self.state))
 
     def outcome(self) -> Outcome:
         return outcome_of(self.problem, self.state, self._history)
@@ -214,7 +213,7 @@ class FullBatchProgress:
 
 def outcome_of(problem: Problem, state: State, history: list[np.ndarray]) -> Outcome:
     """How a run went, from its last state and the chunks of its records."""
-    threshold, ceiling, offset = devices.gather((problem.threshold, state.ceiling, state.offset))
+    threshold, ceiling, offset = placement.gather((problem.threshold, state.ceiling, state.offset))
     records = np.concatenate(history).astype(float)
     return Outcome(
         losses=records[:, 0],

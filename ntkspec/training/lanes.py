@@ -13,9 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ntkspec import programs
+from ntkspec import placement, programs
 from ntkspec.arrays import Array, Leaves, PyTree
-from ntkspec.training import devices
 from ntkspec.training.full_batch import FullBatch, Problem, State, outcome_of
 from ntkspec.training.loop import CHUNK, Outcome
 
@@ -53,8 +52,8 @@ class Lanes:
     def __init__(self, loop: FullBatch, mesh: Mesh, size: int) -> None:
         self.loop, self.mesh = loop, mesh
         self.histories: list[list[np.ndarray] | None] = [None] * size
-        self._split = NamedSharding(mesh, PartitionSpec(devices.AXIS))
-        self._advance = programs.reusable(devices.on_each(self._steps, mesh))
+        self._split = NamedSharding(mesh, PartitionSpec(placement.AXIS))
+        self._advance = programs.reusable(placement.on_each(self._steps, mesh))
         self._stack: _Stack | None = None
 
     @property
@@ -70,11 +69,11 @@ class Lanes:
     def start(self, lane: int, problem: Problem) -> None:
         """Begins a run in an idle lane."""
         with self.loop.working():
-            problem = jax.tree.map(lambda array: devices.place(array, self.mesh), problem)
+            problem = jax.tree.map(lambda array: placement.place(array, self.mesh), problem)
             new = _Stack(problem, self.loop.begin(problem))
-            chosen = devices.place(np.arange(self.size) == lane, self.mesh, 0)
+            chosen = placement.place(np.arange(self.size) == lane, self.mesh, 0)
             self._stack = _put(self._stack, new, chosen, self._split)
-        self.histories[lane] = [devices.gather(new.state.record)[None]]
+        self.histories[lane] = [placement.gather(new.state.record)[None]]
 
     def advance(self, count: int) -> tuple[int, list[int]]:
         """Takes `count` steps, unless a run ends. Gives those taken, and the lanes that ended."""
@@ -85,10 +84,10 @@ class Lanes:
             np.full(self.size, self.loop.plan.steps, np.int32),
         )
         with self.loop.working():
-            placed = [devices.place(limit, self.mesh, 0) for limit in limits]
+            placed = [placement.place(limit, self.mesh, 0) for limit in limits]
             state, *rest = self._advance(self._stack, *placed)
         self._stack = self._stack._replace(state=state)
-        records, (taken, *_), ended = devices.gather(rest)
+        records, (taken, *_), ended = placement.gather(rest)
         for history, rows in zip(self.histories, records, strict=True):
             if history is not None:
                 history.append(rows[:taken].copy())
@@ -103,7 +102,7 @@ class Lanes:
 
         def parameters() -> Leaves:
             with self.loop.working():
-                return devices.gather(self.loop.parameters(*own))
+                return placement.gather(self.loop.parameters(*own))
 
         return outcome_of(own.problem, own.state, history), parameters
 
@@ -122,7 +121,7 @@ class Lanes:
 
         def none_ended(state: State) -> jax.Array:
             own = ended(state).sum()
-            return (own if self.mesh.size == 1 else jax.lax.psum(own, devices.AXIS)) == 0
+            return (own if self.mesh.size == 1 else jax.lax.psum(own, placement.AXIS)) == 0
 
         def step(now: _Chunk) -> _Chunk:
             state = _in_each_lane(self.loop.step, _Stack(stack.problem, now.state))

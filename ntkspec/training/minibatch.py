@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ntkspec import programs
+from ntkspec import placement, programs
 from ntkspec.arrays import Array, Leaves, PyTree, bytes_in
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
 from ntkspec.precision import working_in
-from ntkspec.training import devices
 from ntkspec.training.data import Data, WholeLoss
 from ntkspec.training.loop import (
     CHUNK,
@@ -169,7 +168,7 @@ class MinibatchProgress:
         """The state after the next `count` batches, and their losses."""
         limits = np.uint32(count), self.network.dtype.type(self._ceiling)
         state, *history = self._advance(self.pool, self.state, self._next_batches(count), *limits)
-        done, losses = devices.gather(history)
+        done, losses = placement.gather(history)
         return state, losses[:done].astype(float)
 
     def advance(self, until: int) -> None:
@@ -189,7 +188,7 @@ class MinibatchProgress:
             self._status = CONVERGED
 
     def parameters(self) -> Leaves:
-        return devices.gather(self._evaluated(self.state.optimizer, self.state.trained))
+        return placement.gather(self._evaluated(self.state.optimizer, self.state.trained))
 
     def outcome(self) -> Outcome:
         # The last loss comes from one more step, whose state is dropped.

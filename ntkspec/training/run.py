@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ntkspec import placement
 from ntkspec.arrays import Leaves, PyTree
 from ntkspec.networks.network import Network, Variables
-from ntkspec.networks.tangent import Tangent, TangentGram
+from ntkspec.networks.tangent import Tangent
+from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.networks.trainable import is_inexact
 from ntkspec.tables import Table, Tabular
-from ntkspec.training import devices
 from ntkspec.training.loop import CONVERGED, DIVERGED
 
 CENTRED = (
@@ -41,7 +42,7 @@ class Trajectory:
     @classmethod
     def of(cls, network: Network, end: Leaves) -> "Trajectory":
         """From a network at its start, which may be on a device."""
-        start = network.variables.after(devices.gather(network.trained))
+        start = network.variables.after(placement.gather(network.trained))
         on_host = Network(network.model, network.structure, start)
         return cls(
             name=network.model.name, start=start, end=list(map(np.array, end)), network=on_host
@@ -51,7 +52,7 @@ class Trajectory:
         """The variables as the network's library has them; without that, their float leaves."""
         if self.network is None:
             return [leaf for leaf in self.start.after(trained).leaves if is_inexact(leaf)]
-        whole = self.network.whole(trained, devices.gather(self.network.fixed))
+        whole = self.network.whole(trained, placement.gather(self.network.fixed))
         return self.network.model.present(whole)
 
     def require_network(self) -> Network:

@@ -10,10 +10,9 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from ntkspec import hardware
+from ntkspec import hardware, placement
 from ntkspec.arrays import Leaves
 from ntkspec.programs import Program
-from ntkspec.training import devices as placement
 from ntkspec.training.data import Data
 from ntkspec.training.full_batch import Problem
 from ntkspec.training.lanes import Lanes

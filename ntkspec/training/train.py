@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 
 import jax
-import numpy as np
 import optax
 from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.arrays import PyTree
-from ntkspec.networks import libraries
+from ntkspec.networks import inputs, libraries
 from ntkspec.networks.building import build
 from ntkspec.networks.model import Options
 from ntkspec.networks.network import Network
 from ntkspec.networks.trainable import Filter
-from ntkspec.training.data import Data, count_targets
+from ntkspec.training.data import Data
 from ntkspec.training.plan import Plan
 from ntkspec.training.run import Run
 from ntkspec.training.setup import Setup
@@ -115,7 +114,7 @@ def train(
         precision=precision,
     )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
-    finite, rows = build(libraries.adopt(network), x, options, count_targets(y))
+    finite, rows = build(libraries.adopt(network), x, options, inputs.count_targets(y))
     data = Data.of(finite, plan, rows, y, weights, probes)
     setup = Setup(finite, plan, engine, devices)
     run, outcome = setup.run(data, _held_out(finite, plan, test), progress)
@@ -124,11 +123,7 @@ def train(
 
 
 def _held_out(network: Network, plan: Plan, test: object) -> Data | None:
-    if test is None:
+    if (pair := inputs.held_out(test)) is None:
         return None
-    if not (isinstance(test, tuple | list) and len(test) == 2):
-        raise TypeError("test must be the pair (x, y) of the held-out points")
-    x, y = test
-    if count_targets(y) == 0 and not any(np.size(leaf) for leaf in jax.tree.leaves(x)):
-        return None
+    x, y = pair
     return Data.of(network, plan, network.read(x, "the held-out x"), y, name="the held-out y")

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import ntkspec as ns
-from ntkspec.networks import tangent
+from ntkspec.networks import tangent_gram
 
 CIRCLE, NET = ns.Sphere(1), ns.TwoLayerReLU()
 X = CIRCLE.sample(50)
@@ -120,7 +120,7 @@ def test_empirical_kernel_in_little_memory(monkeypatch, entries):
     x = CIRCLE.sample(70)
     start = ns.train(NET, x, x[:, 0], **{**SMALL, "width": 30, "steps": 0}).initial_params.w
     active = (np.c_[x, np.ones(70)] @ start > 0).astype(float)
-    monkeypatch.setattr(tangent, "JACOBIAN_ENTRIES", entries)
+    monkeypatch.setattr(tangent_gram, "JACOBIAN_ENTRIES", entries)
     exact = (x @ x.T + 1) / 2 * (active @ active.T) / 30
     np.testing.assert_allclose(ns.empirical_kernel(NET, x, width=30), exact, atol=1e-14)
 

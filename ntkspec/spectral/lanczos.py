@@ -1,0 +1,157 @@
+"""Lanczos' method: a symmetric operator as a small tridiagonal matrix, seen from one vector."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from ntkspec import arguments
+
+FIRST_ROWS, MOST_BYTES_AT_ONCE = 32, 2**27
+# A new direction this many roundings long, against the operator's norm, is noise.
+EXHAUSTED_BELOW = 4
+TOP_WITHIN, MOST_PRODUCTS_FOR_TOP = 1e-4, 300
+
+
+class Rows:
+    """A matrix that grows by a row at a time, and is never copied."""
+
+    def __init__(self, length: int) -> None:
+        self.length, self.count = length, 0
+        self._blocks: list[np.ndarray] = []
+        self._rows_per_block = int(np.clip(MOST_BYTES_AT_ONCE // (8 * length + 1), 1, FIRST_ROWS))
+
+    def append(self, row: np.ndarray) -> None:
+        """Adds a row."""
+        place = self.count % self._rows_per_block
+        if not place:
+            size = 8 * self.length * (self.count + self._rows_per_block)
+            what = f"keeping {self.count:,} products of {self.length:,} numbers"
+            arguments.require_memory(size, what, "take fewer steps or points, or raise rtol")
+            self._blocks.append(np.empty((self._rows_per_block, self.length)))
+        self._blocks[-1][place] = row
+        self.count += 1
+
+    def _filled(self) -> list[tuple[slice, np.ndarray]]:
+        starts = range(0, self.count, self._rows_per_block)
+        parts = [slice(start, min(start + self._rows_per_block, self.count)) for start in starts]
+        return [
+            (part, block[: part.stop - part.start])
+            for part, block in zip(parts, self._blocks, strict=True)
+        ]
+
+    def times(self, vector: np.ndarray) -> np.ndarray:
+        """Each row's product with a vector."""
+        return np.concatenate([block @ vector for _, block in self._filled()])
+
+    def combined(self, coefficients: np.ndarray) -> np.ndarray:
+        """The sum of the rows, each times its coefficient."""
+        total = np.zeros(self.length)
+        for part, block in self._filled():
+            total += coefficients[part] @ block
+        return total
+
+    def matrix(self) -> np.ndarray:
+        """A copy."""
+        return np.vstack([block for _, block in self._filled()])
+
+
+class Tridiagonal(NamedTuple):
+    """T, with H V = V T + links[−1] · v eₘᵀ for the next direction v.
+
+    Attributes:
+        diagonal: Its m entries.
+        links: The m − 1 beside them, and then the one that leads out; 0 if none does.
+    """
+
+    diagonal: np.ndarray
+    links: np.ndarray
+
+    def eigenpairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The eigenvalues, lowest first, and the vectors as columns."""
+        return np.linalg.eigh(np.diag(self.diagonal) + np.diag(self.links[:-1], -1))
+
+    def times(self, coefficients: np.ndarray) -> np.ndarray:
+        """H V c, in the basis of V and then the next direction."""
+        product = np.append(self.diagonal * coefficients, 0)
+        product[1:] += self.links * coefficients
+        product[:-2] += self.links[:-1] * coefficients[1:]
+        return product
+
+    def first(self, count: int) -> "Tridiagonal":
+        """What fewer products gave."""
+        return Tridiagonal(self.diagonal[:count], self.links[:count])
+
+    def through_zero(self) -> "Tridiagonal":
+        """With the last entry lowered until 0 is an eigenvalue: the Gauss–Radau rule.
+
+        It puts as much of the start as it can into modes that never decay. Plain descent's true
+        loss lies between this rule's and T's own.
+        """
+        pivot = self.diagonal[0]
+        for entry, link in zip(self.diagonal[1:], self.links[:-1], strict=True):
+            if pivot <= 0:  # Rounding has found 0 already.
+                return self
+            pivot = entry - link**2 / pivot
+        return Tridiagonal(np.append(self.diagonal[:-1], self.diagonal[-1] - pivot), self.links)
+
+
+class Lanczos:
+    """The method under way, with each direction made orthogonal to all before it.
+
+    Attributes:
+        basis: The directions V as rows, and then the next one unless there is none.
+        is_exhausted: Whether they span all that the operator makes of the start.
+    """
+
+    def __init__(
+        self, times: Callable[[np.ndarray], np.ndarray], start: np.ndarray, rounding: float
+    ) -> None:
+        """`start` has length 1, and `rounding` is the relative precision of `times`."""
+        self._times, self._rounding, self._next = times, rounding, start
+        self._diagonal: list[float] = []
+        self._links: list[float] = []
+        self.basis, self.is_exhausted = Rows(len(start)), False
+        self.basis.append(start)
+
+    @property
+    def products(self) -> int:
+        """m, the number made so far."""
+        return len(self._diagonal)
+
+    @property
+    def tridiagonal(self) -> Tridiagonal:
+        """T."""
+        return Tridiagonal(np.array(self._diagonal), np.array(self._links))
+
+    def step(self) -> None:
+        """Makes one more product."""
+        rest = self._times(self._next)
+        self._diagonal.append(float(self._next @ rest))
+        for _ in range(2):  # One pass leaves its own rounding behind.
+            rest = rest - self.basis.combined(self.basis.times(rest))
+        link = float(linalg.norm(rest))
+        is_noise = link <= EXHAUSTED_BELOW * self._rounding * np.abs(self._diagonal).max()
+        self.is_exhausted = bool(is_noise or self.products == len(rest))
+        self._links.append(0.0 if self.is_exhausted else link)
+        if not self.is_exhausted:
+            self._next = rest / link
+            self.basis.append(self._next)
+
+
+def extreme_eigenvalues(
+    times: Callable[[np.ndarray], np.ndarray], size: int, rounding: float
+) -> tuple[float, float]:
+    """An upper bound on the lowest eigenvalue, and the largest, from a random start."""
+    start = np.random.default_rng(0).standard_normal(size)
+    lanczos = Lanczos(times, start / np.linalg.norm(start), rounding)
+    while True:
+        lanczos.step()
+        values, vectors = lanczos.tridiagonal.eigenpairs()
+        residual = lanczos.tridiagonal.links[-1] * abs(vectors[-1, -1])
+        if (
+            residual <= TOP_WITHIN * np.abs(values).max()
+            or lanczos.products == MOST_PRODUCTS_FOR_TOP
+        ):
+            return float(values[0]), float(values[-1])

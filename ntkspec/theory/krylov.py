@@ -1,0 +1,144 @@
+"""The curves of linearised training under any rule, from the products that Lanczos' method made.
+
+With H = √w K √w and b = √w y, the residual after t steps is p_t(H) b, for a polynomial p_t.
+The outputs are K √w · q_t(H) b at any points, with q_t(λ) = (1 − p_t(λ)) / λ. Both are taken with
+the tridiagonal matrix in place of H.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ntkspec.precision import EPS
+from ntkspec.spectral.lanczos import Tridiagonal
+from ntkspec.theory.dynamics import Dynamics
+
+# The solver's error is `MARGIN` times what changes with this share of the products, or with the
+# Gauss–Radau rule.
+FEWER, MARGIN = 0.85, 2
+ROUNDINGS = 8  # in one product, with its orthogonalisation
+SMALLEST_EIGENVALUE = 1e-200  # stands for 0, at which q_t is a limit
+
+
+class Curves(NamedTuple):
+    """Mean losses at some steps, and their absolute errors from too few products and rounding.
+
+    Each has the shape (2, steps): for the training points, and then for the held-out ones.
+    """
+
+    losses: np.ndarray
+    solver_errors: np.ndarray
+    rounding_errors: np.ndarray
+
+
+class _Path(NamedTuple):
+    """The training loss at some steps, and q_t(H) b as (steps, directions)."""
+
+    losses: np.ndarray
+    coefficients: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Krylov:
+    """All that a forecast keeps of its products.
+
+    Attributes:
+        diagonal: That of the `Tridiagonal`.
+        links: Its others.
+        norm: ‖b‖.
+        largest: H's largest eigenvalue.
+        rounding: The relative precision of a product.
+        entry_error: How far the kernel's own error can move an eigenvalue.
+        pushed: K∗ √w times each direction, (directions, held-out points, *outputs).
+        test_offsets: The held-out outputs at step 0.
+        test_targets: Their targets.
+    """
+
+    diagonal: np.ndarray
+    links: np.ndarray
+    norm: float
+    largest: float
+    rounding: float
+    entry_error: float
+    pushed: np.ndarray
+    test_offsets: np.ndarray
+    test_targets: np.ndarray
+
+    @property
+    def tridiagonal(self) -> Tridiagonal:
+        """T."""
+        return Tridiagonal(self.diagonal, self.links)
+
+    @functools.cached_property
+    def _eigenpairs(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.tridiagonal.eigenpairs()
+
+    @functools.cached_property
+    def _rivals(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The eigenpairs of two other answers, which agree with T's once it has converged."""
+        if not self.links[-1]:
+            return []
+        fewer = self.tridiagonal.first(max(1, int(FEWER * len(self.diagonal)) - 1))
+        return [fewer.eigenpairs(), self.tridiagonal.through_zero().eigenpairs()]
+
+    @functools.cached_property
+    def _reduced(self) -> tuple[np.ndarray, np.ndarray]:
+        """R and z, such that the held-out mean square error is ‖R c − z‖², in few rows."""
+        count = len(self.diagonal)
+        wanted = self.test_targets - self.test_offsets
+        columns = np.vstack([self.pushed.reshape(count, wanted.size), wanted.ravel()]).T
+        triangle = np.linalg.qr(columns, mode="r") / np.sqrt(max(len(wanted), 1))
+        return triangle[:, :count], triangle[:, count]
+
+    def _path(
+        self, eigenpairs: tuple[np.ndarray, np.ndarray], dynamics: Dynamics, steps: np.ndarray
+    ) -> _Path:
+        values, vectors = eigenpairs
+        values = np.maximum(np.minimum(values, self.largest), SMALLEST_EIGENVALUE)
+        start, logs = self.norm * vectors[0], np.log(values)
+        coefficients = np.zeros((len(steps), len(self.diagonal)))
+        coefficients[:, : len(values)] = (dynamics.learnt(logs, steps) / values * start) @ vectors.T
+        return _Path(dynamics.residual(logs, steps) ** 2 @ start**2 / 2, coefficients)
+
+    def coefficients(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
+        """q_t(H) b in the directions' basis, (steps, directions)."""
+        return self._path(self._eigenpairs, dynamics, steps).coefficients
+
+    def test_outputs(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
+        """(steps, held-out points, *outputs)."""
+        return self.test_offsets + np.tensordot(self.coefficients(dynamics, steps), self.pushed, 1)
+
+    def test_losses(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
+        """The mean held-out loss."""
+        return self._test_losses(self.coefficients(dynamics, steps))
+
+    def _test_losses(self, coefficients: np.ndarray) -> np.ndarray:
+        triangle, wanted = self._reduced
+        return ((coefficients @ triangle.T - wanted) ** 2).sum(axis=1) / 2
+
+    def curves(self, dynamics: Dynamics, steps: np.ndarray) -> Curves:
+        """Both losses, with their errors."""
+        own, triangle = self._path(self._eigenpairs, dynamics, steps), self._reduced[0]
+        losses = np.array([own.losses, self._test_losses(own.coefficients)])
+
+        def moved_by(distance: np.ndarray) -> np.ndarray:
+            """The most that each loss changes if the outputs move that far."""
+            return distance * np.sqrt(2 * losses) + distance**2 / 2
+
+        def gap_to(eigenpairs: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+            other = self._path(eigenpairs, dynamics, steps)
+            apart = np.linalg.norm((other.coefficients - own.coefficients) @ triangle.T, axis=1)
+            return np.array([np.abs(other.losses - own.losses), moved_by(apart)[1]])
+
+        solver = MARGIN * np.max([0 * losses, *map(gap_to, self._rivals)], axis=0)
+
+        # An error E in the operator moves the outputs by about E q_t(H) b, and a mode that
+        # oscillates also by the shift of its phase.
+        relative, (values, vectors) = ROUNDINGS * self.rounding, self._eigenpairs
+        size = max(self.largest, np.linalg.norm(triangle, axis=0).max())
+        distance = (relative * size + self.entry_error) * np.linalg.norm(own.coefficients, axis=1)
+        distance += ROUNDINGS * EPS * np.sqrt(2 * losses.max())
+        rounding = moved_by(distance) + gap_to((values * (1 - relative), vectors))
+        return Curves(losses, solver, rounding)

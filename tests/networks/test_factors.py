@@ -1,0 +1,100 @@
+"""The empirical kernel's shortcut is taken where it holds, and changes no result anywhere."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from models import jacobians_product
+
+import ntkspec as ns
+from ntkspec.networks import factors, libraries, tangent_gram
+from ntkspec.networks.building import build
+from ntkspec.networks.model import Options
+from ntkspec.precision import working_in
+
+RNG, SIDE = np.random.default_rng(0), 12
+X = RNG.normal(size=(7, SIDE))
+PARAMS = {"w": RNG.normal(size=(SIDE, SIDE)) / 3, "b": RNG.normal(size=SIDE)}
+
+
+@jax.custom_vjp
+def clipped_gradient(w):
+    return w
+
+
+clipped_gradient.defvjp(lambda w: (w, None), lambda _, g: (g * jnp.tri(SIDE),))
+
+# How each first layer uses its weights, and whether their gradient is then one outer product.
+USES = {
+    "plain": (lambda w, x: x @ w, True),
+    "transposed": (lambda w, x: x @ w.T, True),
+    "scaled": (lambda w, x: x @ (-0.3 * w / 7), True),
+    "scaled by the point": (lambda w, x: jax.vmap(lambda v: v @ (w * v[0]))(x), True),
+    "jitted": (jax.jit(lambda w, x: jax.jit(jnp.dot)(x, w)), True),
+    "heads": (
+        lambda w, x: jnp.einsum("ni,ihd->ndh", x, w.reshape(SIDE, 3, 4)).reshape(x.shape),
+        True,
+    ),
+    "two positions": (lambda w, x: jnp.sin(jnp.stack([x, x**2], 1) @ w).sum(axis=1), True),
+    "many positions": (lambda w, x: jnp.sin(x[:, :, None] * x[:, None] @ w).sum(axis=1), False),
+    "tied": (lambda w, x: jnp.tanh(x @ w) @ w.T, False),
+    "tied to an embedding": (lambda w, x: w[jnp.argmax(x, axis=1)] @ w.T, False),
+    "masked": (lambda w, x: x @ (w * jnp.tri(SIDE)), False),
+    "scaled by column": (lambda w, x: x @ (w * jnp.arange(SIDE)), False),
+    "normalised": (lambda w, x: x @ (w / jnp.linalg.norm(w)), False),
+    "inverted": (lambda w, x: x @ (1 / (3 + w)), False),
+    "sliced": (lambda w, x: x[:, :5] @ w[:5], False),
+    "grouped": (
+        lambda w, x: jnp.einsum("ngi,gio->ngo", x.reshape(-1, 2, 6), w.reshape(2, 6, SIDE)).prod(1),
+        False,
+    ),
+    "custom gradient": (lambda w, x: x @ clipped_gradient(w), False),
+    "scanned": (
+        lambda w, x: jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=3)[0],
+        False,
+    ),
+    "rematerialised": (jax.checkpoint(lambda w, x: jnp.sin(x @ w)), False),
+    "unused": (lambda w, x: x, False),
+}
+
+
+def factored_leaves(model):
+    network, x = build(libraries.adopt(model), X, Options())
+    with working_in(network.dtype):
+        return len(factors.row_shapes(network, network.trained, network.fixed, x[:1]).outers)
+
+
+@pytest.mark.usefixtures("broadcasting")
+@pytest.mark.parametrize("use", USES)
+def test_every_use_of_a_matrix_is_exact(use, monkeypatch):
+    layer, is_outer = USES[use]
+
+    def apply(params, x):
+        return jnp.tanh(layer(params["w"], x) + params["b"]).reshape(-1, 2, 6).sum(axis=2)
+
+    with jax.enable_x64(True):
+        exact = jacobians_product(PARAMS, lambda params: apply(params, X))
+    assert factored_leaves((PARAMS, apply)) == is_outer
+    np.testing.assert_allclose(
+        ns.empirical_kernel((PARAMS, apply), X), exact, atol=1e-13 * exact.max()
+    )
+
+
+def test_factors_go_in_blocks(monkeypatch):
+    x, network = RNG.normal(size=(150, 5)), ns.MLP(2, outputs=2, b_std=0.1)
+    whole = ns.empirical_kernel(network, x, width=20)
+    monkeypatch.setattr(tangent_gram, "MOST_FACTOR_ROWS", 1)
+    np.testing.assert_allclose(ns.empirical_kernel(network, x, width=20), whole, atol=1e-13)
+
+
+def test_each_librarys_dense_layers_are_factored():
+    rngs = nnx.Rngs(0)
+    for model in (
+        nn.Sequential([nn.Dense(9), nn.LayerNorm(), nn.relu, nn.Dense(9), nn.gelu, nn.Dense(1)]),
+        nnx.Sequential(nnx.Linear(SIDE, 9, rngs=rngs), nnx.relu, nnx.Linear(9, 9, rngs=rngs)),
+        eqx.nn.MLP(SIDE, "scalar", 9, 2, key=jax.random.key(0)),
+    ):
+        assert factored_leaves(model) == 2

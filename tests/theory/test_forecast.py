@@ -1,0 +1,410 @@
+"""`forecast`, against optax on the linearised network and against real training."""
+
+import pickle
+import warnings
+
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import optax
+import pytest
+from compiling import compilations
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
+
+import ntkspec as ns
+from ntkspec.kernels import products
+from ntkspec.networks import network as network_module
+
+RULES = [(0.0, False), (0.9, False), (0.9, True)]
+SPHERE, KERNEL = ns.Sphere(2), ns.MLP(2, b_std=0.1).ntk
+X, X_TEST = SPHERE.sample(61), SPHERE.sample(23, seed=1)
+Y, Y_TEST = (
+    np.sin(3 * X[:, 0]) + np.random.default_rng(0).normal(0, 0.5, 61),
+    np.sin(3 * X_TEST[:, 0]),
+)
+TEST = {"test": (X_TEST, Y_TEST)}
+
+
+def far_from_lazy():
+    return warnings.catch_warnings(action="ignore", category=ns.TrainingWarning)
+
+
+def descend(optimizer, steps, features, y, weights, test_features, y_test):
+    """optax on a linear model. Gives both losses at every step, and the last held-out outputs."""
+
+    def step(carry, _):
+        params, state = carry
+        loss, grads = jax.value_and_grad(lambda p: weights @ (features @ p - y) ** 2 / 2)(params)
+        updates, state = optimizer.update(grads, state)
+        return (params + updates, state), (
+            loss,
+            jnp.sum((test_features @ params - y_test) ** 2) / 2,
+        )
+
+    start = jnp.zeros(features.shape[1])
+    return jax.lax.scan(step, (start, optimizer.init(start)), length=steps + 1)[1]
+
+
+@jax.jit(static_argnums=(0, 1))
+def by_optax(steps, nesterov, rate, momentum, *arrays):
+    return descend(optax.sgd(rate, momentum, nesterov), steps, *arrays)
+
+
+def assert_follows(f, exact):
+    for found, wanted in zip((f.losses, f.test_losses), np.array(exact)[:, f.steps], strict=True):
+        assert (np.abs(found - wanted) <= 1e-3 * np.maximum(wanted, 1e-9 * f.losses[0])).all()
+        assert (np.abs(found - wanted) <= f.errors).all()
+
+
+def two_outputs(params, x):
+    return jnp.tanh(x @ params["w"] + params["b"][None]) @ params["a"]
+
+
+@jax.jit
+def jacobian(params, x):
+    leaves = jax.tree.leaves(jax.jacobian(two_outputs)(params, x))
+    return jnp.hstack([leaf.reshape(2 * len(x), -1) for leaf in leaves])
+
+
+def random_network_problem(rng):
+    """With 14 units there are fewer parameters than outputs, so the kernel is singular."""
+    width, spread = rng.choice([14, 60]), 10 ** rng.uniform(-1, 0.7)
+    params = {
+        "w": rng.normal(0, spread, (3, width)),
+        "b": rng.normal(size=width),
+        "a": rng.normal(size=(width, 2)),
+    }
+    x = rng.normal(size=(80, 3))
+    x[: rng.choice([0, 1, 20])] = x[30]
+    y = np.sin(x @ rng.normal(size=(3, 2))) + rng.choice([0, 0.3]) * rng.normal(size=(80, 2))
+    weights = rng.random(60) ** rng.choice([0, 4]) * (rng.random(60) > rng.choice([0, 0.2]))
+    return params, x, y * 10.0 ** rng.integers(-6, 4), weights / weights.sum()
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_all_three_rules_follow_the_linearised_network(seed):
+    rng = np.random.default_rng(seed)
+    params, x, y, weights = random_network_problem(rng)
+    steps, share = int(rng.choice([300, 3000])), rng.choice([0.02, 0.5, 0.99])
+    with jax.enable_x64(True):
+        features = np.array(jacobian(params, x))
+    own, w = features[:120], np.repeat(weights, 2)
+    largest = np.linalg.eigvalsh((own.T * w) @ own)[-1]
+    for momentum, nesterov in [
+        (0.0, False),
+        (rng.uniform(0.3, 0.99), False),
+        (rng.uniform(0.3, 0.99), True),
+    ]:
+        limit = 2 * (1 + momentum) / (1 + 2 * momentum * nesterov) / largest
+        rule = {"learning_rate": share * limit, "momentum": momentum, "nesterov": nesterov}
+        with far_from_lazy():
+            f = ns.forecast(
+                (params, two_outputs),
+                x[:60],
+                y[:60],
+                steps=steps,
+                weights=weights,
+                test=(x[60:], y[60:]),
+                **rule,
+            )
+        arrays = own, y[:60].ravel(), w, features[120:] / 20**0.5, y[60:].ravel() / 20**0.5
+        with jax.enable_x64(True):
+            exact = np.array(by_optax(steps, nesterov, share * limit, momentum, *arrays))
+        assert_follows(f, exact)
+        assert f.max_learning_rate == pytest.approx(limit, rel=1e-4)
+        assert exact[1, f.best_step] <= 1.002 * exact[1].min()
+
+
+def kernel_descent(rate, momentum, nesterov, steps, y=Y, y_test=Y_TEST):
+    values, vectors = np.linalg.eigh(KERNEL.gram(np.vstack([X, X_TEST])))
+    features = vectors * np.sqrt(values)
+    arrays = features[:61], y, np.full(61, 1 / 61), features[61:] / 23**0.5, y_test / 23**0.5
+    with jax.enable_x64(True):
+        return np.array(by_optax(steps, nesterov, rate, momentum, *arrays))
+
+
+@pytest.mark.parametrize("kept", [True, False], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("kind", ["kernel", "function", "matrix"])
+def test_any_kernel(kind, kept, monkeypatch):
+    monkeypatch.setattr(products, "MOST_BYTES_KEPT", 2**31 * kept)
+    kernel, x, x_test = {
+        "kernel": (KERNEL, X, X_TEST),
+        "function": (lambda a, b: KERNEL.gram(a, b), X, X_TEST),
+        "matrix": (KERNEL.gram(X), None, KERNEL.gram(X_TEST, X)),
+    }[kind]
+    f = ns.forecast(
+        kernel, x, Y, learning_rate=0.5, momentum=0.9, steps=3000, test=(x_test, Y_TEST)
+    )
+    assert_follows(f, kernel_descent(0.5, 0.9, False, 3000))
+    assert not f.nonlinearity.any() and f.steps[[0, -1]].tolist() == [0, 3000]
+    assert 0 < f.best_step < 3000 and f.best_step in f.steps and 80 < len(f.steps) < 120
+
+
+def test_a_kernel_takes_columns_and_other_domains():
+    both = {"test": (X_TEST, np.c_[Y_TEST, X_TEST[:, 1]]), "learning_rate": 0.5, "steps": 300}
+    f = ns.forecast(KERNEL, X, np.c_[Y, X[:, 1]], **both)
+    assert_follows(
+        f,
+        kernel_descent(0.5, 0.0, False, 300)
+        + kernel_descent(0.5, 0.0, False, 300, X[:, 1], X_TEST[:, 1]),
+    )
+    assert f.predict([0, 5]).shape == (2, 23, 2)
+
+    kernel = ns.FourierFeatures(ns.MLP(1), [1, 2, 5]).ntk
+    v, y = np.linspace(0, 1, 9, endpoint=False), np.arange(9.0)
+    f = ns.forecast(kernel, v, y, steps=1, learning_rate=0.1, test=(v[:4] + 0.03, y[:4]))
+    np.testing.assert_allclose(f.predict(1), 0.1 * kernel.gram(v[:4] + 0.03, v) @ y / 9, rtol=1e-12)
+
+
+def test_predict_gives_the_outputs_of_any_step():
+    f = ns.forecast(KERNEL, X, Y, learning_rate=0.5, steps=500, **TEST)
+    alpha, gram = np.zeros(61), KERNEL.gram(X)
+    for _ in range(333):
+        alpha += 0.5 * (Y - gram @ alpha) / 61
+    np.testing.assert_allclose(f.predict(333), KERNEL.gram(X_TEST, X) @ alpha, atol=1e-4)
+    assert np.mean((f.predict() - Y_TEST) ** 2) / 2 == pytest.approx(f.test_losses.min())
+    with pytest.raises(ValueError, match="501 is above the limit of 500"):
+        f.predict(501)
+
+
+def test_other_rules_cost_nothing_and_say_when_they_are_out_of_reach():
+    x, calls = SPHERE.sample(500), []
+    y = np.random.default_rng(0).normal(size=500)
+    settings = {"learning_rate": 0.5, "steps": 1000, **TEST}
+    f = ns.forecast(lambda a, b: calls.append(1) or KERNEL.gram(a, b), x, y, **settings)
+    calls.clear()
+    other = f.at(learning_rate=0.05, momentum=0.8, nesterov=True)
+    with pytest.warns(ns.SpectrumWarning, match=r"from step [\d,]+, the forecast's \d+ products"):
+        beyond = f.at(momentum=0.99)
+    assert not calls and other.max_learning_rate == pytest.approx(f.max_learning_rate * 1.8 / 2.6)
+    for found, rule in [
+        (other, {"learning_rate": 0.05, "momentum": 0.8, "nesterov": True}),
+        (beyond, {"momentum": 0.99}),
+    ]:
+        rule = {"learning_rate": 0.5, **rule}
+        exact = ns.predict_loss(ns.sample_spectrum(KERNEL, x), y, steps=found.steps, **rule)
+        assert (np.abs(found.losses - exact) <= found.errors).all()
+    assert (
+        other.errors.max() < 1e-3 * other.test_losses[0]
+        and beyond.errors.max() > 0.01 * beyond.losses[-1]
+    )
+    with pytest.raises(ValueError, match=f"needs less than {f.max_learning_rate:.4g}"):
+        f.at(learning_rate=1.001 * f.max_learning_rate)
+
+
+def test_the_stable_rate_does_not_depend_on_the_target():
+    circle, kernel = ns.Sphere(1), ns.TwoLayerReLU().ntk
+    x, _ = circle.grid(64)
+    limit = ns.max_learning_rate(ns.sample_spectrum(kernel, x))
+    for y in (circle.harmonic(3, x), np.zeros(64)):
+        f = ns.forecast(kernel, x, y, steps=100)
+        assert f.max_learning_rate == pytest.approx(limit) == 2 * f.learning_rate
+        with pytest.raises(ValueError, match=f"diverges.*{limit:.4g}"):
+            ns.forecast(kernel, x, y, steps=100, learning_rate=1.01 * limit)
+    assert not f.losses.any() and f.best_step is None and not f.test_losses.size
+    assert ns.forecast(np.zeros((3, 3)), None, [1, 1, 1], steps=9).losses == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("center", [True, False])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_linear_model_is_forecast_as_train_trains_it(reduction, center):
+    rng = np.random.default_rng(0)
+    network, labels = ({"w": rng.normal(size=(3, 4))}, models.linear), rng.integers(4, size=84)
+    shared = {
+        "test": (X_TEST, labels[61:]),
+        "weights": rng.random(61),
+        "steps": 60,
+        "center": center,
+        "reduction": reduction,
+    }
+    f = ns.forecast(network, X, labels[:61], learning_rate=0.01, momentum=0.7, **shared)
+    run = ns.train(network, X, labels[:61], optimizer=optax.sgd(0.01, 0.7), test_every=1, **shared)
+    assert_follows(f, (run.losses, run.test_losses))
+    np.testing.assert_allclose(f.predict(60), run.predict(X_TEST), atol=1e-9)
+    assert f.nonlinearity.max() < 1e-12 and f.best_step == run.test_losses.argmin()
+
+
+@pytest.mark.usefixtures("broadcasting")
+@pytest.mark.parametrize(
+    ("library", "kind"),
+    [(models.Linen, "conv"), (models.NNX, "mlp"), (models.Equinox, "mlp")],
+)
+def test_each_library_at_a_small_target(library, kind):
+    case = library(kind)
+    y = 1e-6 * np.eye(10)[models.LABELS]
+    shared = {"steps": 40, "test": (case.x[4:], y[4:])}
+    f = ns.forecast(case.given, case.x[:4], y[:4], **shared)
+    run = ns.train(
+        case.given, case.x[:4], y[:4], optimizer=optax.sgd(f.learning_rate), test_every=1, **shared
+    )
+    np.testing.assert_allclose(f.losses, run.losses[f.steps], rtol=1e-3)
+    np.testing.assert_allclose(f.test_losses, run.test_losses[f.steps], rtol=1e-3)
+
+
+def test_it_goes_on_from_a_checkpoint():
+    network, rate = (models.tanh_init, models.tanh_apply), 0.05
+    x, y = X[:, :2], np.sin(2 * X[:, 0])
+    first, whole = (
+        ns.train(network, x, y, optimizer=optax.sgd(rate), steps=steps, center=False)
+        for steps in (2000, 2300)
+    )
+    f = ns.forecast(
+        (first.params, models.tanh_apply), x, y, learning_rate=rate, steps=300, center=False
+    )
+    assert f.losses[0] == pytest.approx(first.losses[-1]) and f.losses[-1] < 0.95 * f.losses[0]
+    np.testing.assert_allclose(f.losses, whole.losses[2000 + f.steps], rtol=0.01)
+
+
+def test_adam_is_frozen_at_its_state():
+    adam, params = optax.adam(0.01, b2=0.99, eps=1e-3), {"w": jnp.array([0.1, -0.2, 0.3])}
+    x, state = X * [1, 0.1, 10], adam.init(params)
+    with pytest.raises(ValueError, match="no gradient yet"):
+        ns.forecast((params, models.linear), x, Y, steps=5, adam_state=state)
+    squares = 0
+    for _ in range(5):
+        grads = {"w": x.T @ (x @ np.array(params["w"]) - Y) / 61}
+        updates, state = adam.update(grads, state)
+        params, squares = (
+            optax.apply_updates(params, updates),
+            0.99 * squares + 0.01 * grads["w"] ** 2,
+        )
+    settings = {"steps": 200, "learning_rate": 0.01, "center": False, "b2": 0.99, "eps": 1e-3}
+    f = ns.forecast((params, models.linear), x, Y, adam_state=state, **settings)
+
+    w, mean, losses = np.array(params["w"], float), 0, []
+    for _ in range(201):
+        losses.append(np.mean((x @ w - Y) ** 2) / 2)
+        mean = 0.9 * mean + 0.1 * x.T @ (x @ w - Y) / 61
+        w -= 0.01 * mean / (np.sqrt(squares / (1 - 0.99**5)) + 1e-3)
+    np.testing.assert_allclose(f.losses, np.array(losses)[f.steps], rtol=1e-5)
+    assert "Rough" in repr(f) and f.nonlinearity.max() < 1e-9
+    with pytest.raises(ValueError, match=r"shapes \[\(3,\)\], and the network trains \[\(2,\)\]"):
+        ns.forecast(({"w": np.ones(2)}, models.linear), x[:, :2], Y, adam_state=state, **settings)
+    with pytest.raises(TypeError, match="0 states of Adam"):
+        ns.forecast(
+            (params, models.linear), x, Y, adam_state=optax.sgd(1.0).init(params), **settings
+        )
+
+
+def test_nonlinearity_is_the_distance_from_the_linearisation_and_is_warned_of():
+    # f = (w + w²) · x from w = 0. The linearised run has w(t) = 1 − (1 − η)^t, and misses w².
+    network, x = ({"w": np.zeros(1)}, lambda p, x: x @ (p["w"] + p["w"] ** 2)), np.ones((2, 1))
+    with pytest.warns(ns.TrainingWarning, match="distrust this forecast from step 8:"):
+        f = ns.forecast(network, x, [1, 1], learning_rate=0.05, steps=1000)
+    np.testing.assert_allclose(f.nonlinearity, (1 - 0.95**f.steps) ** 2, atol=1e-12)
+    assert f.steps[f.nonlinearity > 0.1][0] == 8
+    assert f.at(steps=7).nonlinearity.max() < 0.1
+
+
+def test_a_real_network_stops_well_at_the_forecast_step():
+    images, labels = load_digits(return_X_y=True)
+    rng, x = np.random.default_rng(0), images / 16
+    noisy = np.where(rng.random(200) < 0.4, rng.integers(10, size=200), labels[:200])
+    shared = {"width": 256, "steps": 1000, "test": (x[200:500], labels[200:500])}
+    with far_from_lazy():
+        f = ns.forecast(ns.MLP(1, outputs=10), x[:200], noisy, **shared)
+    optimizer = optax.sgd(f.learning_rate)
+    run = ns.train(
+        ns.MLP(1, outputs=10), x[:200], noisy, optimizer=optimizer, test_every=1, **shared
+    )
+    assert run.test_losses[f.best_step] < 1.05 * run.test_losses.min() < run.test_losses[-1]
+
+
+@pytest.mark.parametrize("network", [KERNEL, ns.MLP(2)], ids=["kernel", "network"])
+def test_devices_and_blocks_change_nothing(network, cpus, monkeypatch, act_as):
+    settings = {"steps": 200, "learning_rate": 0.2, **TEST} | (
+        {} if network is KERNEL else {"width": 32}
+    )
+    with far_from_lazy():
+        alone = ns.forecast(network, X, Y, **settings)
+        monkeypatch.setattr(network_module, "ACTIVATIONS_AT_ONCE", 2000)
+        act_as("gpu")
+        for devices in (None, cpus):
+            split = ns.forecast(network, X, Y, devices=devices, **settings)
+            assert (np.abs(split.test_losses - alone.test_losses) <= alone.errors).all()
+            np.testing.assert_allclose(split.nonlinearity, alone.nonlinearity, atol=1e-4)
+
+
+def test_float32_states_its_rounding():
+    settings = {"steps": 3000, "width": 64, "learning_rate": 0.2, "momentum": 0.9, **TEST}
+    with far_from_lazy():
+        single, double = (
+            ns.forecast(ns.MLP(2, "tanh"), X, Y, dtype=dtype, **settings)
+            for dtype in ("float32", "float64")
+        )
+    _, i, j = np.intersect1d(single.steps, double.steps, return_indices=True)
+    gaps = np.abs(
+        [single.losses[i] - double.losses[j], single.test_losses[i] - double.test_losses[j]]
+    )
+    assert (gaps <= single.errors[i] + double.errors[j]).all() and gaps.max() > 0
+
+
+def test_it_prints_plots_saves_and_compiles_once(tmp_path, capsys):
+    def call():
+        return ns.forecast(
+            ns.MLP(1),
+            X,
+            1e-3 * Y,
+            width=300,
+            steps=400,
+            test=(X_TEST, 1e-3 * Y_TEST),
+            progress=True,
+        )
+
+    f = call()
+    with compilations() as seen:
+        call()
+    assert not seen and "products" in capsys.readouterr().err
+    assert f"lowest at step {f.best_step}" in repr(f) and "<table" in f._repr_html_()
+    ax = ns.plot.forecast(f, ax=Figure().subplots(), label="$a_b$")
+    np.testing.assert_array_equal(ax.lines[1].get_xydata().T, [f.steps, f.test_losses])
+    assert ax.lines[2].get_xdata() == [f.best_step] and ax.lines[0].get_label() == r"\$a_b\$"
+
+    ns.save(f, tmp_path / "f.npz")
+    back, pickled = ns.load(tmp_path / "f.npz"), pickle.loads(pickle.dumps(f))
+    for copy in (back, pickled):
+        assert repr(copy) == repr(f)
+        np.testing.assert_array_equal(copy.nonlinearity, f.nonlinearity)
+        np.testing.assert_allclose(copy.predict(77), f.predict(77), atol=1e-15)
+        np.testing.assert_allclose(copy.at(0.1).test_losses, f.at(0.1).test_losses, rtol=1e-12)
+    assert np.isnan(back.at(0.1).nonlinearity).all() and f.nonlinearity[-1] > 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"),
+    [
+        ({"loss": "cross_entropy"}, ValueError, "squared"),
+        ({"batch_size": 8}, ValueError, "full batch"),
+        ({"momentum": 1.0}, ValueError, "less than 1"),
+        ({"steps": -1}, ValueError, "at least 0"),
+        ({"center": False}, ValueError, "finite network"),
+        (
+            {"test": (X_TEST[:, :2], Y_TEST)},
+            ValueError,
+            r"held-out x has rows of shape \(2,\).*\(3,\)",
+        ),
+        ({"test": (X_TEST, Y)}, ValueError, r"held-out y has shape \(61,\)"),
+        ({"test": X_TEST}, TypeError, "pair"),
+        ({"y": np.where(np.arange(61) == 5, np.nan, Y)}, ValueError, "row 5"),
+        ({"network": lambda a, b: -a @ b.T}, ValueError, "not positive definite"),
+        ({"network": KERNEL.gram(X), "x": None, **TEST}, ValueError, r"rows of shape \(61,\)"),
+        ({"network": ns.MLP(1)}, ValueError, "needs a width"),
+        (
+            {"network": ({"w": np.zeros(3)}, lambda p, x: x @ jnp.sqrt(p["w"]))},
+            ValueError,
+            "gradient.*not finite",
+        ),
+    ],
+)
+def test_bad_input(changes, error, words):
+    with pytest.raises(error, match=words):
+        ns.forecast(**{"network": KERNEL, "x": X, "y": Y, "steps": 10, **changes})
+
+
+def test_no_held_out_points_and_no_steps():
+    f = ns.forecast(KERNEL, X.tolist(), Y[:, None], steps=0, test=([], []))
+    assert f.steps.tolist() == [0] and f.losses == pytest.approx(np.mean(Y**2) / 2)
+    with pytest.raises(ValueError, match="pass test="):
+        f.predict(0)
