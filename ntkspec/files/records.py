@@ -16,7 +16,8 @@ from ntkspec.networks.network import Variables
 from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.result import Spectrum
-from ntkspec.theory.forecast_result import Forecast, Rule
+from ntkspec.theory.forecast_result import Forecast
+from ntkspec.theory.forecast_rule import Rule
 from ntkspec.theory.krylov import Krylov
 from ntkspec.training.run import Run, Trajectory
 

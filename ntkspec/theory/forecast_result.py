@@ -16,14 +16,11 @@ from ntkspec.feedback import SpectrumWarning, TrainingWarning, warn
 from ntkspec.networks.linearised import Linearised
 from ntkspec.spectral.lanczos import Rows
 from ntkspec.tables import Table, Tabular
-from ntkspec.theory.dynamics import Dynamics
-from ntkspec.theory.krylov import Curves, Krylov
-from ntkspec.theory.momentum import describe_rule, dynamics_of
+from ntkspec.theory.forecast_rule import Rule
+from ntkspec.theory.krylov import Krylov
+from ntkspec.theory.momentum import describe_rule
 
-MAX_STEPS, MOST_PRODUCTS = 10**12, 2000
-REPORTED_STEPS, SEARCHED_STEPS = 110, 1000
-# `rtol` is relative to each loss, but to no less than this share of the first one.
-LOSS_FLOOR = 1e-9
+MOST_PRODUCTS = 2000
 LAZY_BELOW = 0.1
 LOOKS_AT_NONLINEARITY = 6  # that decide whether to warn of it
 TABLE_ROWS = 12
@@ -31,69 +28,6 @@ ADAM_NOTE = (
     "Rough: Adam's preconditioner is frozen, its momentum starts from rest, and any weight decay "
     "is left out. Real Adam keeps adapting."
 )
-
-
-@dataclass(frozen=True)
-class Rule:
-    """What is forecast.
-
-    Attributes:
-        learning_rate: As optax takes it.
-        momentum: Likewise.
-        nesterov: Likewise.
-        steps: The last one.
-        rtol: The solver's error that is wanted, as a share of each loss.
-        scale: The training loss over its mean: the number of points, if it sums over them.
-        test_scale: The same for the held-out loss.
-        is_adam: Whether momentum averages the gradients, as Adam's does, and does not sum them.
-    """
-
-    learning_rate: float
-    momentum: float
-    nesterov: bool
-    steps: int
-    rtol: float
-    scale: int
-    test_scale: int
-    is_adam: bool
-
-    def __post_init__(self) -> None:
-        put = functools.partial(object.__setattr__, self)
-        put("learning_rate", arguments.number("learning_rate", self.learning_rate))
-        put("momentum", arguments.number("momentum", self.momentum, zero=True, below=1))
-        put("nesterov", arguments.flag("nesterov", self.nesterov))
-        put("steps", arguments.integer("steps", self.steps, 0, MAX_STEPS))
-        put("rtol", arguments.number("rtol", self.rtol, below=1))
-
-    @property
-    def dynamics(self) -> Dynamics:
-        """On the eigenvalues of the mean loss."""
-        scale = self.scale * (1 - self.momentum if self.is_adam else 1)
-        return dynamics_of(self.learning_rate, self.momentum, self.nesterov, scale=scale)
-
-    @property
-    def spaced_steps(self) -> np.ndarray:
-        """Step 0, and about 100 by ratio up to the last."""
-        return _by_ratio(self.steps, REPORTED_STEPS)
-
-    def limit(self, largest: float) -> float:
-        """The rate at which the mode of that eigenvalue stops decaying."""
-        return self.dynamics.limit(math.log(largest)) if largest > 0 else math.inf
-
-    def require_stable(self, largest: float) -> None:
-        """Refuses a rate at or above the limit."""
-        if largest > 0:
-            self.dynamics.require_stable(math.log(largest), "the kernel's top mode")
-
-    def unmet(self, curves: Curves) -> np.ndarray:
-        """At which steps the solver's error is above `rtol`, and shows above the rounding."""
-        allowed = self.rtol * np.maximum(curves.losses, LOSS_FLOOR * curves.losses[:, :1])
-        return (curves.solver_errors > np.maximum(allowed, curves.rounding_errors)).any(axis=0)
-
-
-def _by_ratio(last: int, count: int) -> np.ndarray:
-    spaced = np.geomspace(1, max(last, 1), count).round().astype(np.int64)
-    return np.unique(np.append(0, np.minimum(spaced, last)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,8 +94,7 @@ class Forecast(Tabular):
         :meta private:
         """
         rule.require_stable(krylov.largest)
-        has_test = bool(krylov.test_targets.size)
-        best = _best_step(krylov, rule) if has_test else None
+        best = rule.best_step(krylov)
         steps = np.union1d(rule.spaced_steps, best or 0)
         curves = krylov.curves(rule.dynamics, steps)
         scales = np.array([[rule.scale], [rule.test_scale]])
@@ -170,7 +103,7 @@ class Forecast(Tabular):
             name=name,
             steps=steps,
             losses=losses,
-            test_losses=test_losses if has_test else np.zeros(0),
+            test_losses=np.zeros(0) if best is None else test_losses,
             errors=(scales * (curves.solver_errors + curves.rounding_errors)).max(axis=0),
             best_step=best,
             rule=rule,
@@ -303,16 +236,3 @@ class Forecast(Tabular):
         title = f"Forecast of {self.name} at {rule}"
         note = " ".join(notes) + f"\n{ADAM_NOTE}" * self.rule.is_adam
         return Table(title, list(columns), rows, note)
-
-
-def _best_step(krylov: Krylov, rule: Rule) -> int:
-    """From steps spaced by ratio, and then ever finer ones around the best so far."""
-    steps = _by_ratio(rule.steps, SEARCHED_STEPS)
-    while True:
-        best = int(krylov.test_losses(rule.dynamics, steps).argmin())
-        low, high = steps[max(best - 1, 0)], steps[min(best + 1, len(steps) - 1)]
-        if steps[best] - low <= 1 and high - steps[best] <= 1:
-            return int(steps[best])
-        steps = np.union1d(
-            np.linspace(low, high, REPORTED_STEPS).round().astype(np.int64), steps[best]
-        )

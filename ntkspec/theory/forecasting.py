@@ -24,7 +24,8 @@ from ntkspec.networks.trainable import Filter
 from ntkspec.spectral.lanczos import Lanczos, Rows, extreme_eigenvalues
 from ntkspec.spectral.operators import gram_of
 from ntkspec.spectral.sample import NEGATIVE_ABOVE
-from ntkspec.theory.forecast_result import MOST_PRODUCTS, Forecast, RealNetwork, Rule
+from ntkspec.theory.forecast_result import MOST_PRODUCTS, Forecast, RealNetwork
+from ntkspec.theory.forecast_rule import Rule
 from ntkspec.theory.krylov import ROUNDINGS, Krylov
 
 ADAM_MOMENTUM = 0.9
@@ -260,8 +261,12 @@ class _Problem(NamedTuple):
                 test_targets=self.test_targets,
             )
             rule.require_stable(krylov.largest)
-            unmet = rule.unmet(krylov.curves(rule.dynamics, rule.spaced_steps))
+            steps = rule.spaced_steps
+            unmet = rule.unmet(krylov.curves(rule.dynamics, steps))
+            if not unmet.any():
+                steps = np.union1d(steps, rule.best_step(krylov) or 0)
+                unmet = rule.unmet(krylov.curves(rule.dynamics, steps))
             if not unmet.any() or lanczos.is_exhausted or lanczos.products == MOST_PRODUCTS:
                 return krylov, lanczos.basis
-            bar.set_postfix_str(f"good before step {rule.spaced_steps[unmet][0]:,}")
+            bar.set_postfix_str(f"good before step {steps[unmet][0]:,}")
             wanted = min(math.ceil(CHECK_GROWTH * wanted) + 1, MOST_PRODUCTS)

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from ntkspec.precision import EPS
 from ntkspec.spectral.lanczos import Tridiagonal
 from ntkspec.theory.dynamics import Dynamics
 
 # The solver's error is `MARGIN` times what changes with this share of the products, or with the
-# Gauss–Radau rule.
-FEWER, MARGIN = 0.85, 2
-ROUNDINGS = 8  # in one product, with its orthogonalisation
+# Gauss–Radau rule. Under momentum those curves cross by chance, so neighbouring steps count too.
+FEWER, MARGIN, NEIGHBOURS = 0.85, 2, 2
+ROUNDINGS = 16  # in one product, with its orthogonalisation
 SMALLEST_EIGENVALUE = 1e-200  # stands for 0, at which q_t is a limit
 
 
@@ -119,7 +120,7 @@ class Krylov:
         return ((coefficients @ triangle.T - wanted) ** 2).sum(axis=1) / 2
 
     def curves(self, dynamics: Dynamics, steps: np.ndarray) -> Curves:
-        """Both losses, with their errors."""
+        """Both losses, with their errors, at steps that rise by a ratio."""
         own, triangle = self._path(self._eigenpairs, dynamics, steps), self._reduced[0]
         losses = np.array([own.losses, self._test_losses(own.coefficients)])
 
@@ -133,6 +134,7 @@ class Krylov:
             return np.array([np.abs(other.losses - own.losses), moved_by(apart)[1]])
 
         solver = MARGIN * np.max([0 * losses, *map(gap_to, self._rivals)], axis=0)
+        solver = ndimage.maximum_filter1d(solver, size=2 * NEIGHBOURS + 1, mode="nearest")
 
         # An error E in the operator moves the outputs by about E q_t(H) b, and a mode that
         # oscillates also by the shift of its phase.
@@ -140,5 +142,5 @@ class Krylov:
         size = max(self.largest, np.linalg.norm(triangle, axis=0).max())
         distance = (relative * size + self.entry_error) * np.linalg.norm(own.coefficients, axis=1)
         distance += ROUNDINGS * EPS * np.sqrt(2 * losses.max())
-        rounding = moved_by(distance) + gap_to((values * (1 - relative), vectors))
+        rounding = moved_by(distance) + gap_to((values - relative * self.largest, vectors))
         return Curves(losses, solver, rounding)

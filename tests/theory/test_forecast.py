@@ -408,3 +408,19 @@ def test_no_held_out_points_and_no_steps():
     assert f.steps.tolist() == [0] and f.losses == pytest.approx(np.mean(Y**2) / 2)
     with pytest.raises(ValueError, match="pass test="):
         f.predict(0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_stated_error_holds_long_before_the_products_run_out(seed):
+    """With one held-out point and much momentum, two wrong curves often cross by chance."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(301, rng.choice([2, 5, 30])))
+    gram = np.exp(-np.linalg.norm(x[:, None] - x, axis=2) * 10 ** rng.uniform(-1, 0.5))
+    features, y = np.linalg.cholesky(gram), np.sin(x[:, 0])
+    rate, nesterov = rng.choice([0.003, 0.1]) / np.linalg.eigvalsh(gram / 300)[-1], bool(seed % 2)
+    rule = {"learning_rate": rate, "momentum": 0.99, "nesterov": nesterov, "steps": 3000}
+    f = ns.forecast(gram[:300, :300], None, y[:300], test=(gram[300:, :300], y[300:]), **rule)
+    arrays = features[:300], y[:300], np.full(300, 1 / 300), features[300:], y[300:]
+    with jax.enable_x64(True):
+        assert_follows(f, by_optax(3000, nesterov, rate, 0.99, *arrays))
+    assert f.products < 150
