@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks import agreement, device, forecasts, harness, own_models, spectra, training
+from benchmarks import agreement, device, forecasts, harness, monitor, own_models, spectra, training
 from benchmarks.harness import Row
 from ntkspec import storage
 from ntkspec.tables import Table
@@ -19,6 +19,7 @@ GROUPS = {
     **device.GROUPS,
     **own_models.GROUPS,
     **forecasts.GROUPS,
+    **monitor.GROUPS,
     **spectra.GROUPS,
     **agreement.GROUPS,
 }

@@ -2,6 +2,7 @@ from . import plot as plot
 from .domains import Hypercube as Hypercube
 from .domains import Sphere as Sphere
 from .domains import Torus as Torus
+from .domains.box import Box as Box
 from .domains.decomposition import Decomposition as Decomposition
 from .domains.decomposition import decompose as decompose
 from .feedback import SpectrumWarning as SpectrumWarning
@@ -12,6 +13,7 @@ from .kernels.kernel import Kernel as Kernel
 from .kernels.tangents import stax as stax
 from .measure.decay import measure_decay as measure_decay
 from .measure.decay_result import Decay as Decay
+from .measure.monitor import Monitor as Monitor
 from .measure.sweep_result import Sweep as Sweep
 from .measure.sweeps import sweep as sweep
 from .networks.fourier_features import FourierFeatures as FourierFeatures

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ntkspec.feedback import SpectrumWarning, warn
+
 MAX_DEGREE = 10**6
 MAX_NUMERICAL_DEGREE = 20_000  # for whatever goes through the degrees one by one
 MAX_SEED = 2**31 - 1
@@ -109,11 +111,19 @@ def require_unmasked(name: str, values: object) -> None:
         )
 
 
+def _detached(values: Any) -> object:
+    """A PyTorch tensor as NumPy can read it: off its graph and its device, and not in bfloat16."""
+    if not (callable(getattr(values, "detach", None)) and hasattr(values, "is_floating_point")):
+        return values
+    tensor = values.detach().cpu()
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
 def real_array(name: str, values: object) -> np.ndarray:
     """Returns a finite float64 array, or names the first row that is not finite."""
     require_unmasked(name, values)
     try:
-        array = np.asarray(values)
+        array = np.asarray(_detached(values))
         if np.iscomplexobj(array):
             raise TypeError("it is complex")
         array = array.astype(np.float64, copy=False)
@@ -167,8 +177,17 @@ def targets(name: str, values: object, size: int, shape: tuple[int, ...]) -> np.
 
 def columns_of(name: str, values: object) -> tuple[int, ...]:
     """The shape of one point's target, for a kernel that serves any; () for a single number."""
-    shape = real_array(name, values).shape[1:]
-    return shape if math.prod(shape) > 1 else ()
+    array = real_array(name, values)
+    if math.prod(array.shape[1:]) > 1:
+        return array.shape[1:]
+    distinct = np.unique(array)
+    if 2 < len(distinct) <= array.size / 3 and (distinct == np.arange(len(distinct))).all():
+        warn(
+            f"{name} looks like labels of {len(distinct)} classes, but a kernel with one output "
+            f"fits them as numbers: for classes, pass np.eye({len(distinct)})[{name}]",
+            SpectrumWarning,
+        )
+    return ()
 
 
 def sample_weights(weights: object, size: int) -> np.ndarray:

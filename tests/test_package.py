@@ -8,7 +8,7 @@ import ntkspec as ns
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("arrays", "arguments", "feedback", "tables", "hardware", "precision", "programs", "storage"),
+    *("arrays", "feedback", "arguments", "tables", "hardware", "precision", "programs", "storage"),
     "placement",
     *("domains", "kernels", "networks", "spectral", "theory", "training", "measure"),
     *("files", "plot", "paper", "cli", "__main__", "__init__"),

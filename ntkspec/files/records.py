@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ntkspec.domains import Hypercube, Sphere, Torus
+from ntkspec.domains.box import Box
 from ntkspec.measure.decay_result import Decay
+from ntkspec.measure.monitor import SavedMonitor
 from ntkspec.measure.sweep_result import Sweep
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
@@ -46,6 +48,7 @@ RECORDS = {
     "Sphere": Record(Sphere, "d"),
     "Hypercube": Record(Hypercube, "d"),
     "Torus": Record(Torus, "d"),
+    "Box": Record(Box, "d"),
     "MLP": Record(MLP, "depth activation w_std b_std bias_init residual negative_slope outputs"),
     "TwoLayerReLU": Record(TwoLayerReLU, "bias w_std"),
     "FourierFeatures": Record(FourierFeatures, "network frequencies amplitudes"),
@@ -67,6 +70,7 @@ RECORDS = {
         "kernel_drift sampled linearized momentum nesterov",
     ),
     "Sweep": Record(Sweep, "name degrees seeds steps status"),
+    "Monitor": Record(SavedMonitor, "domain x y weights steps power remainder"),
     "Rule": Record(Rule, "learning_rate momentum nesterov steps rtol scale test_scale is_adam"),
     "Krylov": Record(
         Krylov,

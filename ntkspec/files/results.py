@@ -11,6 +11,7 @@ from ntkspec import storage
 from ntkspec.feedback import TrainingWarning, warn
 from ntkspec.files.encoding import Encoder, decode
 from ntkspec.measure.decay_result import Decay
+from ntkspec.measure.monitor import Monitor, SavedMonitor
 from ntkspec.measure.sweep_result import Sweep
 from ntkspec.networks import libraries
 from ntkspec.networks.building import as_format_1_drew, draw
@@ -24,15 +25,17 @@ from ntkspec.spectral.result import Spectrum
 from ntkspec.theory.forecast_result import Forecast
 from ntkspec.training.run import Run, Trajectory
 
-Result = Spectrum | Run | Decay | Sweep | Forecast
+Result = Spectrum | Run | Decay | Sweep | Forecast | Monitor
 
 
 def save(result: Result, path: str | os.PathLike) -> None:
-    """Writes a `Spectrum`, `Run`, `Decay`, `Sweep` or `Forecast` to a .npz file, atomically.
+    """Writes a `Spectrum`, `Run`, `Decay`, `Sweep`, `Forecast` or `Monitor` to a .npz file.
 
-    There is no pickle in it. A run keeps all its variables, trained or not, and a built-in
+    It does so atomically, and without pickle.
+    A run keeps all its variables, trained or not, and a built-in
     network's description, but none of your own code. A forecast keeps what `predict` and `at`
-    need, and its `nonlinearity`, which is computed now if it has not been.
+    need, and its `nonlinearity`, which is computed now if it has not been. A monitor keeps its
+    points and targets too, and can go on recording.
 
     Example:
         >>> import tempfile
@@ -44,15 +47,15 @@ def save(result: Result, path: str | os.PathLike) -> None:
     """
     if not isinstance(result, Result):
         raise TypeError(
-            "save(result, path) takes a Spectrum, Run, Decay, Sweep or Forecast, "
+            "save(result, path) takes a Spectrum, Run, Decay, Sweep, Forecast or Monitor, "
             f"not a {type(result).__name__}"
         )
     if isinstance(result, Run) and not _is_data(result.network):
         result = dataclasses.replace(result, network=None)
     if isinstance(result, Forecast):
         result = dataclasses.replace(result, saved_nonlinearity=result.nonlinearity)
-    encoder = Encoder()
-    header = {"result": encoder.encode(result, "result")}
+    encoder, kept = Encoder(), result.saved() if isinstance(result, Monitor) else result
+    header = {"result": encoder.encode(kept, "result")}
     storage.write_arrays(path, "result", header, encoder.arrays)
 
 
@@ -77,6 +80,8 @@ def load(path: str | os.PathLike, *, network: object = None) -> Any:
     header, arrays = storage.read_arrays(path, "result")
     try:
         result = decode(header["result"], arrays, header["version"])
+        if isinstance(result, SavedMonitor):
+            result = Monitor.restored(result)
     except (LookupError, TypeError, ValueError) as error:
         raise storage.damaged(path, error) from None
     if not isinstance(result, Run):

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ntkspec import hardware, placement
+from ntkspec.feedback import SpectrumWarning, warn
 from ntkspec.kernels.gram import Cross, Gram, cut
 from ntkspec.precision import float64
 
@@ -52,7 +53,15 @@ class GramProducts(Products):
         self.held_out = 0 if cross is None else cross.points
         self._kept: np.ndarray | jax.Array | None = None
         size = 8 * gram.size * (self.points + self.held_out) * gram.outputs
-        if size <= min(MOST_BYTES_KEPT, (hardware.free_memory() or np.inf) / 2):
+        is_kept = size <= min(MOST_BYTES_KEPT, (hardware.free_memory() or np.inf) / 2)
+        if mesh is not None:
+            with hardware.on_one_of(list(mesh.devices.flat)):
+                has_float64 = hardware.current().has_float64
+            if not (is_kept and has_float64):
+                why = "they have no float64" if is_kept else "its matrix is too large to keep"
+                warn(f"devices is not used for {self.name}, since {why}", SpectrumWarning)
+                self.mesh = None
+        if is_kept:
             self._kept = self._placed(self._both_matrices())
         else:
             gram.block(slice(0, 1), slice(0, 1))  # A function shows its precision once called.

@@ -1,5 +1,6 @@
 """Results on matplotlib axes. Each function takes `ax=` and returns it."""
 
+from ntkspec.plot.monitoring import monitor
 from ntkspec.plot.spectra import asymptotics, decomposition, evidence, learning_curve, spectrum
 from ntkspec.plot.training import decay, forecast, run, sweep
 
@@ -10,6 +11,7 @@ __all__ = [
     "evidence",
     "forecast",
     "learning_curve",
+    "monitor",
     "run",
     "spectrum",
     "sweep",

@@ -16,12 +16,13 @@ from ntkspec.feedback import SpectrumWarning, TrainingWarning, warn
 from ntkspec.networks.linearised import Linearised
 from ntkspec.spectral.lanczos import Rows
 from ntkspec.tables import Table, Tabular
-from ntkspec.theory.forecast_rule import Rule
+from ntkspec.theory.forecast_rule import Rule, floored
 from ntkspec.theory.krylov import Krylov
 from ntkspec.theory.momentum import describe_rule
 
 MOST_PRODUCTS = 2000
 LAZY_BELOW = 0.1
+ROUNDING_SHOWS_ABOVE = 0.1  # of a loss. The estimate is usually far above the true error.
 LOOKS_AT_NONLINEARITY = 6  # that decide whether to warn of it
 TABLE_ROWS = 12
 ADAM_NOTE = (
@@ -116,6 +117,15 @@ class Forecast(Tabular):
                 f"from step {steps[unmet][0]:,}, the forecast's {result.products:,} products leave "
                 f"an error above rtol={rule.rtol:g} of the loss: see `errors`. A new call of "
                 f"forecast makes as many as its own rule needs, up to {MOST_PRODUCTS:,}",
+                SpectrumWarning,
+            )
+        rounded = (curves.rounding_errors > ROUNDING_SHOWS_ABOVE * floored(curves.losses)).any(
+            axis=0
+        )
+        if rounded.any():
+            warn(
+                f"from step {steps[rounded][0]:,}, the kernel's rounding may be over "
+                f"{ROUNDING_SHOWS_ABOVE:.0%} of the loss: see `errors`, and use float64 if you can",
                 SpectrumWarning,
             )
         if (step := result.first_nonlinear_step()) is not None:

@@ -13,6 +13,8 @@ from ntkspec.theory.momentum import dynamics_of
 
 MAX_STEPS = 10**12
 REPORTED_STEPS, SEARCHED_STEPS = 110, 1000
+# Swings under momentum β die out within this many steps over 1 − β. Each of those is searched.
+SWINGS_LAST, MOST_SWINGING_STEPS = 20, 200_000
 # `rtol` is relative to each loss, but to no less than this share of the first one.
 LOSS_FLOOR = 1e-9
 
@@ -61,10 +63,18 @@ class Rule:
         return _by_ratio(self.steps, REPORTED_STEPS)
 
     def best_step(self, krylov: Krylov) -> int | None:
-        """That of the lowest held-out loss: from steps by ratio, and then ever finer ones."""
-        steps = _by_ratio(self.steps, SEARCHED_STEPS)
+        """That of the lowest held-out loss: from many steps, and then ever finer ones."""
+        swinging = min(self.steps, SWINGS_LAST / (1 - self.momentum), MOST_SWINGING_STEPS)
+        candidates = (
+            np.arange(int(swinging)),
+            self.spaced_steps,
+            _by_ratio(self.steps, SEARCHED_STEPS),
+        )
+        steps = np.unique(np.concatenate(candidates))
         while krylov.test_targets.size:
-            best = int(krylov.test_losses(self.dynamics, steps).argmin())
+            parts = np.array_split(steps, math.ceil(len(steps) / SEARCHED_STEPS))
+            losses = np.concatenate([krylov.test_losses(self.dynamics, part) for part in parts])
+            best = int(losses.argmin())
             low, high = steps[max(best - 1, 0)], steps[min(best + 1, len(steps) - 1)]
             if steps[best] - low <= 1 and high - steps[best] <= 1:
                 return int(steps[best])
@@ -83,8 +93,13 @@ class Rule:
 
     def unmet(self, curves: Curves) -> np.ndarray:
         """At which steps the solver's error is above `rtol`, and shows above the rounding."""
-        allowed = self.rtol * np.maximum(curves.losses, LOSS_FLOOR * curves.losses[:, :1])
+        allowed = self.rtol * floored(curves.losses)
         return (curves.solver_errors > np.maximum(allowed, curves.rounding_errors)).any(axis=0)
+
+
+def floored(losses: np.ndarray) -> np.ndarray:
+    """What errors in the two curves are measured against."""
+    return np.maximum(losses, LOSS_FLOOR * losses[:, :1].max())
 
 
 def _by_ratio(last: int, count: int) -> np.ndarray:

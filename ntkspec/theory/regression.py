@@ -75,7 +75,8 @@ def learning_curve(
     Args:
         spectrum: From `spectrum`; or from `sample_spectrum`, with all its eigenpairs.
         target_power: The target's mean square per degree, in any form that `predict_loss` takes.
-            For a sample, the labels y; a kernel with one output takes any number of columns.
+            For a sample, the targets y. A kernel with one output takes any number of columns, so
+            give it classes as one-hot rows.
         n: The numbers of training points.
         ridge: What is added to the Gram matrix's diagonal.
         noise: The variance of the labels' noise. A sample's labels hold their own.
@@ -99,8 +100,7 @@ def learning_curve(
         raise TypeError("spectrum must be what ns.spectrum or ns.sample_spectrum returns")
     if noise:
         raise ValueError("a sample's labels hold their own noise: add any more to y itself")
-    (seed,) = arguments.seeds("seed", seed)
-    test_mse, errors = resampled_curve(spectrum, target_power, sizes, ridge, seed)
+    test_mse, errors = resampled_curve(spectrum, target_power, sizes, ridge, arguments.seed(seed))
     return LearningCurve(
         name=spectrum.name,
         n=sizes,

@@ -77,7 +77,9 @@ def _gram_matrix(spectrum: SampleSpectrum, ridge: float) -> np.ndarray:
         raise ValueError(
             f"a learning curve needs a positive definite kernel: {spectrum.name} is not"
         )
-    scaled = spectrum.eigenvectors * np.sqrt(points * np.maximum(values, 0))
+    # A fit would interpolate through eigenvalues that are only noise, as float32 leaves them.
+    values = np.where(values > spectrum.residuals, values, 0)
+    scaled = spectrum.eigenvectors * np.sqrt(points * values)
     matrix = scaled @ scaled.T
     rounding = EPS * np.sqrt(size) * points * values.max() or 1.0
     matrix[np.diag_indices(size)] += max(ridge, JITTER * rounding)

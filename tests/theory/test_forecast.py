@@ -424,3 +424,21 @@ def test_the_stated_error_holds_long_before_the_products_run_out(seed):
     with jax.enable_x64(True):
         assert_follows(f, by_optax(3000, nesterov, rate, 0.99, *arrays))
     assert f.products < 150
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_best_step_is_found_among_the_swings_of_momentum(seed):
+    y = X[:, 0] + 0.3 * np.random.default_rng(seed).normal(size=61)
+    f = ns.forecast(KERNEL, X, y, momentum=0.99, steps=100_000, test=(X_TEST, X_TEST[:, 0]))
+    _, exact = kernel_descent(f.learning_rate, 0.99, False, 3000, y, X_TEST[:, 0])
+    assert f.best_step == exact.argmin() == f.steps[f.test_losses.argmin()]
+
+
+def test_what_a_kernel_cannot_do_is_warned_of(monkeypatch):
+    with pytest.warns(ns.SpectrumWarning, match=r"labels of 4 classes.*np.eye\(4\)\[y\]"):
+        ns.forecast(KERNEL, X, np.arange(61) % 4, steps=5)
+    with pytest.warns(ns.SpectrumWarning, match="rounding may be over 10% of the loss"):
+        ns.forecast(np.float32(X @ X.T), None, Y, steps=10**8)
+    monkeypatch.setattr(products, "MOST_BYTES_KEPT", 0)
+    with pytest.warns(ns.SpectrumWarning, match="devices is not used.*too large"):
+        ns.forecast(KERNEL, X, Y, steps=5, devices=jax.devices())

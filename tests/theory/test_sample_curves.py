@@ -45,6 +45,17 @@ def test_a_singular_kernel_gives_the_least_norm_fit():
     assert curve.test_mse[-1] < 1e-12
 
 
+def test_float32s_noise_is_not_interpolated():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(80, 6))
+    y = x.sum(axis=1) + 0.3 * rng.normal(size=80)
+    double, single = (
+        ns.learning_curve(ns.sample_spectrum((x @ x.T).astype(dtype)), y, [12, 30, 60]).test_mse
+        for dtype in ("float64", "float32")
+    )
+    np.testing.assert_allclose(single, double, rtol=1e-2)
+
+
 def test_a_network_with_several_outputs_takes_labels():
     x, labels = ns.Sphere(3).sample(60), np.arange(60) % 3
     s = ns.sample_spectrum(({"w": np.ones((4, 3))}, lambda p, x: x @ p["w"]), x)

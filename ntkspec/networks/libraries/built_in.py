@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from ntkspec import hardware
+from ntkspec import arguments, hardware
 from ntkspec.arrays import PyTree
 from ntkspec.domains.points import any_rows, near_unit, unit_rows
 from ntkspec.kernels.kernel import Kernel
@@ -19,6 +19,7 @@ from ntkspec.networks.two_layer import TwoLayerReLU, Units
 from ntkspec.precision import training_dtype, working_in
 
 COPIES = 10  # of the parameters that a run holds: start, change, gradient, optimiser, temporaries
+COPIES_TO_DRAW = 2  # on the default device. A run may then be split, and has its own check.
 
 
 class BuiltIn(Model):
@@ -43,8 +44,9 @@ class BuiltIn(Model):
         rows = input_dim + 2
         if isinstance(self.core, MLP):
             rows += (self.core.depth - 1) * width + self.core.outputs
-        size = COPIES * float(width) * rows * dtype.itemsize
-        hardware.require_memory(size, f"{self.name} at width={width:,}", "lower the width")
+        size, what = float(width) * rows * dtype.itemsize, f"{self.name} at width={width:,}"
+        arguments.require_memory(COPIES * size, what, "lower the width")
+        hardware.require_memory(COPIES_TO_DRAW * size, what, "lower the width")
         with working_in(dtype):  # These networks draw the same numbers in both precisions.
             return self.core.init(key, input_dim, width)
 

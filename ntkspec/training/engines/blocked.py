@@ -21,7 +21,7 @@ from ntkspec.training.engine import Pass, Slope, TwoLayerEngine, add_up, in_bloc
 FEWEST_POINTS, TILE = 8, 32
 ELEMENTWISE_UP_TO = 8  # coordinates. The work of that form grows with their square.
 TIMED_FROM = 2**22  # activations in a step. Timing takes a second or two, mostly to compile.
-TRIAL_ENTRIES, TRIALS = 2**22, 5
+TRIAL_ENTRIES, WIDEST_TRIAL, TRIALS = 2**22, 2**17, 5
 
 
 class Shape(NamedTuple):
@@ -58,14 +58,19 @@ class Blocked(TwoLayerEngine):
         (weights,) = self.network.trained
         fewest = max(FEWEST_POINTS, 2 * self.coordinates)
         by_size = Shape(max(fewest, self.hardware.block_entries // self.width))
-        is_large = self.points * self.width >= TIMED_FROM
+        is_large = self.points * self.width >= TIMED_FROM and self.points >= 2 * TILE
         # Several processes must agree, whatever their clocks say.
         if not (self.hardware.times_blocks and is_large) or jax.process_count() > 1:
             return by_size
-        shapes = {by_size, Shape(fewest), Shape(max(fewest, TILE))}
+        shapes = {by_size, Shape(fewest)}
+        if self.width <= WIDEST_TRIAL:  # Beyond, such a block would only cost memory.
+            shapes.add(Shape(max(fewest, TILE)))
         if len(weights) <= ELEMENTWISE_UP_TO:
             shapes.add(Shape(TILE, elementwise=True))
-        return fastest(tuple(sorted(shapes)), weights.shape, self.network.dtype)
+        if len(shapes) == 1:
+            return by_size
+        trial = (len(weights), min(self.width, WIDEST_TRIAL))
+        return fastest(tuple(sorted(shapes)), trial, self.network.dtype)
 
     def workspace(self) -> int:
         activations = min(self.points, self.shape.points) * self.width

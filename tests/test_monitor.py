@@ -1,0 +1,277 @@
+"""`Monitor`, against waves written out by hand and against Parseval's identity."""
+
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+
+import ntkspec as ns
+
+RNG = np.random.default_rng(0)
+
+
+def cells(*shape):
+    return np.indices(shape).reshape(len(shape), -1).T
+
+
+def cosine(index, shape):
+    """A wave of the orthonormal DCT-II, with mean square 1."""
+    factors = np.cos(np.pi * (cells(*shape) + 0.5) * index / shape)
+    return (factors * np.where(np.array(index) > 0, 2**0.5, 1)).prod(axis=1)
+
+
+def powers(domain, x, y, **options):
+    monitor = ns.Monitor(domain, x, y, **options)
+    monitor.record(0, np.zeros_like(y))
+    np.testing.assert_array_equal(monitor.power[0], monitor.target_power)
+    return monitor.power[0], monitor.remainder[0]
+
+
+def assert_only(found, wanted, atol=1e-12):
+    (power, remainder), expected = found, np.zeros(len(found[0]))
+    expected[list(wanted)] = list(wanted.values())
+    np.testing.assert_allclose(np.append(power, remainder), np.append(expected, 0), atol=atol)
+
+
+@pytest.mark.parametrize(
+    ("shape", "index", "ring"),
+    [
+        ((16,), (0,), 0),
+        ((16,), (1,), 1),
+        ((16,), (2,), 1),
+        ((16,), (5,), 3),
+        ((9, 14), (3, 4), 3),
+        ((9, 14), (8, 13), 8),
+        ((9, 14), (2, 2), 1),
+        ((4, 5, 6), (1, 2, 2), 2),
+    ],
+)
+def test_a_boxs_own_waves(shape, index, ring):
+    assert_only(
+        powers(ns.Box(len(shape)), cells(*shape), 3 * cosine(index, shape) + 0.0), {ring: 9}
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "ring"),
+    [
+        ((15,), (7,), 7),
+        ((8, 13), (3, -4), 5),
+        ((13, 8), (2, 0), 2),
+        ((9, 9), (1, 1), 1),
+        ((5, 6, 7), (2, -2, 3), 4),
+    ],
+)
+def test_a_toruss_own_waves(shape, k, ring):
+    x = cells(*shape) / shape
+    y = 2 + 2**0.5 * np.sin(2 * np.pi * x @ k + 0.3)
+    assert_only(powers(ns.Torus(len(shape)), x, y), {0: 4, ring: 1})
+
+
+@pytest.mark.parametrize(
+    "domain", [ns.Sphere(1), ns.Sphere(2), ns.Sphere(3), ns.Hypercube(6)], ids=repr
+)
+def test_the_harmonics_of_spheres_and_cubes(domain):
+    x, weights = domain.grid() if isinstance(domain, ns.Hypercube) else domain.grid(250)
+    order = RNG.permutation(len(x))
+    y = 2 * domain.harmonic(1, x[order]) + domain.harmonic(4, x[order])
+    assert_only(powers(domain, x[order], y, weights=weights[order]), {1: 4, 4: 1})
+
+
+def test_a_torus_grid_may_repeat_its_ends():
+    x = np.linspace(0, 1, 33)
+    y = 2**0.5 * np.sin(2 * np.pi * 5 * x + 1)
+    power, remainder = powers(ns.Torus(1), x, y)
+    assert_only((power, 0), {5: 1})
+    assert power.sum() + remainder == pytest.approx(np.mean(y**2), abs=1e-14)
+    assert_only(powers(ns.Torus(1), x, y, weights=np.r_[0.5, np.ones(31), 0.5]), {5: 1})
+
+
+SCATTERED = [
+    (ns.Box(1), RNG.uniform(-3, 5, (400, 1)), lambda x: np.cos(np.pi * 6 * (x[:, 0] + 3) / 8)),
+    (ns.Box(2), cells(40, 30)[::7], lambda x: cosine((0, 6), (40, 30))[::7]),
+    (ns.Torus(2), RNG.random((600, 2)), lambda x: np.sin(2 * np.pi * x @ [2, -2])),
+    (ns.Sphere(2), ns.Sphere(2).sample(500), lambda x: ns.Sphere(2).harmonic(3, x)),
+    (ns.Hypercube(9), ns.Hypercube(9).sample(900), lambda x: ns.Hypercube(9).harmonic(3, x)),
+]
+
+
+@pytest.mark.parametrize(("domain", "x", "wave"), SCATTERED, ids=[repr(c[0]) for c in SCATTERED])
+def test_scattered_points_report_what_they_resolve(domain, x, wave):
+    y = wave(x)
+    # A box's ends are only known from its outermost points.
+    atol = 0.01 if domain == ns.Box(1) else 1e-12
+    assert_only(powers(domain, x, y), {3: np.mean(y**2)}, atol)
+    noise = RNG.normal(size=(len(x), 2))
+    weights = RNG.uniform(1, 2, len(x))
+    power, remainder = powers(domain, x, noise, weights=weights)
+    total = np.average((noise**2).sum(axis=1), weights=weights)
+    assert power.sum() + remainder == pytest.approx(total, abs=1e-10)
+    assert power.min() >= 0 and remainder > 0.6 * total
+    top = ns.Monitor(domain, x, y).degrees[-1]
+    with pytest.raises(ValueError, match=f"resolve .* up to degree {top}, and not {top + 1}"):
+        ns.Monitor(domain, x, y, max_degree=top + 1)
+
+
+def test_a_gap_lowers_what_is_resolved():
+    x = RNG.random(2000)
+    whole, gapped = (ns.Monitor(ns.Torus(1), v, 0 * v).degrees[-1] for v in (x, 0.8 * x))
+    assert whole > 100 and gapped < 6
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("domain", [ns.Box(2), ns.Torus(2)], ids=repr)
+@pytest.mark.parametrize("shape", [(12, 17), (9, 16), (1, 5)])
+def test_a_colour_images_powers_sum_to_its_mean_square(shape, domain, weighted):
+    y, outputs = RNG.normal(size=(2, *shape, 3))
+    weights = RNG.random(shape) if weighted else None
+    monitor = ns.Monitor(domain, cells(*shape).reshape(*shape, 2), y, weights=weights)
+    short = ns.Monitor(domain, cells(*shape), y.reshape(-1, 3), max_degree=1)
+    monitor.record(3, outputs)
+    short.record(3, outputs.reshape(-1, 3))
+    squares = ((y - outputs) ** 2).sum(axis=2)
+    assert monitor.power.sum() == pytest.approx(np.average(squares, weights=weights), abs=1e-12)
+    assert monitor.remainder.tolist() == [0] and short.degrees.tolist() == [0, 1]
+    assert short.power.sum() + short.remainder == pytest.approx(squares.mean(), abs=1e-12)
+
+
+class Tensor:
+    """As a PyTorch tensor that needs its gradient, it refuses NumPy until it is detached."""
+
+    def __init__(self, values, is_attached=True):
+        self.values, self.is_attached = values, is_attached
+
+    def detach(self):
+        return Tensor(self.values, is_attached=False)
+
+    cpu = double = lambda self: self
+
+    def is_floating_point(self):
+        return True
+
+    def __array__(self, dtype=None, copy=None):
+        if self.is_attached:
+            raise RuntimeError("Can't call numpy() on Tensor that requires grad")
+        return self.values
+
+
+@pytest.mark.parametrize("domain", [ns.Box(2), ns.Torus(2)], ids=repr)
+def test_every_spelling_gives_the_same_powers(domain):
+    shape, image = np.array([11, 14]), RNG.integers(256, size=(154, 3), dtype=np.uint8)
+    pixels, order = cells(*shape), RNG.permutation(154)
+    clean, _ = powers(domain, pixels.astype(float), image.astype(float))
+    unit = [pixels / shape, pixels / (shape - 1), (pixels + 0.5) / shape]
+    for x in [pixels, pixels[:, ::-1], -pixels, *unit, *(np.float32(2 * v - 1) for v in unit)]:
+        np.testing.assert_allclose(powers(domain, x[order], image[order])[0], clean, rtol=1e-12)
+    for spell in (np.ndarray.tolist, jnp.asarray, pd.DataFrame, Tensor):
+        monitor = ns.Monitor(domain, spell(pixels), spell(image))
+        monitor.record(np.int32(1), spell(image // 2))
+        half, _ = powers(domain, pixels, image - image // 2)
+        np.testing.assert_allclose(monitor.power[0], half, rtol=1e-12)
+
+
+def decaying():
+    x = np.arange(32) / 32
+    parts = np.array([np.sin(2 * np.pi * k * x) for k in (1, 4, 9)])
+    monitor = ns.Monitor(ns.Torus(1), x, parts.sum(axis=0))
+    for step in range(0, 60, 2):
+        monitor.record(step, (1 - np.array([0.5, 0.9, 0.999]) ** step) @ parts)
+    return monitor, parts
+
+
+def test_steps_to_a_tolerance():
+    monitor, _ = decaying()
+    np.testing.assert_array_equal(monitor.steps_to_learn()[[0, 1, 4, 9]], [np.nan, 6, 30, np.nan])
+    np.testing.assert_allclose(monitor.left[:, 4], 0.9**monitor.steps)
+    assert [row[0] for row in monitor.table().rows] == [1, 4, 9] and "steps to 5%" in repr(monitor)
+
+
+@pytest.mark.parametrize(
+    ("step", "outputs", "words"),
+    [
+        (60, np.zeros(31), r"shape \(31,\).*\(32,\)"),
+        (60, np.zeros((32, 2)), "shape"),
+        (60, np.r_[np.zeros(31), np.nan], "row 31"),
+        (60, np.full(32, 1e200), "diverged"),
+        (-1, np.zeros(32), "step"),
+    ],
+)
+def test_a_bad_record_leaves_the_others(step, outputs, words):
+    monitor, _ = decaying()
+    before = monitor.power
+    with pytest.raises(ValueError, match=words):
+        monitor.record(step, outputs)
+    np.testing.assert_array_equal(monitor.power, before)
+    assert len(monitor.steps) == len(monitor.remainder) == 30
+
+
+def test_bad_arguments():
+    x, y = cells(4, 5), np.zeros((20, 3))
+    for call, error, words in [
+        (lambda: ns.Box(4), ValueError, "limit of 3"),
+        (lambda: ns.Monitor(2, x, y), TypeError, "Box"),
+        (lambda: ns.Monitor(ns.Box(3), x, y), ValueError, r"needs \(points, 3\)"),
+        (lambda: ns.Monitor(ns.Box(2), x, y.T), ValueError, r"y has shape \(3, 20\)"),
+        (lambda: ns.Monitor(ns.Box(2), x, y).record(0, y.T), ValueError, r"\(3, 20\).*\(20, 3\)"),
+        (lambda: ns.Monitor(ns.Sphere(2), ns.Sphere(1).sample(20), y), ValueError, r"Sphere\(1\)"),
+        (lambda: ns.Monitor(ns.Hypercube(2), x, y), ValueError, "not on Hypercube"),
+        (lambda: ns.plot.monitor(ns.Monitor(ns.Box(2), x, y)), ValueError, "no records"),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+
+
+def test_it_keeps_no_array_of_the_users_and_no_outputs():
+    x, y = cells(64, 64).astype(float), RNG.normal(size=4096)
+    monitor, outputs = ns.Monitor(ns.Box(2), x, y), y.copy()
+    empty = len(pickle.dumps(monitor))
+    x[:], y[:] = 0, 0
+    for step in range(20):
+        monitor.record(step, outputs)
+    assert not monitor.power.any() and len(pickle.dumps(monitor)) - empty < y.nbytes / 2
+
+
+@pytest.mark.parametrize(
+    "case", [(ns.Box(2), cells(5, 6).reshape(5, 6, 2)), *(c[:2] for c in SCATTERED[::3])]
+)
+def test_a_loaded_monitor_goes_on(case, tmp_path):
+    y, *outputs = RNG.normal(size=(3, *case[1].shape[:-1], 2))
+    monitor = ns.Monitor(*case, y)
+    for step, own in enumerate(outputs):
+        ns.save(monitor, tmp_path / "monitor.npz")
+        back = ns.load(tmp_path / "monitor.npz")
+        for each in (monitor, back):
+            each.record(step, own)
+        assert repr(back) == repr(monitor) and back.domain == case[0]
+        np.testing.assert_allclose(back.power, monitor.power, rtol=1e-10)
+        np.testing.assert_allclose(back.remainder, monitor.remainder, rtol=1e-10)
+
+
+def test_a_forecast_is_recorded_as_the_spectrum_predicts():
+    circle, kernel = ns.Sphere(1), ns.TwoLayerReLU().ntk
+    x, _ = circle.grid(256)
+    y = circle.harmonic(2, x) + circle.harmonic(5, x)
+    f, monitor = (
+        ns.forecast(kernel, x, y, learning_rate=5.0, steps=300, test=(x, y)),
+        ns.Monitor(circle, x, y),
+    )
+    for step in f.steps:
+        monitor.record(step, f.predict(step))
+    theory = ns.predict_residual(ns.spectrum(kernel, circle, 5), 5.0, f.steps)
+    np.testing.assert_allclose(monitor.left[:, [2, 5]], theory[:, [2, 5]], atol=1e-3)
+
+
+def test_plots():
+    (monitor, _), (left, right) = decaying(), Figure().subplots(1, 2)
+    (mesh,) = ns.plot.monitor(monitor, ax=left, label="$x$").collections
+    np.testing.assert_allclose(mesh.get_array()[4], np.maximum(0.9**monitor.steps, 0.01))
+    assert mesh.get_array().mask[2].all() and left.get_title() == r"\$x\$"
+    for label in ("network", "forecast"):
+        ns.plot.monitor(monitor, kind="curves", ax=right, label=label)
+    styles = [(line.get_label(), line.get_linestyle()) for line in right.lines]
+    assert styles[1::3] == [("k = 4, network", "-"), ("k = 4, forecast", "--")]
+    np.testing.assert_allclose(right.lines[1].get_ydata(), 0.9**monitor.steps)
+    left.figure.canvas.draw()
