@@ -9,7 +9,17 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks import agreement, device, forecasts, harness, monitor, own_models, spectra, training
+from benchmarks import (
+    agreement,
+    device,
+    forecasts,
+    harness,
+    monitor,
+    own_models,
+    photograph,
+    spectra,
+    training,
+)
 from benchmarks.harness import Row
 from ntkspec import storage
 from ntkspec.tables import Table
@@ -20,6 +30,7 @@ GROUPS = {
     **own_models.GROUPS,
     **forecasts.GROUPS,
     **monitor.GROUPS,
+    **photograph.GROUPS,
     **spectra.GROUPS,
     **agreement.GROUPS,
 }

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     """Runs experiments, and writes their figures, their numbers and an HTML report.
     With no NAME, it checks the theorems and runs `decay`."""
     if args.list:
-        print("\n".join(f"{name:8} {title}" for name, title in EXPERIMENTS.items()))
+        print("\n".join(f"{name:12} {title}" for name, title in EXPERIMENTS.items()))
         return 0
     from ntkspec import arguments, storage
 
@@ -59,11 +59,20 @@ def run(args: argparse.Namespace) -> int:
         jax.distributed.initialize()
     from ntkspec.paper import report, runner
 
+    for name in list(names):
+        if fix := runner.lacking(name, folder, args.overwrite):
+            if name in chosen:
+                raise ValueError(fix)
+            print(f"Left out: {fix}.")
+            names.remove(name)
     runner.prepare(names, preset, seed, folder, args.overwrite)
     results = _check() if args.all or not chosen else []
     if results and jax.process_index() == 0:
         storage.write_json(folder / "checks.json", "checks", {"checks": results})
+        report.write(folder)
     for record, reused in runner.run(names, preset, seed, folder):
+        if jax.process_index() == 0:  # After each, so that even a kill leaves a report.
+            report.write(folder)
         name = record["experiment"]
         origin = "read from the saved results" if reused else f"{record['seconds']:.0f} s"
         print(f"\n== {name}: {EXPERIMENTS[name]} ({origin})")

@@ -150,6 +150,8 @@ def _as_the_user_means_it(network: Network, options: Options) -> Network:
 
 def _trained_by_default(network: Network, variables: PyTree) -> list[bool]:
     def trace() -> None:
+        if network.model.is_all_parameters(variables):
+            return
         with working_in(network.dtype), jax.numpy_rank_promotion("allow"):
             programs.trace_of(lambda x: network.model.apply(variables, x), network.input_shapes)
 

@@ -9,15 +9,17 @@ mistaken for one. Any other leaf keeps its whole gradient.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from ntkspec import programs
-from ntkspec.arrays import Leaves, PyTree
+from ntkspec.arrays import Array, Leaves, PyTree
 from ntkspec.networks.network import Network
 
 # If they keep an array's size, these only move or flip its entries, which changes no inner product.
@@ -52,40 +54,59 @@ class Factors(NamedTuple):
     outers: list[Outer]
 
 
-def at_points(network: Network, trained: Leaves, fixed: Leaves, x: PyTree) -> Factors:
-    """A row for each point and output. A complex leaf counts as its real and imaginary parts."""
-    each_output = jax.vmap(functools.partial(_row, network, trained, fixed), in_axes=(None, 0))
-    points = jax.tree.map(lambda a: a[:, None], x)
-    units = jnp.eye(network.outputs, dtype=network.dtype)
-    rows = jax.vmap(each_output, in_axes=(0, None))(points, units)
-    return jax.tree.map(lambda a: a.reshape(math.prod(a.shape[:2]), *a.shape[2:]), rows)
+class Jacobian(NamedTuple):
+    """A network's rows of the Jacobian. A complex leaf counts as its real and imaginary parts.
+
+    Attributes:
+        at: Gives a row for each point and output, from `(trained, fixed, x)`.
+        row: The shapes in one row, without that axis.
+    """
+
+    at: Callable[[Leaves, Leaves, PyTree], Factors]
+    row: Factors
 
 
-def row_shapes(network: Network, trained: Leaves, fixed: Leaves, point: PyTree) -> Factors:
-    """The shapes in one row, without that axis."""
-    unit = jax.ShapeDtypeStruct((network.outputs,), network.dtype)
-    return programs.trace_of(functools.partial(_row, network), trained, fixed, point, unit)[1]
-
-
-def _row(
-    network: Network, trained: Leaves, fixed: Leaves, point: PyTree, weights: jax.Array
-) -> Factors:
-    """The gradient of a weighted sum of one point's outputs."""
+def jacobian_of(network: Network) -> Jacobian:
+    """For a network whose points do not interact. Call it, and the result, in its precision."""
 
     def gradient(trained: Leaves, fixed: Leaves, point: PyTree, weights: jax.Array) -> Leaves:
-        _, pull = jax.vjp(lambda own: network.apply(own, fixed, point)[0], list(trained))
+        _, pull = jax.vjp(lambda own: network.at_point(own, fixed, point), list(trained))
         return pull(weights)[0]
 
-    given = (trained, fixed, point, weights)
-    trace, _ = programs.trace_of(gradient, *given)
-    whole, outers = [jnp.zeros(0, network.dtype)], []
-    for value, outer in _evaluate(trace, [_Value(leaf) for leaf in jax.tree.leaves(given)]):
-        if outer is not None and outer.pays:
-            outers.append(outer)
-        else:
-            parts = (value.real, value.imag) if jnp.iscomplexobj(value) else (value,)
-            whole.extend(map(jnp.ravel, parts))
-    return Factors(jnp.concatenate(whole), outers)
+    weights = jax.ShapeDtypeStruct((network.outputs,), network.dtype)
+    trace, _ = programs.trace_of(
+        gradient, network.trained, network.fixed, network.one_point, weights
+    )
+    return _from_gradient(programs.Program.of(trace))
+
+
+@functools.lru_cache(maxsize=programs.EXECUTABLES_KEPT)
+def _from_gradient(gradient: programs.Program) -> Jacobian:
+    """`gradient` is that of a weighted sum of one point's outputs. The weights come last."""
+    given = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in gradient.trace.in_avals]
+    dtype, outputs = given[-1].dtype, given[-1].size
+
+    def one_row(*leaves: Array) -> Factors:
+        values = _evaluate(gradient.trace, [_Value(leaf) for leaf in leaves])
+        others = [value for value in values if value.outer is None or not value.outer.pays]
+        outers = [_with_bias(value, others) for value in values if value.outer and value.outer.pays]
+        whole = [jnp.zeros(0, dtype)]
+        for array in (value.array for value in others):
+            whole += map(
+                jnp.ravel, (array.real, array.imag) if jnp.iscomplexobj(array) else [array]
+            )
+        return Factors(jnp.concatenate(whole), outers)
+
+    @jax.jit
+    def at_points(trained: Leaves, fixed: Leaves, x: PyTree) -> Factors:
+        def at_one(*point: jax.Array) -> Factors:
+            row = functools.partial(one_row, *trained, *fixed, *point)
+            return jax.vmap(row)(jnp.eye(outputs, dtype=dtype))
+
+        rows = jax.vmap(at_one)(*(leaf[:, None] for leaf in jax.tree.leaves(x)))
+        return jax.tree.map(lambda a: a.reshape(math.prod(a.shape[:2]), *a.shape[2:]), rows)
+
+    return Jacobian(at_points, jax.eval_shape(one_row, *given))
 
 
 @jax.jit
@@ -98,11 +119,37 @@ def products(first: Factors, second: Factors) -> jax.Array:
     return total
 
 
-class _Value(NamedTuple):
-    """An array, and its factors if they are known. The compiler drops whichever goes unused."""
+@dataclass(frozen=True, eq=False)
+class _Value:
+    """An array of the gradient's trace. The compiler drops whatever goes unused.
 
-    array: jax.Array
+    Attributes:
+        array: Itself.
+        outer: Its factors, if they are known.
+        origins: The arrays that those two are mere rearrangements of, if they are.
+        rearranges: The same for itself.
+    """
+
+    array: Array
     outer: Outer | None = None
+    origins: tuple["_Value | None", "_Value | None"] = (None, None)
+    rearranges: "_Value | None" = None
+
+    @property
+    def origin(self) -> "_Value":
+        return self.rearranges or self
+
+
+def _with_bias(weights: _Value, others: list[_Value]) -> Outer:
+    """Takes a layer's bias out of `others`: its gradient is the cotangent, times an input of 1."""
+    assert weights.outer is not None
+    factors = list(weights.outer)
+    for side, origin in enumerate(weights.origins if len(factors[0]) == 1 else ()):
+        if bias := next((value for value in others if value.origin is origin), None):
+            others.remove(bias)
+            factors[1 - side] = jnp.pad(factors[1 - side], ((0, 0), (0, 1)), constant_values=1)
+            break
+    return Outer(*factors)
 
 
 def _evaluate(trace: core.ClosedJaxpr, given: Sequence[_Value]) -> list[_Value]:
@@ -124,39 +171,37 @@ def _evaluate(trace: core.ClosedJaxpr, given: Sequence[_Value]) -> list[_Value]:
             if primitive.multiple_results:
                 results = [_Value(array) for array in found]
             else:
-                results = [_Value(found, _factored(equation, operands, found))]
+                results = [_followed(equation, operands, found)]
         known |= zip(equation.outvars, results, strict=True)
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _factored(equation: core.JaxprEqn, operands: list[_Value], result: jax.Array) -> Outer | None:
-    """The factors of an operation's result, if it makes an outer product or keeps one."""
-    name = equation.primitive.name
+def _followed(equation: core.JaxprEqn, operands: list[_Value], result: jax.Array) -> _Value:
+    """An operation's result, with its factors if it makes an outer product or keeps one."""
+    name, plain = equation.primitive.name, _Value(result)
     if name not in _FOLLOWED or not jnp.issubdtype(jax.typeof(result).dtype, jnp.floating):
-        return None
+        return plain
     if name == "dot_general":
         summed, batched = equation.params["dimension_numbers"]
         first, second = (jnp.asarray(operand.array, result.dtype) for operand in operands)
-        if (
-            not first.size
-            or not second.size
-            or math.prod(first.shape[axis] for axis in batched[0]) > 1
-        ):
-            return None
-        return Outer(_by_position(first, summed[0]), _by_position(second, summed[1]))
-    if name == "mul" and operands[0].outer is None:
-        operands = operands[::-1]
-    outer = operands[0].outer
-    if outer is None or result.size != operands[0].array.size:
-        return None
+        if not first.size or not second.size or math.prod(first.shape[i] for i in batched[0]) > 1:
+            return plain
+        outer = Outer(_by_position(first, summed[0]), _by_position(second, summed[1]))
+        return _Value(result, outer, origins=(operands[0].origin, operands[1].origin))
+    own, *rest = operands[::-1] if name == "mul" and operands[0].outer is None else operands
+    if result.size != np.size(own.array):
+        return plain
     if name in _REARRANGING:
-        return outer
+        return _Value(result, own.outer, own.origins, rearranges=own.origin)
+    if own.outer is None:
+        return plain
+    left, right = own.outer
     if name == "convert_element_type":
-        return Outer(outer.left.astype(result.dtype), outer.right.astype(result.dtype))
-    if name in ("mul", "div") and jnp.size(operands[1].array) == 1:
-        number = jnp.reshape(operands[1].array, ())
-        return outer._replace(left=outer.left * number if name == "mul" else outer.left / number)
-    return None
+        return _Value(result, Outer(left.astype(result.dtype), right.astype(result.dtype)))
+    if np.size(rest[0].array) > 1:
+        return plain
+    number = jnp.reshape(rest[0].array, ())
+    return _Value(result, Outer(left * number if name == "mul" else left / number, right))
 
 
 def _by_position(array: jax.Array, summed: Sequence[int]) -> jax.Array:

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ntkspec import arguments
+from ntkspec import arguments, placement, programs
 from ntkspec.arrays import Leaves, PyTree
 from ntkspec.kernels.products import Products
 from ntkspec.networks import inputs
@@ -31,6 +31,7 @@ class Linearised(Products):
         self._own = Tangent(network, x, mesh)
         self._others = None if x_test is None else Tangent(network, x_test, mesh)
         self._start, self._preconditioner = self._own.placed((network.trained, preconditioner))
+        self._fused = programs.reusable(self._in_one_program)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Leaves out compiled code and devices, so that a forecast can be pickled."""
@@ -42,17 +43,34 @@ class Linearised(Products):
         return own, own[:0] if self._others is None else self._others.outputs(self._start)
 
     def _direction(self, values: np.ndarray) -> Leaves:
-        direction = self._own.pull(self._start, values)
-        if self._preconditioner is None:
-            return direction
         with working_in(self.network.dtype):
-            return [a * b for a, b in zip(direction, self._preconditioner, strict=True)]
+            return _scaled(self._own.pull(self._start, values), self._preconditioner)
 
     def times(self, values: np.ndarray, held_out: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        direction, others = self._direction(values), None
-        if held_out and self._others is not None:
-            others = self._others.push(self._start, direction)
-        return self._own.push(self._start, direction), others
+        tangents = [self._own, self._others] if held_out and self._others else [self._own]
+        blocks = [block for tangent in tangents for block in tangent.blocks]
+        if len(blocks) == len(tangents):
+            with working_in(self.network.dtype):
+                found = self._fused(
+                    self._start, self._own.fixed, self._preconditioner, blocks, values
+                )
+            own, *others = (array.astype(float) for array in placement.gather(found))
+        else:
+            direction = self._direction(values)
+            own, *others = (tangent.push(self._start, direction) for tangent in tangents)
+        return own, next(iter(others), None)
+
+    def _in_one_program(
+        self,
+        start: Leaves,
+        fixed: Leaves,
+        preconditioner: Leaves | None,
+        blocks: list[PyTree],
+        values: jax.Array,
+    ) -> list[jax.Array]:
+        """`times` where each set of points is one block. Both passes share their activations."""
+        direction = _scaled(self._own.pulled(start, fixed, blocks[0], values), preconditioner)
+        return [self._own.pushed(start, fixed, x, direction) for x in blocks]
 
     def real_outputs(self, values: np.ndarray) -> np.ndarray:
         """The real network's outputs after the step that moves the linearised one by K · values."""
@@ -60,6 +78,12 @@ class Linearised(Products):
         with working_in(self.network.dtype):
             moved = [a + b for a, b in zip(self._start, direction, strict=True)]
         return self._own.outputs(moved)
+
+
+def _scaled(direction: Leaves, preconditioner: Leaves | None) -> Leaves:
+    if preconditioner is None:
+        return direction
+    return [a * b for a, b in zip(direction, preconditioner, strict=True)]
 
 
 def frozen_adam(network: Network, state: PyTree, b2: float, eps: float) -> Leaves:

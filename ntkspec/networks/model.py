@@ -78,6 +78,10 @@ class Model(abc.ABC):
         """The variables in the form that the library's users work with."""
         return variables
 
+    def is_all_parameters(self, variables: PyTree) -> bool:
+        """Whether it is known without tracing `apply` that none of the variables is state."""
+        return False
+
     def for_optimizer(self, trained: PyTree) -> PyTree:
         """What a loop in this library hands to optax. `trained` has None at all other leaves."""
         return trained

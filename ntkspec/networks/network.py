@@ -154,6 +154,21 @@ class Network:
         with working_in(self.dtype):
             return programs.trace_of(self._outputs, self.trained, self.fixed, self.input_shapes)[0]
 
+    def at_point(self, trained: Leaves, fixed: Leaves, point: PyTree) -> jax.Array:
+        """The outputs for a batch of one point. The model's own code, often slow, runs once."""
+        (outputs,) = core.jaxpr_as_fun(self._point_trace)(*trained, *fixed, *jax.tree.leaves(point))
+        return outputs[0]
+
+    @property
+    def one_point(self) -> PyTree:
+        """A batch of one."""
+        return inputs.cast(inputs.take(self.variables.sample, slice(1)), self.dtype)
+
+    @functools.cached_property
+    def _point_trace(self) -> core.ClosedJaxpr:
+        with working_in(self.dtype):
+            return programs.trace_of(self.apply, self.trained, self.fixed, self.one_point)[0]
+
     @property
     def output_shape(self) -> tuple[int, ...]:
         """The shape of one point's output; () for a single number."""
@@ -194,7 +209,7 @@ class Network:
             return True
 
         def both(trained: Leaves, fixed: Leaves, x: PyTree) -> tuple[jax.Array, jax.Array]:
-            alone = jax.vmap(lambda point: self.apply(trained, fixed, point)[0])
+            alone = jax.vmap(functools.partial(self.at_point, trained, fixed))
             return self.apply(trained, fixed, x), alone(jax.tree.map(lambda a: a[:, None], x))
 
         # A layer that starts at zero would hide what comes before it.

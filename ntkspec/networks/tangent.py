@@ -25,9 +25,9 @@ class Tangent:
         self.parts = self._parts()
         x = inputs.cast(x, network.dtype)
         self.blocks = [self._split(inputs.take(x, part)) for part in self.parts]
-        self._fixed = self.placed(network.fixed)
+        self.fixed = self.placed(network.fixed)
         self._apply = programs.reusable(network.apply)
-        self._pull, self._push = programs.reusable(self._pulled), programs.reusable(self._pushed)
+        self._pull, self._push = programs.reusable(self.pulled), programs.reusable(self.pushed)
 
     def _parts(self) -> list[slice]:
         """Blocks that the devices can share equally, and then the few points that are left."""
@@ -51,13 +51,13 @@ class Tangent:
     def outputs(self, trained: Leaves) -> np.ndarray:
         """f."""
         with working_in(self.network.dtype):
-            values = [self._apply(trained, self._fixed, x) for x in self.blocks]
+            values = [self._apply(trained, self.fixed, x) for x in self.blocks]
         return np.concatenate(placement.gather(values), dtype=float)
 
     def push(self, trained: Leaves, direction: Leaves) -> np.ndarray:
         """J · direction: how the outputs move, to first order."""
         with working_in(self.network.dtype):
-            values = [self._push(trained, self._fixed, x, direction) for x in self.blocks]
+            values = [self._push(trained, self.fixed, x, direction) for x in self.blocks]
         return np.concatenate(placement.gather(values), dtype=float)
 
     def pull(self, trained: Leaves, values: np.ndarray) -> Leaves:
@@ -65,7 +65,7 @@ class Tangent:
         total = None
         with working_in(self.network.dtype):
             for part, x in zip(self.parts, self.blocks, strict=True):
-                own = self._pull(trained, self._fixed, x, values[part])
+                own = self._pull(trained, self.fixed, x, values[part])
                 total = own if total is None else jax.tree.map(jnp.add, total, own)
         assert total is not None
         return total
@@ -76,11 +76,14 @@ class Tangent:
         step = [np.subtract(after, before) for before, after in zip(start, end, strict=True)]
         return change, change - self.push(start, step)
 
-    def _pulled(self, trained: Leaves, fixed: Leaves, x: PyTree, values: jax.Array) -> Leaves:
+    def pulled(self, trained: Leaves, fixed: Leaves, x: PyTree, values: jax.Array) -> Leaves:
+        """`pull` on one block, to be traced."""
         outputs, pull = jax.vjp(lambda own: self.network.apply(own, fixed, x), list(trained))
         return [jnp.conj(leaf) for leaf in pull(values.astype(outputs.dtype))[0]]
 
-    def _pushed(self, trained: Leaves, fixed: Leaves, x: PyTree, direction: Leaves) -> jax.Array:
+    def pushed(self, trained: Leaves, fixed: Leaves, x: PyTree, direction: Leaves) -> jax.Array:
+        """`push` on one block, to be traced."""
+
         def apply(own: Leaves) -> jax.Array:
             return self.network.apply(own, fixed, x)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ntkspec import arguments, programs
+from ntkspec import arguments
 from ntkspec.arrays import Array, Leaves, PyTree
 from ntkspec.domains.points import near_unit
 from ntkspec.kernels.gram import Gram
@@ -46,8 +46,12 @@ class TangentGram(Gram):
             self.inputs = x.reshape(points, -1)
             if x.ndim == 2 and self.outputs == 1 and not network.model.embeds and near_unit(x):
                 self.directions = x
-        self._jacobian = programs.reusable(functools.partial(factors.at_points, network))
         self._left: tuple[slice, factors.Factors] | None = None
+
+    @functools.cached_property
+    def _jacobian(self) -> factors.Jacobian:
+        with working_in(self.network.dtype):
+            return factors.jacobian_of(self.network)
 
     def max_rank(self, used: np.ndarray) -> int:
         return min(super().max_rank(used), self._parameters)
@@ -79,14 +83,11 @@ class TangentGram(Gram):
             return factors.products(left, right)
 
     def _at(self, points: slice) -> factors.Factors:
-        return self._jacobian(self.trained, self.network.fixed, inputs.take(self._x, points))
+        return self._jacobian.at(self.trained, self.network.fixed, inputs.take(self._x, points))
 
     def _side_for_factors(self, points: int) -> int:
         """How many points' rows of the Jacobian there is room for."""
-        network, c = self.network, self.outputs
-        with working_in(network.dtype):
-            one = inputs.take(self._x, slice(1))
-            row = factors.row_shapes(network, self.trained, network.fixed, one)
+        network, c, row = self.network, self.outputs, self._jacobian.row
         entries = sum(leaf.size for leaf in jax.tree.leaves(row))
         positions = max((outer.left.shape[0] for outer in row.outers), default=1)
         # Each output of a point keeps its own copy of the activations' cotangents.

@@ -23,4 +23,8 @@ EXPERIMENTS = {
     "cao": "Degrees are learnt in order in ten dimensions",
     "lazy": "Where the theory ends: the gap by width and amplitude",
     "density": "Where points are denser, a frequency is learnt sooner",
+    "noisy_labels": "A network learns the digits before their wrong labels",
+    "modular": "Modular addition, which the kernel cannot learn and the network does",
 }
+# The package that an experiment needs, and the extra of ntkspec that installs it.
+EXTRAS = {"noisy_labels": ("mlxtend", "mnist")}

@@ -1,6 +1,6 @@
 """What every experiment is given, and the few things that several of them share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import ntkspec as ns
+from ntkspec import storage
 from ntkspec.plot import canvas
 
 Settings = dict[str, Any]
@@ -25,6 +26,23 @@ class Context:
     seed: int
     checkpoints: Path
     devices: Sequence[jax.Device] | None = None
+
+    def each_seed(self, settings: Settings, run: Callable[[int], Numbers]) -> list[Numbers]:
+        """The numbers of `settings["repeats"]` seeds. Each is saved at once, and not run again."""
+        found = []
+        for seed in range(self.seed, self.seed + settings["repeats"]):
+            path = self.checkpoints / f"seed-{seed}.json"
+            saved = storage.read_json(path, "repeat") if path.exists() else None
+            if saved is not None and saved.get("settings") != storage.plain(settings):
+                raise FileExistsError(
+                    f"{path} was saved under other settings: choose another --out, or pass "
+                    "--overwrite"
+                )
+            numbers = storage.plain(run(seed)) if saved is None else saved["numbers"]
+            if saved is None and jax.process_index() == 0:
+                storage.write_json(path, "repeat", {"settings": settings, "numbers": numbers})
+            found.append(numbers)
+        return found
 
 
 def on_circle(angles: np.ndarray) -> np.ndarray:

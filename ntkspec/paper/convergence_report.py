@@ -16,14 +16,17 @@ def _span(degrees: list[int]) -> str:
     return ",".join(map(str, degrees))
 
 
+def _slope(fit: Numbers) -> str:
+    interval = "" if fit["low"] is None else f" [{fit['low']:.2f}, {fit['high']:.2f}]"
+    return f"{fit['value']:.2f}{interval}"
+
+
 def tables(numbers: Numbers) -> list[Table]:
     """Paper, theory and measurement side by side."""
     rows = []
     for r in numbers["rows"]:
         row, fit = ROWS[r["row"]], r["fit"]
-        ours = "too few converged" if fit is None else f"{fit['value']:.2f}"
-        if fit is not None and fit["low"] is not None:
-            ours += f" [{fit['low']:.2f}, {fit['high']:.2f}]"
+        ours = "too few converged" if fit is None else _slope(fit)
         status = np.ravel(r["status"])
         paper = row.exponent if r["protocol"] == "published" else None
         slopes = [
@@ -46,8 +49,10 @@ def differences(settings: Settings) -> list[str]:
         setting = Setting(**fields)
         row, paper = ROWS[setting.row], published(setting.row)
         shown = [each | {"degrees": _span(each["degrees"])} for each in (fields, paper)]
+        is_unknown = row.depth == 10 and row.loss == "squared"
+        sources = dict.fromkeys(("width", "cap") if is_unknown else (), "the other deep rows")
         changes = [
-            f"{key} {shown[0][key]} (paper: {shown[1][key]})"
+            f"{key} {shown[0][key]} ({sources.get(key, 'paper')}: {shown[1][key]})"
             for key in ("width", "n", "degrees", "repeats", "cap")
             if fields[key] != paper[key]
         ]
@@ -57,7 +62,7 @@ def differences(settings: Settings) -> list[str]:
             )
         elif row.depth == 1 and setting.n != PAPER_POINTS:
             changes.append("the rate scaled to keep η n")
-        if row.depth == 10 and row.loss == "squared":
+        if is_unknown:
             changes.append(
                 "the paper's settings are unknown, so the other deep rows' stand in, "
                 "but at half the stable rate, since theirs diverges here"
@@ -71,7 +76,7 @@ def draw_row(ax: canvas.Axes, r: Numbers) -> None:
     row, k, fit = ROWS[r["row"]], np.array(r["degrees"]), r["fit"]
     steps = np.array(r["steps"], float)
     result = ns.Sweep(row.label, k, np.array(r["seeds"]), steps, np.array(r["status"]))
-    ns.plot.sweep(result, ax=ax, label="network" + (f", slope {fit['value']:.2f}" if fit else ""))
+    ns.plot.sweep(result, ax=ax, label="network" + (f", slope {_slope(fit)}" if fit else ""))
     if r["predicted"] is not None:
         label = "theory, nothing fitted" if r["protocol"] == "lazy" else "Eq. 5 from a zero output"
         ax.plot(k, r["predicted"], "--", color="C1", linewidth=1.2, label=label, zorder=3)
@@ -81,4 +86,5 @@ def draw_row(ax: canvas.Axes, r: Numbers) -> None:
         line = level * (k / centre) ** row.exponent
         ax.plot(k, line, ":", color="0.2", label=f"paper's slope {row.exponent}")
     title = row.label + (" (lazy)" if r["protocol"] == "lazy" else "")
-    canvas.finish(ax, "frequency k", "steps to converge", title)
+    canvas.plain_log_ticks(ax)
+    canvas.finish(ax, "frequency k", "steps to converge", title, loc="upper left")

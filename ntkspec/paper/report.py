@@ -66,7 +66,8 @@ def write(folder: Path) -> Path:
         f"<title>ntkspec report</title><style>{_STYLE}</style>"
         "<h1>Paper, theory and measurement</h1><p>Basri, Jacobs, Kasten and Kritchman, <i>The "
         "Convergence Rate of Neural Networks for Learned Functions of Different Frequencies</i> "
-        f"(2019), and neighbouring results, as reproduced by ntkspec.</p><nav>{links}</nav>"
+        f"(2019), and neighbouring results, as reproduced by ntkspec. There is no fig5, since our "
+        f"sources do not describe that figure.</p><nav>{links}</nav>"
         f"{''.join(sections)}</html>\n"
     )
     storage.write_bytes(folder / "report.html", page.encode())

@@ -1,6 +1,6 @@
 """Runs experiments, keeps their results, and goes on from them."""
 
-import importlib
+import importlib.util
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ import jax
 
 import ntkspec
 from ntkspec import storage
-from ntkspec.paper import EXPERIMENTS
+from ntkspec.paper import EXPERIMENTS, EXTRAS
 from ntkspec.paper.context import Context
 from ntkspec.plot import canvas
 
@@ -24,6 +24,15 @@ _PACKAGES = ("jax", "jaxlib", "neural-tangents", "optax", "numpy", "scipy")
 def experiment(name: str) -> ModuleType:
     """An experiment's module."""
     return importlib.import_module(f"ntkspec.paper.experiments.{name}")
+
+
+def lacking(name: str, folder: Path, overwrite: bool) -> str | None:
+    """What to install, if an experiment is still to be run and its extra is missing."""
+    package, extra = EXTRAS.get(name, (None, None))
+    is_done = (folder / f"{name}.json").exists() and not overwrite
+    if package is None or is_done or importlib.util.find_spec(package):
+        return None
+    return f"{name} needs {package}, which the extra ntkspec[{extra}] installs"
 
 
 def environment() -> Record:

@@ -3,6 +3,8 @@
 import io
 import os
 import re
+import string
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +79,23 @@ def degree_axis(ax: Axes, degrees: ArrayLike) -> None:
     ax.xaxis.set_minor_locator(ticker.NullLocator())
     if low == 0:
         ax.set_xlim(-0.3, 1.2 * max(high, 1, ax.dataLim.x1))
+
+
+def plain_log_ticks(ax: Axes) -> None:
+    """Plain numbers on a logarithmic y axis, with room above the lines for a legend."""
+    low, high = ax.get_ylim()
+    high *= (high / low) ** 0.3
+    ax.set_ylim(low, high)
+    steps = (1, 1.5, 2, 3, 5, 7) if high < 8 * low else (1, 2, 5) if high < 300 * low else (1,)
+    ax.yaxis.set_major_locator(ticker.LogLocator(subs=steps))
+    ax.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.12g}"))
+    ax.yaxis.set_minor_locator(ticker.NullLocator())
+
+
+def letter(panels: Sequence[Axes]) -> None:
+    """Puts (a), (b), … before the panels' titles."""
+    for ax, name in zip(panels, string.ascii_lowercase, strict=False):
+        ax.title.set_text(f"({name}) {ax.get_title()}")
 
 
 def save(figure: Figure, path: str | os.PathLike) -> None:

@@ -15,7 +15,10 @@ TOP_WITHIN, MOST_PRODUCTS_FOR_TOP = 1e-4, 300
 
 
 class Rows:
-    """A matrix that grows by a row at a time, and is never copied."""
+    """A matrix that grows by a row at a time, and is never copied.
+
+    Its products avoid BLAS, whose threads would spin against XLA's between two of them.
+    """
 
     def __init__(self, length: int) -> None:
         self.length, self.count = length, 0
@@ -43,13 +46,13 @@ class Rows:
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         """Each row's product with a vector."""
-        return np.concatenate([block @ vector for _, block in self._filled()])
+        return np.concatenate([np.einsum("ij,j", block, vector) for _, block in self._filled()])
 
     def combined(self, coefficients: np.ndarray) -> np.ndarray:
         """The sum of the rows, each times its coefficient."""
         total = np.zeros(self.length)
         for part, block in self._filled():
-            total += coefficients[part] @ block
+            total += np.einsum("i,ij", coefficients[part], block)
         return total
 
     def matrix(self) -> np.ndarray:
@@ -109,7 +112,8 @@ class Lanczos:
         self, times: Callable[[np.ndarray], np.ndarray], start: np.ndarray, rounding: float
     ) -> None:
         """`start` has length 1, and `rounding` is the relative precision of `times`."""
-        self._times, self._rounding, self._next = times, rounding, start
+        self._times, self._rounding = times, rounding
+        self._last = self._next = start
         self._diagonal: list[float] = []
         self._links: list[float] = []
         self.basis, self.is_exhausted = Rows(len(start)), False
@@ -129,14 +133,20 @@ class Lanczos:
         """Makes one more product."""
         rest = self._times(self._next)
         self._diagonal.append(float(self._next @ rest))
-        for _ in range(2):  # One pass leaves its own rounding behind.
-            rest = rest - self.basis.combined(self.basis.times(rest))
-        link = float(linalg.norm(rest))
+        rest = rest - self._diagonal[-1] * self._next
+        if self._links:
+            rest -= self._links[-1] * self._last
+        for _ in range(2):  # A pass that removes much leaves its own rounding behind.
+            before = float(linalg.norm(rest))
+            rest -= self.basis.combined(self.basis.times(rest))
+            link = float(linalg.norm(rest))
+            if link > before / 2:
+                break
         is_noise = link <= EXHAUSTED_BELOW * self._rounding * np.abs(self._diagonal).max()
         self.is_exhausted = bool(is_noise or self.products == len(rest))
         self._links.append(0.0 if self.is_exhausted else link)
         if not self.is_exhausted:
-            self._next = rest / link
+            self._last, self._next = self._next, rest / link
             self.basis.append(self._next)
 
 

@@ -96,7 +96,7 @@ class Forecast(Tabular):
         """
         rule.require_stable(krylov.largest)
         best = rule.best_step(krylov)
-        steps = np.union1d(rule.spaced_steps, best or 0)
+        steps = rule.reported_steps(best)
         curves = krylov.curves(rule.dynamics, steps)
         scales = np.array([[rule.scale], [rule.test_scale]])
         losses, test_losses = scales * curves.losses

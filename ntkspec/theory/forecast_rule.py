@@ -91,6 +91,16 @@ class Rule:
         if largest > 0:
             self.dynamics.require_stable(math.log(largest), "the kernel's top mode")
 
+    def reported_steps(self, best: int | None) -> np.ndarray:
+        """The spaced ones, and the best."""
+        return np.union1d(self.spaced_steps, best or 0)
+
+    def first_unmet(self, krylov: Krylov) -> int | None:
+        """The first of the reported steps for which there are too few products."""
+        steps = self.reported_steps(self.best_step(krylov))
+        unmet = steps[self.unmet(krylov.curves(self.dynamics, steps))]
+        return int(unmet[0]) if unmet.size else None
+
     def unmet(self, curves: Curves) -> np.ndarray:
         """At which steps the solver's error is above `rtol`, and shows above the rounding."""
         allowed = self.rtol * floored(curves.losses)

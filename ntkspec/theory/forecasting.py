@@ -249,6 +249,7 @@ class _Problem(NamedTuple):
                 lanczos.step()
             values, _ = lanczos.tridiagonal.eigenpairs()
             self._require_positive(values[0], largest)
+            # The training loss alone is cheap to check, so the held-out points wait for it.
             krylov = Krylov(
                 diagonal=lanczos.tridiagonal.diagonal,
                 links=lanczos.tridiagonal.links,
@@ -256,17 +257,21 @@ class _Problem(NamedTuple):
                 largest=max(largest, float(values[-1])),
                 rounding=self.products.rounding,
                 entry_error=entry_error,
-                pushed=pushed.matrix().reshape(pushed.count, *self.test_targets.shape),
-                test_offsets=self.test_offsets,
-                test_targets=self.test_targets,
+                pushed=np.zeros((pushed.count, *self.test_targets[:0].shape)),
+                test_offsets=self.test_offsets[:0],
+                test_targets=self.test_targets[:0],
             )
             rule.require_stable(krylov.largest)
-            steps = rule.spaced_steps
-            unmet = rule.unmet(krylov.curves(rule.dynamics, steps))
-            if not unmet.any():
-                steps = np.union1d(steps, rule.best_step(krylov) or 0)
-                unmet = rule.unmet(krylov.curves(rule.dynamics, steps))
-            if not unmet.any() or lanczos.is_exhausted or lanczos.products == MOST_PRODUCTS:
+            step, is_last = rule.first_unmet(krylov), lanczos.products == MOST_PRODUCTS
+            if step is None or is_last:
+                krylov = dataclasses.replace(
+                    krylov,
+                    pushed=pushed.matrix().reshape(pushed.count, *self.test_targets.shape),
+                    test_offsets=self.test_offsets,
+                    test_targets=self.test_targets,
+                )
+                step = rule.first_unmet(krylov)
+            if step is None or is_last:
                 return krylov, lanczos.basis
-            bar.set_postfix_str(f"good before step {steps[unmet][0]:,}")
+            bar.set_postfix_str(f"good before step {step:,}")
             wanted = min(math.ceil(CHECK_GROWTH * wanted) + 1, MOST_PRODUCTS)

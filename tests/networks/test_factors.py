@@ -62,9 +62,9 @@ USES = {
 
 
 def factored_leaves(model):
-    network, x = build(libraries.adopt(model), X, Options())
+    network, _ = build(libraries.adopt(model), X, Options())
     with working_in(network.dtype):
-        return len(factors.row_shapes(network, network.trained, network.fixed, x[:1]).outers)
+        return len(factors.jacobian_of(network).row.outers)
 
 
 @pytest.mark.usefixtures("broadcasting")

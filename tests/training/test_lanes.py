@@ -73,7 +73,7 @@ def test_the_batch_shrinks_around_a_straggler(devices, chunks, cpus):
 
 
 def test_runs_that_end_at_once_diverge_or_reach_the_cap_leave_the_others_alone():
-    inputs, targets = [1, 1, 1e3, 0, 0.5, 1, 1e200], [1, 0, 1, 1, 1, 0, 1]
+    inputs, targets = [1, 1, 1e3, 0, 0.5, 1, 1e30], [1, 0, 1, 1, 1, 0, 1]
 
     def data(k, seed):
         return np.full((2, 1), float(inputs[k])), np.full(2, float(targets[k]))

@@ -34,6 +34,9 @@ class Linen(Model):
     def apply(self, variables: PyTree, x: PyTree) -> jax.Array:
         return self.module.apply(variables, x)
 
+    def is_all_parameters(self, variables: PyTree) -> bool:
+        return set(variables) == {"params"}
+
     def for_optimizer(self, trained: PyTree) -> PyTree:
         params = trained.get("params")
         holds_all = len(jax.tree.leaves(params)) == len(jax.tree.leaves(trained))

@@ -45,4 +45,5 @@ def draw(numbers: Numbers) -> canvas.Figure:
     figure, axes = canvas.panels(3, 2)
     for place, row in zip((0, 3, 2, 5, 1, 4), numbers["rows"], strict=True):
         convergence_report.draw_row(axes[place], row)
+    canvas.letter(axes)
     return figure

@@ -69,4 +69,5 @@ def draw(numbers: Numbers) -> canvas.Figure:
     ax.plot(d, d + 1, ":", color="0.2", label="d + 1")
     ax.plot(list(PUBLISHED_DECAY), list(PUBLISHED_DECAY.values()), "o", markersize=4, label="paper")
     canvas.finish(ax, "dimension d", "decay exponent", "Bias kernel, k = 800…1000")
+    canvas.letter(axes)
     return figure
