@@ -87,9 +87,9 @@ def stopping(width: int) -> list[Row]:
     network, rows = plain_mlp((64, width, width, CLASSES)), []
     for seed in range(3):
         x, y, test = _digits(redrawn=0.4, seed=seed)
-        shared = {"steps": 3000, "test": test, "seed": seed, "dtype": "float32"}
+        shared = {"steps": STEPS, "test": test, "seed": seed, "dtype": "float32"}
         f = _forecast(network, x, y, **shared)
-        run = ns.train(network, x, y, optimizer=optax.sgd(f.learning_rate), test_every=10, **shared)
+        run = ns.train(network, x, y, optimizer=optax.sgd(f.learning_rate), test_every=50, **shared)
         stopped = np.interp(f.best_step, run.test_steps, run.test_losses)
         rows.append(
             {
@@ -152,7 +152,7 @@ GROUPS = {
     ),
     "stopping": (
         "Stopping at the forecast's best step, with 40% of the digits' labels redrawn",
-        [(stopping, width) for width in (8, 32, 128, 512)],
+        [(stopping, width) for width in (8, 16, 32, 128, 256)],
     ),
     "kernel": (
         "The empirical kernel of a 64-512-512-512-1 network on 500 points",

@@ -183,10 +183,12 @@ def decaying():
 
 
 def test_steps_to_a_tolerance():
-    monitor, _ = decaying()
+    monitor, parts = decaying()
     np.testing.assert_array_equal(monitor.steps_to_learn()[[0, 1, 4, 9]], [np.nan, 6, 30, np.nan])
     np.testing.assert_allclose(monitor.left[:, 4], 0.9**monitor.steps)
     assert [row[0] for row in monitor.table().rows] == [1, 4, 9] and "steps to 5%" in repr(monitor)
+    monitor.record(41, parts[0])  # Degree 4 is lost for a moment.
+    np.testing.assert_array_equal(monitor.steps_to_learn()[[1, 4]], [6, 42])
 
 
 @pytest.mark.parametrize(
@@ -267,7 +269,7 @@ def test_a_forecast_is_recorded_as_the_spectrum_predicts():
 def test_plots():
     (monitor, _), (left, right) = decaying(), Figure().subplots(1, 2)
     (mesh,) = ns.plot.monitor(monitor, ax=left, label="$x$").collections
-    np.testing.assert_allclose(mesh.get_array()[4], np.maximum(0.9**monitor.steps, 0.01))
+    np.testing.assert_allclose(mesh.get_array()[4], 0.9**monitor.steps)
     assert mesh.get_array().mask[2].all() and left.get_title() == r"\$x\$"
     for label in ("network", "forecast"):
         ns.plot.monitor(monitor, kind="curves", ax=right, label=label)

@@ -137,9 +137,11 @@ class Monitor(Tabular):
         return np.sqrt(self.power / np.where(has_power, self.target_power, np.nan))
 
     def steps_to_learn(self, tolerance: float = 0.05) -> np.ndarray:
-        """For each degree, the earliest recorded step with `left` within `tolerance`, or NaN."""
+        """For each degree, the recorded step from which `left` stays within `tolerance`, or NaN."""
         within = self.left <= arguments.number("tolerance", tolerance, below=1)
-        first = np.where(within, self.steps[:, None], np.inf).min(axis=0, initial=np.inf)
+        steps = np.broadcast_to(self.steps[:, None], within.shape).astype(float)
+        last_outside = steps.max(axis=0, where=~within, initial=-1)
+        first = steps.min(axis=0, where=steps > last_outside, initial=np.inf)
         return np.where(np.isfinite(first), first, np.nan)
 
     def table(self) -> Table:

@@ -3,7 +3,6 @@
 import numpy as np
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
 from numpy.typing import ArrayLike
 
 from ntkspec import arguments
@@ -11,7 +10,7 @@ from ntkspec.measure.monitor import Monitor
 from ntkspec.plot import canvas
 
 MOST_CURVES = 7
-LOWEST_SHADE = 0.01  # of the target, below which the map shows no difference
+LOG_AXIS_FROM = 30  # times the first step after 0
 
 
 def monitor(
@@ -47,8 +46,9 @@ def monitor(
     else:
         chosen = _strongest(present, result.target_power)
     ax = canvas.axes(ax)
-    if steps[-1] > 10 * np.diff(steps, prepend=steps[0] - 1)[1:].min(initial=steps[-1] + 1):
-        ax.set_xscale("symlog", linthresh=steps[steps > 0][0], linscale=0.3)
+    later = steps[steps > 0]
+    if later.size and later[-1] > LOG_AXIS_FROM * later[0]:
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(later[0])), linscale=0.3)
     draw = _map if kind == "map" else _curves
     return draw(ax, steps, chosen, left[:, chosen], label)
 
@@ -71,12 +71,13 @@ def _map(
     mesh = ax.pcolormesh(
         _edges(steps, 0),
         _edges(degrees, -0.5),
-        np.maximum(left.T, LOWEST_SHADE),
-        norm=LogNorm(LOWEST_SHADE, 1),
+        left.T,
+        vmin=0,
+        vmax=1,
         cmap=colormaps["magma_r"].with_extremes(bad="0.85"),
         rasterized=True,
     )
-    ax.figure.colorbar(mesh, ax=ax, label="share of the target left", extend="both")
+    ax.figure.colorbar(mesh, ax=ax, label="share of the target left", extend="max")
     ax.yaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     ax.grid(False)
     return canvas.finish(ax, "step t", "degree k", label)

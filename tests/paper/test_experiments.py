@@ -52,7 +52,12 @@ CASES = {
     ),
     "modular": (
         {"p": 31, "steps": 1000, "repeats": 1},
-        lambda r: max(r["runs"][0]["forecast"]["accuracy"]) < 0.1 < 0.9 < r["runs"][0]["real"]["accuracy"][-1],
+        lambda r: (
+            max(r["runs"][0]["forecast"]["accuracy"])
+            < 0.1
+            < 0.9
+            < r["runs"][0]["real"]["accuracy"][-1]
+        ),
     ),
     "density": (
         {"degree": 12, "points": 100},

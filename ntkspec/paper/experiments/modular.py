@@ -13,6 +13,7 @@ from ntkspec.paper import classifier
 from ntkspec.paper.classifier import Labelled
 from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.plot import canvas
+from ntkspec.plot.training import spread_steps
 from ntkspec.tables import Table
 
 CLAIM = (
@@ -22,10 +23,11 @@ CLAIM = (
 PRESETS = {
     "quick": {"p": 53, "steps": 1000, "repeats": 2},
     "cpu": {"p": 53, "steps": 2000, "repeats": 5},
-    "paper": {"p": 113, "steps": 2000, "repeats": 5},
+    "paper": {"p": 59, "steps": 2000, "repeats": 5},
 }
 EMBEDDING, UNITS = 32, 96
 OPTIMIZER = optax.adamw(0.01, b2=0.98, weight_decay=1.0)
+FORECAST_STEPS = 20_000  # by which its training loss has long stopped falling
 MOST_POWER = 0.9
 
 
@@ -33,7 +35,8 @@ def differences(settings: Settings) -> list[str]:
     return [
         f"The paper has no such figure. This is p = {settings['p']}, with an embedding of "
         f"{EMBEDDING} and {UNITS} ReLU units, under AdamW and cross-entropy; Nanda et al. train a "
-        "transformer. The forecast is for the same network, under the squared loss and momentum."
+        f"transformer. The forecast is of the same network, for {FORECAST_STEPS:,} steps under the "
+        "squared loss and momentum."
     ]
 
 
@@ -60,8 +63,9 @@ def _one_seed(settings: Settings, seed: int) -> Numbers:
     pairs = np.random.default_rng(seed).permutation(np.indices((p, p)).reshape(2, -1).T)
     seen, held_out = (Labelled(half, half.sum(axis=1) % p) for half in np.array_split(pairs, 2))
     network = _init(seed, p), _apply
-    f = classifier.forecast(network, seen, held_out, settings["steps"], share=0.5)
-    end, real = classifier.follow(network, OPTIMIZER, _cross_entropy, seen, held_out, f.steps)
+    f = classifier.forecast(network, seen, held_out, FORECAST_STEPS, share=0.5)
+    steps = np.append(0, spread_steps(settings["steps"] + 1, 80))
+    end, real = classifier.follow(network, OPTIMIZER, _cross_entropy, seen, held_out, steps)
 
     def shares(params: dict[str, jax.Array]) -> np.ndarray:
         """The embedding's power at the frequencies from 1 on."""
@@ -71,9 +75,13 @@ def _one_seed(settings: Settings, seed: int) -> Numbers:
     predicted = [classifier.accuracy(f.predict(step), held_out.labels) for step in f.steps]
     return {
         "seed": seed,
-        "steps": f.steps,
-        "real": real,
-        "forecast": {"accuracy": predicted, "losses": f.losses, "errors": f.errors},
+        "real": {"steps": steps, **real},
+        "forecast": {
+            "steps": f.steps,
+            "accuracy": predicted,
+            "losses": f.losses,
+            "errors": f.errors,
+        },
         "power_before": shares(network[0]),
         "power": shares(end),
     }
@@ -119,15 +127,14 @@ def tables(numbers: Numbers) -> list[Table]:
 def draw(numbers: Numbers) -> canvas.Figure:
     figure, (left, right) = canvas.panels(2)
     for i, run in enumerate(numbers["runs"]):
-        for curve, style, name in (
-            (run["real"]["training_accuracy"], "C7-", "training"),
-            (run["real"]["accuracy"], "C0-", "held out"),
-            (run["forecast"]["accuracy"], "C1--", "held out, forecast"),
+        for source, key, style, name in (
+            ("real", "training_accuracy", "C7-", "training"),
+            ("real", "accuracy", "C0-", "held out"),
+            ("forecast", "accuracy", "C1--", "held out, forecast"),
         ):
-            left.semilogx(
-                run["steps"][1:], curve[1:], style, linewidth=1, label=None if i else name
-            )
-    canvas.finish(left, "step t", "accuracy", "A line for each seed")
+            steps, curve = run[source]["steps"], run[source][key]
+            left.semilogx(steps[1:], curve[1:], style, linewidth=1, label=None if i else name)
+    canvas.finish(left, "step t", "accuracy", "A line for each seed", loc="center right")
     first = numbers["runs"][0]
     k = np.arange(len(first["power"])) + 1
     right.bar(k, first["power"], label="trained")

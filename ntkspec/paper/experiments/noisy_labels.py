@@ -22,8 +22,8 @@ CLAIM = (
 )
 PRESETS = {
     "quick": {"n": 200, "held_out": 400, "channels": 8, "steps": 300, "repeats": 2},
-    "cpu": {"n": 600, "held_out": 1000, "channels": 8, "steps": 1000, "repeats": 3},
-    "paper": {"n": 1500, "held_out": 1500, "channels": 12, "steps": 1500, "repeats": 3},
+    "cpu": {"n": 600, "held_out": 800, "channels": 8, "steps": 600, "repeats": 3},
+    "paper": {"n": 1200, "held_out": 1000, "channels": 8, "steps": 600, "repeats": 3},
 }
 CLASSES, SIDE, REDRAWN = 10, 28, 0.5
 RATE_SHARE = 0.25  # of the limit at the start, since the real kernel grows
