@@ -186,9 +186,10 @@ def test_steps_to_a_tolerance():
     monitor, parts = decaying()
     np.testing.assert_array_equal(monitor.steps_to_learn()[[0, 1, 4, 9]], [np.nan, 6, 30, np.nan])
     np.testing.assert_allclose(monitor.left[:, 4], 0.9**monitor.steps)
-    assert [row[0] for row in monitor.table().rows] == [1, 4, 9] and "steps to 5%" in repr(monitor)
+    assert [row[0] for row in monitor.table().rows] == [1, 4, 9] and "first at 5%" in repr(monitor)
     monitor.record(41, parts[0])  # Degree 4 is lost for a moment.
-    np.testing.assert_array_equal(monitor.steps_to_learn()[[1, 4]], [6, 42])
+    np.testing.assert_array_equal(monitor.steps_to_learn(stay=True)[[1, 4]], [6, 42])
+    assert monitor.steps_to_learn()[4] == 30
 
 
 @pytest.mark.parametrize(

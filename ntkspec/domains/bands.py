@@ -18,6 +18,7 @@ from ntkspec.domains.torus import Torus
 OFF_GRID_BY = 0.05  # of the spacing, which allows for float32's rounding of the coordinates
 # Unless a degree is asked for, a fit has at most this many waves, and this many values of them.
 MOST_WAVES, MOST_ENTRIES = 1024, 2**25
+MOST_WAVES_ASKED = 8192
 # Scattered points resolve some waves if they are this many times as numerous, and if every
 # combination of the waves shows at least this share of its mean square on them.
 POINTS_PER_WAVE, SHOWN_AT_LEAST = 4, 0.05
@@ -160,7 +161,8 @@ class _Fitted(Bands):
     ) -> None:
         """`basis(k)` gives degree k's orthonormal waves as columns, and `sizes` their numbers."""
         n, used = len(weights), int(np.count_nonzero(weights))
-        most = used if max_degree is not None else min(used, MOST_WAVES, max(1, MOST_ENTRIES // n))
+        by_default = min(MOST_WAVES, max(1, MOST_ENTRIES // n))
+        most = min(used, by_default if max_degree is None else MOST_WAVES_ASKED)
         totals = itertools.islice(
             itertools.accumulate(sizes), None if max_degree is None else max_degree + 1
         )

@@ -136,12 +136,16 @@ class Monitor(Tabular):
         has_power = self.target_power > EMPTY_BELOW * whole
         return np.sqrt(self.power / np.where(has_power, self.target_power, np.nan))
 
-    def steps_to_learn(self, tolerance: float = 0.05) -> np.ndarray:
-        """For each degree, the recorded step from which `left` stays within `tolerance`, or NaN."""
+    def steps_to_learn(self, tolerance: float = 0.05, *, stay: bool = False) -> np.ndarray:
+        """For each degree, the first recorded step with `left` within `tolerance`, or NaN.
+
+        With `stay`, it must be within at all later records too, which one spike of Adam undoes.
+        """
         within = self.left <= arguments.number("tolerance", tolerance, below=1)
         steps = np.broadcast_to(self.steps[:, None], within.shape).astype(float)
-        last_outside = steps.max(axis=0, where=~within, initial=-1)
-        first = steps.min(axis=0, where=steps > last_outside, initial=np.inf)
+        if arguments.flag("stay", stay):
+            within = steps > steps.max(axis=0, where=~within, initial=-1)
+        first = steps.min(axis=0, where=within, initial=np.inf)
         return np.where(np.isfinite(first), first, np.nan)
 
     def table(self) -> Table:
@@ -159,7 +163,7 @@ class Monitor(Tabular):
             (k, self.target_power[k], last[k], None if np.isnan(steps[k]) else int(steps[k]))
             for k in np.flatnonzero(~np.isnan(last))
         ]
-        columns = ("degree", "target power", f"left at step {self.steps.max():,}", "steps to 5%")
+        columns = ("degree", "target power", f"left at step {self.steps.max():,}", "first at 5%")
         return Table(title, columns, cells, note)
 
     def saved(self) -> "SavedMonitor":

@@ -99,7 +99,9 @@ def _run_alike(
     run_size = loop.size(problem_of(first[1]))
     if batch is None:
         with hardware.on_one_of(devices):
-            batch = int(placement.from_first_process(np.int32(hardware.lanes_for(run_size))))
+            batch = hardware.lanes_for(run_size)
+        if devices is not None:  # They may span processes, which must agree.
+            batch = int(placement.from_first_process(np.int32(batch)))
     holders = dict(enumerate([first, *itertools.islice(jobs, batch * mesh.size - 1)]))
     per_device = math.ceil(len(holders) / mesh.size)
     first[1].setup.require_room(run_size, per_device)
