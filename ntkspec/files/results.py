@@ -81,7 +81,7 @@ def load(path: str | os.PathLike, *, network: object = None) -> Any:
     try:
         result = decode(header["result"], arrays, header["version"])
         if isinstance(result, SavedMonitor):
-            result = Monitor.restored(result)
+            result = result.restored()
     except (LookupError, TypeError, ValueError) as error:
         raise storage.damaged(path, error) from None
     if not isinstance(result, Run):

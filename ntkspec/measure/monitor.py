@@ -181,17 +181,13 @@ class Monitor(Tabular):
             remainder=self.remainder,
         )
 
-    @classmethod
-    def restored(cls, saved: "SavedMonitor") -> "Monitor":
-        """A monitor that can go on recording.
+    def take_over(self, saved: "SavedMonitor") -> None:
+        """Replaces the records with a file's.
 
         :meta private:
         """
-        top = saved.power.shape[1] - 1
-        monitor = cls(saved.domain, saved.x, saved.y, weights=saved.weights, max_degree=top)
-        monitor._steps, monitor._powers = saved.steps.tolist(), list(saved.power)
-        monitor._remainders = saved.remainder.tolist()
-        return monitor
+        self._steps, self._powers = saved.steps.tolist(), list(saved.power)
+        self._remainders = saved.remainder.tolist()
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,6 +201,13 @@ class SavedMonitor:
     steps: np.ndarray
     power: np.ndarray
     remainder: np.ndarray
+
+    def restored(self) -> Monitor:
+        """A monitor that can go on recording."""
+        top = self.power.shape[1] - 1
+        monitor = Monitor(self.domain, self.x, self.y, weights=self.weights, max_degree=top)
+        monitor.take_over(self)
+        return monitor
 
 
 def _points_of(

@@ -134,7 +134,9 @@ def draw(numbers: Numbers) -> canvas.Figure:
         ):
             steps, curve = run[source]["steps"], run[source][key]
             left.semilogx(steps[1:], curve[1:], style, linewidth=1, label=None if i else name)
-    canvas.finish(left, "step t", "accuracy", "A line for each seed", loc="center right", handlelength=1.5)
+    canvas.finish(
+        left, "step t", "accuracy", "A line for each seed", loc="center right", handlelength=1.5
+    )
     first = numbers["runs"][0]
     k = np.arange(len(first["power"])) + 1
     right.bar(k, first["power"], label="trained")
