@@ -51,7 +51,7 @@ CASES = {
         lambda r: memorises(r["runs"][0]),
     ),
     "modular": (
-        {"p": 31, "steps": 1000, "repeats": 1},
+        {"repeats": 1},
         lambda r: (
             max(r["runs"][0]["forecast"]["accuracy"])
             < 0.1
