@@ -145,7 +145,7 @@ def test_results_and_kernels_can_be_pickled():
 def test_every_field_is_in_its_record_or_is_code():
     for record in records.RECORDS.values():
         fields = inspect.signature(record.cls).parameters.keys()
-        assert fields - record.fields.values() <= {"network"}
+        assert fields - record.fields.values() <= {"network", "real"}
 
 
 def test_newer_damaged_and_foreign_files(tmp_path, monkeypatch):

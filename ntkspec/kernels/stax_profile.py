@@ -104,7 +104,7 @@ def _require_zonal(source: Source) -> None:
         return
     here, there = np.asarray(both[0]), np.asarray(both[1])[1]
     scale = np.abs(here[np.isfinite(here)]).max(initial=0)
-    if np.abs(here - there)[2:].max() > ISOTROPIC_WITHIN * scale:
+    if np.abs(here[2:] - there[2:]).max() > ISOTROPIC_WITHIN * scale:
         raise ValueError(anisotropic)
     if np.isfinite([here[1], there[1]]).all() and abs(here[1] - there[1]) > DIAGONAL_WITHIN * scale:
         raise ValueError(
