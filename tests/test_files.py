@@ -17,6 +17,7 @@ from ntkspec.files import records
 from ntkspec.paper import report
 
 V1 = Path(__file__).with_name("data") / "v1"
+V2 = V1.with_name("v2")
 X = ns.Sphere(1).sample(8)
 
 
@@ -112,21 +113,49 @@ def test_a_version_1_checkpoint_of_an_own_network_goes_on(own, tmp_path):
 
 
 def test_version_2_keeps_opening(own):
-    folder = V1.with_name("v2")
-    run = ns.load(folder / "run.npz")
+    run = ns.load(V2 / "run.npz")
     residual = run.predict(2 * own["X"]) - np.eye(3)[[0, 1, 2] * 2]
     assert run.test_losses[-1] == pytest.approx((residual**2).sum(axis=1).mean() / 2)
-    masked = ns.load(folder / "run-masked.npz", network=own["masked"])
+    masked = ns.load(V2 / "run-masked.npz", network=own["masked"])
     assert masked.losses[-1] == pytest.approx(
         np.mean((masked.predict(own["X"]) - own["Y"]) ** 2) / 2
     )
-    assert ns.max_learning_rate(ns.load(folder / "spectrum.npz")) == pytest.approx(
+    assert ns.max_learning_rate(ns.load(V2 / "spectrum.npz")) == pytest.approx(
         ns.max_learning_rate(ns.spectrum(ns.MLP(20).ntk, ns.Hypercube(16), 16))
     )
 
 
+@pytest.mark.parametrize("name", ["forecast", "forecast-adam"])
+def test_a_version_2_forecast_answers_as_it_did(name, tmp_path):
+    shown = json.loads((V2 / "forecasts.json").read_text())[name]
+    ns.save(ns.load(V2 / f"{name}.npz"), tmp_path / "again.npz")
+    for f in map(ns.load, (V2 / f"{name}.npz", tmp_path / "again.npz")):
+        assert f.products == shown["products"] and ("Adam" in repr(f)) == ("adam" in name)
+        assert f.max_learning_rate == pytest.approx(shown["max_learning_rate"], rel=1e-12)
+        np.testing.assert_allclose(f.predict(33), shown["prediction"], rtol=1e-10)
+        np.testing.assert_allclose(f.at(f.learning_rate).losses, f.losses, rtol=1e-10)
+        other, wanted = f.at(f.learning_rate / 2, 0.3, steps=50), shown["other"]
+        assert other.best_step == wanted["best_step"]
+        assert other.max_learning_rate == pytest.approx(wanted["max_learning_rate"], rel=1e-12)
+        for curve in ("losses", "test_losses"):
+            found = getattr(other, curve)[[0, 10, -1]]
+            np.testing.assert_allclose(found, wanted[curve], rtol=1e-10)
+
+
+@pytest.mark.parametrize("name", ["monitor", "monitor-torus", "monitor-map"])
+def test_a_version_2_monitor_goes_on(name, tmp_path):
+    """Each record left half of what the one before it did."""
+    ns.save(ns.load(V2 / f"{name}.npz"), tmp_path / "again.npz")
+    monitor = ns.load(tmp_path / "again.npz")
+    with np.load(V2 / f"{name}.npz") as saved:
+        np.testing.assert_array_equal(monitor.power, saved["result.power"])
+        monitor.record(3, 0.875 * saved["result.y"])
+    shares = 0.25 ** np.arange(4)[:, None]
+    np.testing.assert_allclose(monitor.power, shares * monitor.target_power, rtol=0, atol=1e-14)
+
+
 def test_a_version_2_checkpoint_goes_on(own, tmp_path):
-    record = json.loads((V1.with_name("v2") / "checkpoint.json").read_text())
+    record = json.loads((V2 / "checkpoint.json").read_text())
     record["versions"]["ntkspec"], record["runs"] = "earlier", [[0, 77, "converged"]]
     (tmp_path / "own.json").write_text(json.dumps(record))
     with pytest.warns(ns.TrainingWarning, match="other versions"):
