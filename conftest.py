@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 import ntkspec
-from ntkspec import hardware
+from ntkspec.backend import hardware
 
 # The first worker would otherwise take three quarters of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

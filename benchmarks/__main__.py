@@ -21,8 +21,8 @@ from benchmarks import (
     training,
 )
 from benchmarks.harness import Row
-from ntkspec import storage
-from ntkspec.tables import Table
+from ntkspec.boundary import storage
+from ntkspec.boundary.tables import Table
 
 GROUPS = {
     **training.GROUPS,

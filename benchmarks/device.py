@@ -11,8 +11,8 @@ import optax
 import ntkspec as ns
 from benchmarks.harness import Row, peak_memory, seconds
 from benchmarks.training import OPTIMIZER, per_step, plain_loop, problem, with_ntkspec
-from ntkspec import hardware
-from ntkspec.precision import float64, training_dtype
+from ntkspec.backend import hardware
+from ntkspec.backend.precision import float64, training_dtype
 from ntkspec.training.lanes import Lanes
 
 POINTS, WIDE, DEEP = 1001, 16_384, 256

@@ -12,7 +12,7 @@ import optax
 import ntkspec as ns
 from benchmarks.harness import Row, peak_memory, seconds
 from benchmarks.own_models import plain_mlp
-from ntkspec.precision import training_dtype, working_in
+from ntkspec.backend.precision import training_dtype, working_in
 
 POINTS, CLASSES, STEPS = 600, 10, 10_000
 KERNEL_SIZES, KERNEL_POINTS = (64, 512, 512, 512, 1), 500

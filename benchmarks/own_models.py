@@ -14,7 +14,7 @@ import optax
 import ntkspec as ns
 from benchmarks.harness import Row, resident_gb, seconds
 from benchmarks.training import per_step
-from ntkspec.precision import working_in
+from ntkspec.backend.precision import working_in
 
 POINTS, CLASSES, CALLS = 4096, 10, 200
 Layers = list[tuple[jax.Array, jax.Array]]

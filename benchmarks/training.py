@@ -11,7 +11,7 @@ import optax
 
 import ntkspec as ns
 from benchmarks.harness import Row, peak_memory, seconds
-from ntkspec.precision import training_dtype, working_in
+from ntkspec.backend.precision import training_dtype, working_in
 
 CASES = {
     "circle, grid": (ns.TwoLayerReLU(), 1, True),

@@ -1,12 +1,12 @@
 from . import plot as plot
+from .boundary.feedback import SpectrumWarning as SpectrumWarning
+from .boundary.feedback import TrainingWarning as TrainingWarning
 from .domains import Hypercube as Hypercube
 from .domains import Sphere as Sphere
 from .domains import Torus as Torus
 from .domains.box import Box as Box
 from .domains.decomposition import Decomposition as Decomposition
 from .domains.decomposition import decompose as decompose
-from .feedback import SpectrumWarning as SpectrumWarning
-from .feedback import TrainingWarning as TrainingWarning
 from .files.results import load as load
 from .files.results import save as save
 from .kernels.kernel import Kernel as Kernel

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import ntkspec as ns
-from ntkspec import storage
+from ntkspec.boundary import storage
 from ntkspec.files import records
 from ntkspec.paper import report
 

@@ -10,7 +10,7 @@ import pytest
 from scipy import linalg, stats
 
 import ntkspec as ns
-from ntkspec import hardware, programs
+from ntkspec.backend import hardware, programs
 from ntkspec.kernels import pairs
 from ntkspec.networks import libraries
 from ntkspec.networks.building import build

@@ -11,9 +11,8 @@ import ntkspec as ns
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("arrays", "feedback", "arguments", "tables", "hardware", "precision", "programs", "storage"),
-    "placement",
-    *("domains", "kernels", "networks", "spectral", "theory", "training", "measure"),
+    *("boundary", "backend", "linalg", "domains", "kernels", "networks", "objective"),
+    *("spectral", "theory", "training", "forecasting", "measure"),
     *("files", "plot", "paper", "cli", "__main__", "__init__"),
 ]
 

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check() -> list[Any]:
-    from ntkspec.feedback import progress_bar
+    from ntkspec.boundary.feedback import progress_bar
     from ntkspec.paper import checks
 
     results = []
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print("\n".join(f"{name:12} {title}" for name, title in EXPERIMENTS.items()))
         return 0
-    from ntkspec import arguments, storage
+    from ntkspec.boundary import arguments, storage
 
     chosen = [arguments.choice("experiment", name, EXPERIMENTS) for name in args.names]
     names = list(EXPERIMENTS if args.all else dict.fromkeys(chosen or ["decay"]))

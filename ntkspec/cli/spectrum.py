@@ -78,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _kernel(args: argparse.Namespace) -> Any:
-    from ntkspec import arguments
+    from ntkspec.boundary import arguments
 
     names = dict.fromkeys(name for options in _OPTIONS.values() for name in options)
     given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
@@ -98,8 +98,8 @@ def _kernel(args: argparse.Namespace) -> Any:
 
 def run(args: argparse.Namespace) -> int:
     """Prints a kernel's eigenvalues: by default, the paper's bias kernel on the circle."""
-    from ntkspec import storage
-    from ntkspec.tables import Table
+    from ntkspec.boundary import storage
+    from ntkspec.boundary.tables import Table
 
     if args.json is not None and args.json == args.csv:
         raise ValueError("--json and --csv cannot write to the same place: give each its own FILE")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy import fft, linalg
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.domains.box import Box
 from ntkspec.domains.cube import Hypercube
 from ntkspec.domains.sphere import Sphere

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 
 MAX_DIMENSION = 3
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.domains.points import require_points, unit_rows
 
 MAX_DIMENSION = 4096

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, warn
+from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import gegenbauer
 from ntkspec.domains.points import cosines, require_points
 from ntkspec.domains.sphere import Sphere, require_sphere
-from ntkspec.feedback import SpectrumWarning, warn
-from ntkspec.tables import Table, Tabular
 
 METHODS = ("auto", "quadrature", "least_squares", "estimate")
 MAX_BASIS = 2500

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ntkspec.arguments import real_array, require_unmasked
-from ntkspec.arrays import SameArray, library_of
-from ntkspec.precision import EPS
+from ntkspec.backend.arrays import SameArray, library_of
+from ntkspec.backend.precision import EPS
+from ntkspec.boundary.arguments import real_array, require_unmasked
 
 LENGTH_TOLERANCE = 1e-3
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.domains import gegenbauer
 from ntkspec.domains.points import require_points, unit_rows
 

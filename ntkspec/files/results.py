@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ntkspec import storage
-from ntkspec.feedback import TrainingWarning, warn
+from ntkspec.boundary import storage
+from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.files.encoding import Encoder, decode
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.monitor import Monitor, SavedMonitor

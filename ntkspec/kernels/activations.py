@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from ntkspec import programs
-from ntkspec.arrays import Scalar
+from ntkspec.backend import programs
+from ntkspec.backend.arrays import Scalar
+from ntkspec.backend.precision import EPS, float64
 from ntkspec.kernels import duals, functions, mehler
 from ntkspec.kernels.formula import (
     ALL_POWERS,
@@ -25,7 +26,6 @@ from ntkspec.kernels.formula import (
 )
 from ntkspec.kernels.functions import Elementwise
 from ntkspec.kernels.tangents import Covariances, Layer, stax
-from ntkspec.precision import EPS, float64
 
 # A function is compared with the known ones here: densely where they bend, and far out for a cap.
 # The offset keeps the points away from kinks at round numbers.

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import linalg
 
-from ntkspec import arguments, hardware
+from ntkspec.backend import hardware
+from ntkspec.backend.precision import float64
+from ntkspec.boundary import arguments
 from ntkspec.kernels.gram import Gram
-from ntkspec.precision import float64
 
 MAX_DENSE = 12_000
 # The matrix, its factor and the solver's workspace. SciPy writes the factor over the matrix.

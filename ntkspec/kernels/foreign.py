@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments, programs
+from ntkspec.backend import programs
+from ntkspec.backend.precision import EPS, float64, rounding_of
+from ntkspec.boundary import arguments
 from ntkspec.domains.points import LENGTH_TOLERANCE
 from ntkspec.kernels import tangents
 from ntkspec.kernels.gram import Cross, Gram, require_like
-from ntkspec.precision import EPS, float64, rounding_of
 
 GETS = ("ntk", "nngp")
 PROBE_POINTS = 8

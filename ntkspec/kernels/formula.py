@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from ntkspec.arrays import Array
+from ntkspec.backend.arrays import Array
 
 # A formula runs on floats, complex numbers, traced arrays and python-flint's balls alike. They
 # share no type, and neither do the namespaces (`xp`) that hold the functions for each.

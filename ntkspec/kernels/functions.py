@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import Array, SameArray, library_of
+from ntkspec.backend.arrays import Array, SameArray, library_of
 
 # A user's function of each entry, written for arrays of some library or for Python's floats.
 Elementwise: TypeAlias = Callable[[Any], Any]

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import Array
+from ntkspec.backend.arrays import Array
+from ntkspec.backend.precision import EPS, matrix_library
 from ntkspec.kernels.profile import Profile
-from ntkspec.precision import EPS, matrix_library
 
 
 def cut(size: int, side: int) -> list[slice]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
 from ntkspec.kernels.functions import Elementwise, clipped, safe_root
 from ntkspec.kernels.tangents import Covariances, Layer, stax
 

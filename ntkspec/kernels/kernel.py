@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
-from ntkspec.arrays import Array, Scalar
+from ntkspec.backend.arrays import Array, Scalar
+from ntkspec.backend.precision import is_traced
+from ntkspec.boundary import arguments
 from ntkspec.domains.points import LENGTH_TOLERANCE
 from ntkspec.kernels import stax_profile
 from ntkspec.kernels.formula import Gaussian, Laplace
@@ -19,7 +20,6 @@ from ntkspec.kernels.functions import Elementwise
 from ntkspec.kernels.pairs import Pairs
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.tangents import KernelFn, Layer
-from ntkspec.precision import is_traced
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec import arguments
-from ntkspec.arrays import Array
+from ntkspec.backend.arrays import Array
+from ntkspec.backend.precision import matrix_library
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.domains.points import any_rows, cosines, near_unit, unit_rows
-from ntkspec.feedback import SpectrumWarning, warn
 from ntkspec.kernels import gram
 from ntkspec.kernels.profile import Profile
-from ntkspec.precision import matrix_library
 
 TILE = 1024
 # A kernel whose entries are less certain than this share of their size draws a warning.

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from ntkspec import hardware, placement
-from ntkspec.feedback import SpectrumWarning, warn
+from ntkspec.backend import hardware, placement
+from ntkspec.backend.precision import float64
+from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.kernels.gram import Cross, Gram, cut
-from ntkspec.precision import float64
 
 # Entries are kept for the next product up to this size, and are otherwise computed again.
 MOST_BYTES_KEPT = 2**31

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import Array, SameArray, library_of
+from ntkspec.backend.arrays import Array, SameArray, library_of
+from ntkspec.backend.precision import float64
+from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.domains import gegenbauer
-from ntkspec.feedback import SpectrumWarning, warn
 from ntkspec.kernels import functions
 from ntkspec.kernels.expansion import Expansion
 from ntkspec.kernels.formula import ALL_POWERS, Formula, Powers
-from ntkspec.precision import float64
 
 # Noise is measured on panels this short, so that a kernel is a polynomial on each.
 NOISE_PANEL = 2e-4

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import Array, Scalar
+from ntkspec.backend.arrays import Array, Scalar
+from ntkspec.backend.precision import float64, is_traced
 from ntkspec.domains.points import cosines
 from ntkspec.kernels import functions, hermite, tangents
 from ntkspec.kernels.activations import Activation
@@ -17,7 +18,6 @@ from ntkspec.kernels.formula import ALL_POWERS, EVEN_POWERS, ODD_POWERS, Powers
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.recursion import Recursion
 from ntkspec.kernels.tangents import stax
-from ntkspec.precision import float64, is_traced
 
 BLOCK_SIZES = (2048, 2**17)
 # A numerical activation is expanded anew for each block, which costs as much as 10⁵ cosines.

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from ntkspec.arrays import Array, Scalar
-from ntkspec.feedback import SpectrumWarning, warn
+from ntkspec.backend.arrays import Array, Scalar
+from ntkspec.backend.precision import float64, is_traced
+from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.kernels import tangents
 from ntkspec.kernels.profile import Profile
-from ntkspec.precision import float64, is_traced
 
 # The ends first, then cosines at which a ReLU kernel has all its digits.
 PROBES = np.array([-1.0, 1.0, -0.6, 0.1, 0.8])

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from ntkspec.arrays import Array, Scalar
+from ntkspec.backend.arrays import Array, Scalar
 from ntkspec.kernels.functions import safe_root
 
 # neural-tangents is loaded at run time, so its own types cannot be named.

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
-from ntkspec.arrays import Array
+from ntkspec.backend.arrays import Array
+from ntkspec.backend.precision import is_traced
+from ntkspec.boundary import arguments
 from ntkspec.domains import Torus
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.pairs import Pairs
-from ntkspec.precision import is_traced
 
 ENTRIES_AT_ONCE = 2**22
 

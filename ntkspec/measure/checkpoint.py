@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ntkspec import placement, storage
-from ntkspec.feedback import TrainingWarning, warn
+from ntkspec.backend import placement
+from ntkspec.boundary import storage
+from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.measure.identity import SKETCH_TOLERANCES, Identity
 from ntkspec.training.loop import STATUSES, Outcome
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import jax
 from numpy.typing import ArrayLike, DTypeLike
 
-from ntkspec import placement
+from ntkspec.backend import placement
+from ntkspec.boundary.feedback import progress_bar
 from ntkspec.domains import Domain
-from ntkspec.feedback import progress_bar
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
 from ntkspec.measure.decay_result import Decay

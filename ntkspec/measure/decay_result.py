@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
+from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Domain
-from ntkspec.tables import Table, Tabular
 from ntkspec.theory.momentum import describe_rule
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
+from ntkspec.backend.precision import FULL
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.domains import Domain, Torus, require_domain
-from ntkspec.feedback import TrainingWarning, warn
 from ntkspec.kernels import algebra
 from ntkspec.kernels.gram import Gram
 from ntkspec.kernels.kernel import Kernel
@@ -23,7 +24,6 @@ from ntkspec.networks.model import Options
 from ntkspec.networks.network import Network
 from ntkspec.networks.tangent import Tangent
 from ntkspec.networks.tangent_gram import TangentGram
-from ntkspec.precision import FULL
 from ntkspec.spectral.dispatch import spectrum
 from ntkspec.spectral.lanczos import extreme_eigenvalues
 from ntkspec.spectral.operators import gram_of

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ntkspec import programs
-from ntkspec.arrays import Leaves, PyTree
+from ntkspec.backend import programs
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.precision import FULL, working_in
 from ntkspec.measure.runs import Runs
 from ntkspec.measure.sketch import Sketch
 from ntkspec.networks import inputs
@@ -24,7 +25,6 @@ from ntkspec.networks.building import as_format_1_drew
 from ntkspec.networks.network import Network
 from ntkspec.networks.tangent import Tangent
 from ntkspec.networks.trainable import is_inexact
-from ntkspec.precision import FULL, working_in
 from ntkspec.training.stepper import Stepper
 
 LIBRARIES = ("ntkspec", "jax", "optax", "numpy", "flax", "equinox")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
+from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.bands import Bands, bands_of
 from ntkspec.domains.box import Box
-from ntkspec.tables import Table, Tabular
 
 # A degree with less than this share of the target holds only what float32's rounding leaves.
 EMPTY_BELOW = 1e-13

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
 from ntkspec.networks.building import build
 from ntkspec.networks.inputs import count_targets
 from ntkspec.networks.model import Model, Options

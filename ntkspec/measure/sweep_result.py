@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from ntkspec import arguments
-from ntkspec.feedback import TrainingWarning, listed, warn
-from ntkspec.tables import Table, Tabular
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import TrainingWarning, listed, warn
+from ntkspec.boundary.tables import Table, Tabular
 
 
 class Exponent(NamedTuple):

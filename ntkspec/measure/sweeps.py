@@ -8,9 +8,10 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike, DTypeLike
 
-from ntkspec import arguments, placement
-from ntkspec.arrays import PyTree
-from ntkspec.feedback import progress_bar
+from ntkspec.backend import placement
+from ntkspec.backend.arrays import PyTree
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import progress_bar
 from ntkspec.measure.checkpoint import Ledger
 from ntkspec.measure.identity import Identity
 from ntkspec.measure.runs import Runs

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec import programs
-from ntkspec.arrays import PyTree
-from ntkspec.feedback import TrainingWarning, warn
+from ntkspec.backend import programs
+from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import training_dtype, working_in
+from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.networks import inputs, libraries
 from ntkspec.networks.model import Model, Options, example_of
 from ntkspec.networks.network import Network, Variables
 from ntkspec.networks.trainable import is_inexact, paths
-from ntkspec.precision import training_dtype, working_in
 
 FLOAT32 = np.dtype("float32")
 

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from ntkspec import programs
-from ntkspec.arrays import Array, Leaves, PyTree
+from ntkspec.backend import programs
+from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.networks.network import Network
 
 # If they keep an array's size, these only move or flip its entries, which changes no inner product.

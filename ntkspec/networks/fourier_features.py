@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
-from ntkspec.arrays import Array
+from ntkspec.backend.arrays import Array
+from ntkspec.backend.precision import is_traced
+from ntkspec.boundary import arguments
 from ntkspec.domains import Torus
 from ntkspec.kernels.torus import Encoding, TorusKernel
 from ntkspec.networks.mlp import MLP
 from ntkspec.networks.two_layer import TwoLayerReLU
-from ntkspec.precision import is_traced
 
 
 @dataclass(frozen=True, eq=False)

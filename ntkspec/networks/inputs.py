@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ntkspec import arguments
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
+from ntkspec.boundary import arguments
 
 SAMPLE_POINTS = 32
 MAX_TRIALS = 16  # of which integer leaves to keep, before all are kept

@@ -4,13 +4,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ntkspec import arguments, placement, programs
-from ntkspec.arrays import Leaves, PyTree
+from ntkspec.backend import placement, programs
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.precision import working_in
+from ntkspec.boundary import arguments
 from ntkspec.kernels.products import Products
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
 from ntkspec.networks.tangent import Tangent
-from ntkspec.precision import working_in
 
 
 class Linearised(Products):

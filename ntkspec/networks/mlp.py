@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ntkspec import arguments
-from ntkspec.arrays import Array, Scalar
+from ntkspec.backend.arrays import Array, Scalar
+from ntkspec.backend.precision import is_traced
+from ntkspec.boundary import arguments
 from ntkspec.kernels import activations
 from ntkspec.kernels.functions import Elementwise
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.stack import Stack
-from ntkspec.precision import is_traced
 
 MAX_DEPTH = 1000
 

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ntkspec import arguments
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import training_dtype
+from ntkspec.boundary import arguments
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
 from ntkspec.networks import inputs
 from ntkspec.networks.trainable import Filter, selected
 from ntkspec.networks.two_layer import TwoLayerReLU
-from ntkspec.precision import training_dtype
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from ntkspec import programs
-from ntkspec.arrays import Array, Leaves, PyTree
+from ntkspec.backend import programs
+from ntkspec.backend.arrays import Array, Leaves, PyTree
+from ntkspec.backend.precision import rounding_of, working_in
 from ntkspec.networks import inputs
 from ntkspec.networks.model import Model
 from ntkspec.networks.trainable import is_inexact
-from ntkspec.precision import rounding_of, working_in
 
 # Of all operations' results in one pass. The compiler fuses most, and so holds far fewer.
 ACTIVATIONS_AT_ONCE = 2**26

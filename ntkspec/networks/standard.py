@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.networks.mlp import MAX_DEPTH
 
 Layers = list[dict[str, jax.Array]]

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from ntkspec import placement, programs
-from ntkspec.arrays import Leaves, PyTree
+from ntkspec.backend import placement, programs
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.precision import working_in
 from ntkspec.kernels.gram import cut
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
-from ntkspec.precision import working_in
 
 
 class Tangent:

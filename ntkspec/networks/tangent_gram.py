@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ntkspec import arguments
-from ntkspec.arrays import Array, Leaves, PyTree
+from ntkspec.backend.arrays import Array, Leaves, PyTree
+from ntkspec.backend.precision import working_in
+from ntkspec.boundary import arguments
 from ntkspec.domains.points import near_unit
 from ntkspec.kernels.gram import Gram
 from ntkspec.networks import factors, inputs, libraries
@@ -18,7 +19,6 @@ from ntkspec.networks.model import Options
 from ntkspec.networks.network import Network
 from ntkspec.networks.tangent import Tangent
 from ntkspec.networks.trainable import Filter
-from ntkspec.precision import working_in
 
 JACOBIAN_ENTRIES = 2**26
 # A block's factors meet in a matrix with a row for each point, output and position.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
 
 # A function of (path, leaf) or of a leaf; or a prefix of the variables, of such and of booleans.
 Filter: TypeAlias = Callable[..., bool] | PyTree

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ntkspec import arguments
-from ntkspec.arrays import Array, Scalar
+from ntkspec.backend.arrays import Array, Scalar
+from ntkspec.backend.precision import is_traced
+from ntkspec.boundary import arguments
 from ntkspec.kernels import tangents
 from ntkspec.kernels.formula import ALL_POWERS, EVEN_AND_LINEAR
 from ntkspec.kernels.kernel import Kernel
@@ -17,7 +18,6 @@ from ntkspec.kernels.recursion import Recursion
 from ntkspec.kernels.stack import BLOCK_SIZES
 from ntkspec.kernels.tangents import stax
 from ntkspec.networks.mlp import describe, normal
-from ntkspec.precision import is_traced
 
 
 class Units(NamedTuple):

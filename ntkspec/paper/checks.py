@@ -8,8 +8,8 @@ import numpy as np
 import optax
 
 import ntkspec as ns
-from ntkspec.precision import float64
-from ntkspec.tables import Table
+from ntkspec.backend.precision import float64
+from ntkspec.boundary.tables import Table
 
 Gram = Callable[[np.ndarray, np.ndarray], np.ndarray]
 DIMENSIONS = (1, 2, 3)

@@ -9,8 +9,8 @@ import numpy as np
 import optax
 
 import ntkspec as ns
-from ntkspec.arrays import Array, PyTree
-from ntkspec.feedback import progress_bar
+from ntkspec.backend.arrays import Array, PyTree
+from ntkspec.boundary.feedback import progress_bar
 from ntkspec.paper.context import Numbers
 
 Apply = Callable[[PyTree, PyTree], jax.Array]

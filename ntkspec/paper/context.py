@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import ntkspec as ns
-from ntkspec import storage
+from ntkspec.boundary import storage
 from ntkspec.plot import canvas
 
 Settings = dict[str, Any]

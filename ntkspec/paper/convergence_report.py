@@ -3,10 +3,10 @@
 import numpy as np
 
 import ntkspec as ns
+from ntkspec.boundary.tables import Table
 from ntkspec.paper.context import Numbers, Settings
 from ntkspec.paper.convergence import PAPER_POINTS, ROWS, Setting, published
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 
 
 def _span(degrees: list[int]) -> str:

@@ -4,7 +4,7 @@ import base64
 from html import escape
 from pathlib import Path
 
-from ntkspec import storage
+from ntkspec.boundary import storage
 from ntkspec.paper import EXPERIMENTS, checks, runner
 
 _STYLE = """

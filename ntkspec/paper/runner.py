@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 import ntkspec
-from ntkspec import storage
+from ntkspec.boundary import storage
 from ntkspec.paper import EXPERIMENTS, EXTRAS
 from ntkspec.paper.context import Context
 from ntkspec.plot import canvas

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments, storage
+from ntkspec.boundary import arguments, storage
 
 _UNLABELLED = re.compile(r"$|_(child\d+|container\d+|nolegend_)$")
 

@@ -5,7 +5,7 @@ from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.measure.monitor import Monitor
 from ntkspec.plot import canvas
 

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from ntkspec.feedback import listed
+from ntkspec.boundary.feedback import listed
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.sweep_result import Sweep
 from ntkspec.plot import canvas

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
+from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Sphere
 from ntkspec.domains.sphere import require_sphere
 from ntkspec.kernels.formula import Cut
@@ -17,7 +18,6 @@ from ntkspec.kernels.profile import Profile
 from ntkspec.spectral import quadrature
 from ntkspec.spectral.dispatch import require_match
 from ntkspec.spectral.estimate import Estimate
-from ntkspec.tables import Table, Tabular
 
 SMOOTH = (math.inf, 0.0)
 # A mild singularity is read off the eigenvalues on the circle, up to these degrees, while they have

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from ntkspec.backend.precision import EPS
 from ntkspec.domains.gegenbauer import log_gamma_ratio
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.recursion import Recursion
-from ntkspec.precision import EPS
 from ntkspec.spectral.estimate import Estimate
 
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ntkspec.backend.precision import EPS
 from ntkspec.kernels.expansion import Expansion
 from ntkspec.kernels.mehler import Dual
-from ntkspec.precision import EPS
 from ntkspec.spectral import power_series, series
 from ntkspec.spectral.estimate import TARGET, Estimate
 from ntkspec.spectral.power_series import PowerSeries

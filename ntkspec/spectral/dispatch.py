@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from ntkspec import arguments
-from ntkspec.arguments import MAX_NUMERICAL_DEGREE
-from ntkspec.arrays import Scalar
+from ntkspec.backend.arrays import Scalar
+from ntkspec.backend.precision import is_traced
+from ntkspec.boundary import arguments
+from ntkspec.boundary.arguments import MAX_NUMERICAL_DEGREE
+from ntkspec.boundary.feedback import SpectrumWarning, listed, warn
 from ntkspec.domains import Domain, Hypercube, Sphere, Torus, require_domain
-from ntkspec.feedback import SpectrumWarning, listed, warn
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.torus import TorusKernel
-from ntkspec.precision import is_traced
 from ntkspec.spectral import closed_form, fourier, quadrature, relative, walsh
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.relative import Request

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.domains import Sphere, gegenbauer
 from ntkspec.domains.points import cosines, require_points
 from ntkspec.domains.sphere import require_sphere

@@ -12,10 +12,10 @@ from typing import Protocol
 import numpy as np
 from flint import arb, ctx
 
+from ntkspec.backend.precision import EPS
+from ntkspec.boundary.feedback import progress_bar
 from ntkspec.domains.gegenbauer import next_polynomial
-from ntkspec.feedback import progress_bar
 from ntkspec.kernels.formula import Namespace, Numbers
-from ntkspec.precision import EPS
 from ntkspec.spectral.estimate import Estimate
 
 MAX_BITS = 16_384

@@ -4,12 +4,12 @@ import numpy as np
 from flint import fmpz_mat
 from scipy import fft
 
+from ntkspec.backend.precision import EPS, is_traced
+from ntkspec.boundary.feedback import progress_bar
 from ntkspec.domains.torus import MAX_DEGREE
-from ntkspec.feedback import progress_bar
 from ntkspec.kernels.formula import Powers
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.torus import Encoding
-from ntkspec.precision import EPS, is_traced
 from ntkspec.spectral import quadrature
 from ntkspec.spectral.estimate import Estimate
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 
 FIRST_ROWS, MOST_BYTES_AT_ONCE = 32, 2**27
 # A new direction this many roundings long, against the operator's norm, is noise.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
 from ntkspec.kernels.foreign import FunctionGram, MatrixGram
 from ntkspec.kernels.gram import Gram
 from ntkspec.kernels.kernel import Kernel

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ntkspec.backend.precision import EPS
 from ntkspec.kernels.mehler import Dual
-from ntkspec.precision import EPS
 
 TINY = 1e-300  # Smaller terms are taken for zero.
 LIFT = 1e150  # of both factors, so that no product of terms is subnormal, and so slow

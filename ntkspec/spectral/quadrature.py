@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import PyTree, Scalar
+from ntkspec.backend.arrays import PyTree, Scalar
+from ntkspec.backend.precision import EPS, float64
+from ntkspec.boundary.feedback import progress_bar
 from ntkspec.domains import gegenbauer
-from ntkspec.feedback import progress_bar
 from ntkspec.kernels.profile import Profile
-from ntkspec.precision import EPS, float64
 from ntkspec.spectral.estimate import Estimate
 
 DEGREES_PER_CALL = 128

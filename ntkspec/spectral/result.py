@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import listed
+from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Domain, Sphere, Torus
-from ntkspec.feedback import listed
 from ntkspec.spectral.estimate import Estimate
-from ntkspec.tables import Table, Tabular
 
 RESOLVED_BELOW = 0.01
 

@@ -7,15 +7,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from scipy import fft
 from scipy.sparse.linalg import lobpcg
 
-from ntkspec import arguments
-from ntkspec.arrays import PyTree
-from ntkspec.feedback import SpectrumWarning, progress_bar, warn
+from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import EPS
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, progress_bar, warn
 from ntkspec.kernels import algebra
 from ntkspec.kernels.formula import ALL_POWERS
 from ntkspec.kernels.gram import Gram
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
-from ntkspec.precision import EPS
 from ntkspec.spectral.operators import gram_of
 from ntkspec.spectral.sample_result import Origin, SampleSpectrum, solver_rounding
 from ntkspec.spectral.vectors import Columns, Eigenvectors, Waves

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
+from ntkspec.backend.precision import EPS
+from ntkspec.boundary import arguments
+from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.kernels.formula import Powers
-from ntkspec.precision import EPS
 from ntkspec.spectral.vectors import Eigenvectors
-from ntkspec.tables import Table, Tabular
 
 
 def solver_rounding(size: int, values: np.ndarray) -> float:

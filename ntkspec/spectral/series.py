@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from ntkspec.backend.precision import EPS
+from ntkspec.boundary.feedback import progress_bar
 from ntkspec.domains.gegenbauer import log_gamma_ratio
-from ntkspec.feedback import progress_bar
 from ntkspec.kernels.formula import Cut, Formula
-from ntkspec.precision import EPS
 from ntkspec.spectral import taylor
 from ntkspec.spectral.estimate import Estimate
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import fft
 
+from ntkspec.backend.precision import EPS
 from ntkspec.kernels.formula import Formula
-from ntkspec.precision import EPS
 from ntkspec.spectral.estimate import Estimate
 
 # How far, in natural logarithms, a circle may be from the best one for a coefficient.

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.domains import Domain, Hypercube, Sphere, gegenbauer
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.profile import Profile

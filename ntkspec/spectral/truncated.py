@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 from flint import arb_poly
 
+from ntkspec.backend.precision import EPS
 from ntkspec.kernels.expansion import Expansion
 from ntkspec.kernels.formula import Namespace, Numbers
 from ntkspec.kernels.mehler import TAIL_GRID, Dual
-from ntkspec.precision import EPS
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.power_series import TINY, PowerSeries
 

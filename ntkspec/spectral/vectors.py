@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 from scipy import fft
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import progress_bar
 from ntkspec.domains import Sphere, gegenbauer
-from ntkspec.feedback import progress_bar
 
 MAX_HARMONICS = 2500
 # Harmonics of mean square 1 add a direction to the sample's span if this much of them is new.

@@ -6,10 +6,10 @@ import numpy as np
 from flint import arb, fmpz_poly
 from scipy import special
 
+from ntkspec.backend.precision import EPS
 from ntkspec.domains import Hypercube
 from ntkspec.kernels.expansion import Expansion
 from ntkspec.kernels.profile import Profile
-from ntkspec.precision import EPS
 from ntkspec.spectral import composed, extended
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.truncated import Truncated

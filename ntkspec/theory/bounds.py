@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.theory.modes import AnySpectrum, modes_of
 
 

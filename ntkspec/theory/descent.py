@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
-from ntkspec.feedback import SpectrumWarning, warn
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.theory.dynamics import Dynamics
 from ntkspec.theory.modes import AnySpectrum, Modes, modes_of
 from ntkspec.theory.momentum import dynamics_of

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
+from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.kernels import algebra
 from ntkspec.spectral.operators import gram_of
-from ntkspec.tables import Table, Tabular
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
-from ntkspec.feedback import SpectrumWarning, TrainingWarning, warn
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, TrainingWarning, warn
+from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.networks.linearised import Linearised
 from ntkspec.spectral.lanczos import Rows
-from ntkspec.tables import Table, Tabular
 from ntkspec.theory.forecast_rule import Rule, floored
 from ntkspec.theory.krylov import Krylov
 from ntkspec.theory.momentum import describe_rule

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.theory.dynamics import Dynamics, spread_steps
 from ntkspec.theory.krylov import Curves, Krylov
 from ntkspec.theory.momentum import dynamics_of

@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from scipy import linalg
 from tqdm import tqdm
 
-from ntkspec import arguments, hardware, placement
-from ntkspec.arrays import PyTree
-from ntkspec.feedback import progress_bar
+from ntkspec.backend import hardware, placement
+from ntkspec.backend.arrays import PyTree
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import progress_bar
 from ntkspec.kernels.products import GramProducts, Products
 from ntkspec.networks import inputs, libraries
 from ntkspec.networks.building import build

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from ntkspec.precision import EPS
+from ntkspec.backend.precision import EPS
 from ntkspec.spectral.lanczos import Tridiagonal
 from ntkspec.theory.dynamics import Dynamics
 

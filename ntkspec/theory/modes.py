@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ntkspec.boundary.feedback import SpectrumWarning, listed, warn
 from ntkspec.domains import Hypercube, Torus
-from ntkspec.feedback import SpectrumWarning, listed, warn
 from ntkspec.spectral.result import Spectrum
 from ntkspec.spectral.sample_result import SampleSpectrum, solver_rounding
 from ntkspec.theory import powers

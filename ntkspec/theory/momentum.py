@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.theory.dynamics import Descent, Dynamics, Flow
 
 # Below this log ηλ, the residual's logarithm is linear in it to the last bit, at any useful β.

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.domains.decomposition import Decomposition
-from ntkspec.feedback import SpectrumWarning, warn
 
 # A bare sequence may be values at points if it is this long, mostly not zero, does not descend,
 # and has this share of its sum in its upper half. Powers seldom do.

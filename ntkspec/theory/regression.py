@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import optimize, special
 
-from ntkspec import arguments
-from ntkspec.feedback import SpectrumWarning, warn
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, warn
+from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.spectral.result import Spectrum
-from ntkspec.tables import Table, Tabular
 from ntkspec.theory import powers
 from ntkspec.theory.modes import TRACE_ROUNDING, AnySpectrum, DegreeModes, require_spectrum
 from ntkspec.theory.resampling import resampled_curve

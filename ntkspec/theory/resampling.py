@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from ntkspec import arguments
-from ntkspec.feedback import SpectrumWarning, progress_bar, warn
-from ntkspec.precision import EPS
+from ntkspec.backend.precision import EPS
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, progress_bar, warn
 from ntkspec.spectral.sample_result import SampleSpectrum
 
 # There are as many orders as make about this many held-out errors at the largest n, within limits.

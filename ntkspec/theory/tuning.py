@@ -6,13 +6,13 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments
-from ntkspec.arrays import PyTree
-from ntkspec.feedback import listed
+from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import float64
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import listed
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
 from ntkspec.networks.two_layer import TwoLayerReLU
-from ntkspec.precision import float64
 from ntkspec.spectral import fourier
 from ntkspec.spectral.traceable import project
 

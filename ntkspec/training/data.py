@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec import arguments, programs
-from ntkspec.arrays import Leaves, PyTree
+from ntkspec.backend import programs
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.precision import working_in
+from ntkspec.boundary import arguments
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
 from ntkspec.networks.tangent import Tangent
-from ntkspec.precision import working_in
 from ntkspec.training.plan import Plan
 
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec import hardware
-from ntkspec.arrays import Leaves, PyTree
+from ntkspec.backend import hardware
+from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
 from ntkspec.networks.two_layer import TwoLayerReLU

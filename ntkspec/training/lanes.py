@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ntkspec import placement, programs
-from ntkspec.arrays import Array, Leaves, PyTree
+from ntkspec.backend import placement, programs
+from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.training.full_batch import FullBatch, Problem, State
 from ntkspec.training.loop import CHUNK, Outcome
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from ntkspec.arrays import Leaves
+from ntkspec.backend.arrays import Leaves
 
 CHUNK = 1024
 SECONDS_PER_CHUNK = 0.25

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ntkspec import placement, programs
-from ntkspec.arrays import Array, Leaves, PyTree, bytes_in
+from ntkspec.backend import placement, programs
+from ntkspec.backend.arrays import Array, Leaves, PyTree, bytes_in
+from ntkspec.backend.precision import working_in
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
-from ntkspec.precision import working_in
 from ntkspec.training.data import Data, WholeLoss
 from ntkspec.training.loop import (
     CHUNK,

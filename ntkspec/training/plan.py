@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import optax
 
-from ntkspec import arguments
-from ntkspec.arrays import Array
-from ntkspec.precision import FULL, product_precision
+from ntkspec.backend.arrays import Array
+from ntkspec.backend.precision import FULL, product_precision
+from ntkspec.boundary import arguments
 
 LOSSES = ("squared", "cross_entropy")
 MAX_STEPS = 10**8

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ntkspec import placement
-from ntkspec.arrays import Leaves, PyTree
+from ntkspec.backend import placement
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.networks.network import Network, Variables
 from ntkspec.networks.tangent import Tangent
 from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.networks.trainable import is_inexact
-from ntkspec.tables import Table, Tabular
 from ntkspec.training.loop import CONVERGED, DIVERGED
 
 CENTRED = (

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from ntkspec import hardware, placement
-from ntkspec.arrays import Leaves
-from ntkspec.programs import Program
+from ntkspec.backend import hardware, placement
+from ntkspec.backend.arrays import Leaves
+from ntkspec.backend.programs import Program
 from ntkspec.training.data import Data
 from ntkspec.training.full_batch import Problem
 from ntkspec.training.lanes import Lanes

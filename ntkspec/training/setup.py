@@ -9,11 +9,11 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from ntkspec import hardware, placement
-from ntkspec.arrays import Leaves
-from ntkspec.feedback import TrainingWarning, progress_bar, warn
+from ntkspec.backend import hardware, placement
+from ntkspec.backend.arrays import Leaves
+from ntkspec.backend.precision import FAST, working_in
+from ntkspec.boundary.feedback import TrainingWarning, progress_bar, warn
 from ntkspec.networks.network import Network
-from ntkspec.precision import FAST, working_in
 from ntkspec.training import engines, loop, minibatch
 from ntkspec.training.data import Data, WholeLoss
 from ntkspec.training.engine import Engine

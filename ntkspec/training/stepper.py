@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ntkspec.arrays import Array, Leaves, PyTree
+from ntkspec.backend.arrays import Array, Leaves, PyTree
 
 # Line searches ask for the first three, Sophia for `obj_fn` and SAM for `grad_fn`. Some refuse
 # what they did not ask for, so these are offered in turn.

@@ -6,7 +6,7 @@ import jax
 import optax
 from numpy.typing import ArrayLike, DTypeLike
 
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
 from ntkspec.networks import inputs, libraries
 from ntkspec.networks.building import build
 from ntkspec.networks.model import Options

@@ -10,10 +10,10 @@ import pytest
 from models import jacobians_product
 
 import ntkspec as ns
+from ntkspec.backend.precision import working_in
 from ntkspec.networks import factors, libraries, tangent_gram
 from ntkspec.networks.building import build
 from ntkspec.networks.model import Options
-from ntkspec.precision import working_in
 
 RNG, SIDE = np.random.default_rng(0), 12
 X = RNG.normal(size=(7, SIDE))

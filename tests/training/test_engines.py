@@ -11,9 +11,9 @@ import optax
 import pytest
 
 import ntkspec as ns
-from ntkspec import hardware
+from ntkspec.backend import hardware
+from ntkspec.backend.precision import working_in
 from ntkspec.networks.two_layer import Units
-from ntkspec.precision import working_in
 from ntkspec.training import fused
 from ntkspec.training.engines import blocked, masked
 

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from ntkspec import arguments, hardware
-from ntkspec.arrays import PyTree
+from ntkspec.backend import hardware
+from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import training_dtype, working_in
+from ntkspec.boundary import arguments
 from ntkspec.domains.points import any_rows, near_unit, unit_rows
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
@@ -16,7 +18,6 @@ from ntkspec.networks.mlp import MLP
 from ntkspec.networks.model import Model, Options
 from ntkspec.networks.trainable import Filter, marks
 from ntkspec.networks.two_layer import TwoLayerReLU, Units
-from ntkspec.precision import training_dtype, working_in
 
 COPIES = 10  # of the parameters that a run holds: start, change, gradient, optimiser, temporaries
 COPIES_TO_DRAW = 2  # on the default device. A run may then be split, and has its own check.

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import is_traced
 from ntkspec.networks.model import Model, Options
 from ntkspec.networks.trainable import is_array, marks
-from ntkspec.precision import is_traced
 
 
 class Weights(np.ndarray):

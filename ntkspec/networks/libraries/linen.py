@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
 from ntkspec.networks.model import Model, Options
 
 _MISSING_FLAG = re.compile(r"required .*argument.*'(train|training|is_training|deterministic)'")

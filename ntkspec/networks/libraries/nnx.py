@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
 from ntkspec.networks.model import Model, Options
 from ntkspec.networks.trainable import Filter, marks
 

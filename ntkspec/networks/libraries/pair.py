@@ -5,7 +5,7 @@ import itertools
 
 import jax
 
-from ntkspec.arrays import PyTree
+from ntkspec.backend.arrays import PyTree
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.networks.model import Model, Options
 

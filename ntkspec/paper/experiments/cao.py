@@ -4,9 +4,9 @@ import numpy as np
 import optax
 
 import ntkspec as ns
+from ntkspec.boundary.tables import Table
 from ntkspec.paper.context import Context, Numbers, Settings, probed_residuals, settled
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 from ntkspec.theory.dynamics import spread_steps
 
 CLAIM = (

@@ -3,9 +3,9 @@
 import numpy as np
 
 import ntkspec as ns
+from ntkspec.boundary.tables import Table
 from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 from ntkspec.theory.dynamics import spread_steps
 
 CLAIM = (

@@ -4,6 +4,7 @@ import numpy as np
 import optax
 
 import ntkspec as ns
+from ntkspec.boundary.tables import Table
 from ntkspec.paper.context import (
     LAZY_W_STD,
     Context,
@@ -14,7 +15,6 @@ from ntkspec.paper.context import (
     settled,
 )
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 from ntkspec.theory.dynamics import spread_steps
 
 CLAIM = (

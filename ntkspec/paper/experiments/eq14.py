@@ -3,9 +3,9 @@
 import numpy as np
 
 import ntkspec as ns
+from ntkspec.boundary.tables import Table
 from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 
 CLAIM = "For y = cos kθ, the bound √(2 yᵀH⁻¹y / n) is about √(2π k² / n): linear in the frequency."
 PRESETS = {name: {"n": 1001, "top": 30} for name in ("quick", "cpu", "paper")}

@@ -4,9 +4,9 @@ import numpy as np
 import optax
 
 import ntkspec as ns
+from ntkspec.boundary.tables import Table
 from ntkspec.paper.context import LAZY_W_STD, Context, Numbers, Settings, angle_axis, on_circle
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 
 CLAIM = (
     "Without bias, a network fits cos 3θ on a few points only by even frequencies "

@@ -3,9 +3,9 @@
 import numpy as np
 
 import ntkspec as ns
+from ntkspec.boundary.tables import Table
 from ntkspec.paper.context import Context, Numbers, Settings, angle_axis, on_circle
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 
 CLAIM = (
     "Without bias, the low odd frequencies are the Gram matrix's smallest eigenvectors; "

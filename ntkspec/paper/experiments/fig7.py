@@ -3,11 +3,11 @@
 import numpy as np
 
 import ntkspec as ns
+from ntkspec.boundary.tables import Table
 from ntkspec.paper import convergence, convergence_report
 from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.paper.convergence import lazy, published
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 
 CLAIM = "On S² the steps grow about as k³, and on S^d the eigenvalues decay about as k^(−d−1)."
 _SHALLOW = ("sphere_no_bias", "sphere_bias")

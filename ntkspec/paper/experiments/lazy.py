@@ -5,12 +5,12 @@ import warnings
 import numpy as np
 
 import ntkspec as ns
+from ntkspec.boundary.tables import Table
 from ntkspec.measure.decay import measure_together
 from ntkspec.measure.decay_trial import Request
 from ntkspec.networks.model import Options
 from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 
 CLAIM = (
     "The theory holds while the network is wide and its target small. "

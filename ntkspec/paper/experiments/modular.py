@@ -8,12 +8,12 @@ import numpy as np
 import optax
 
 import ntkspec as ns
-from ntkspec.arrays import Array
+from ntkspec.backend.arrays import Array
+from ntkspec.boundary.tables import Table
 from ntkspec.paper import classifier
 from ntkspec.paper.classifier import Labelled
 from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 from ntkspec.theory.dynamics import spread_steps
 
 CLAIM = (

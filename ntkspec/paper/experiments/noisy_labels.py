@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ntkspec.arrays import Array
+from ntkspec.backend.arrays import Array
+from ntkspec.boundary.tables import Table
 from ntkspec.paper import classifier
 from ntkspec.paper.classifier import Labelled
 from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.plot import canvas
-from ntkspec.tables import Table
 
 CLAIM = (
     "With half of MNIST's labels redrawn, accuracy on clean held-out images first rises, and then "

@@ -4,7 +4,7 @@ import functools
 import importlib
 import pkgutil
 
-from ntkspec import arguments
+from ntkspec.boundary import arguments
 from ntkspec.networks.network import Network
 from ntkspec.training.engine import Engine
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec import hardware
-from ntkspec.arrays import Leaves, PyTree
-from ntkspec.precision import working_in
+from ntkspec.backend import hardware
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.precision import working_in
 from ntkspec.training import fused
 from ntkspec.training.engine import Pass, Slope, TwoLayerEngine, add_up, in_blocks
 

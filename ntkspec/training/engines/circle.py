@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import Array, Leaves, PyTree
+from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.training.engine import Pass, Slope, TwoLayerEngine
 
 BUCKETS_PER_POINT = 16

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from ntkspec.arrays import Leaves, PyTree
+from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.networks import inputs
 from ntkspec.training.engine import Engine, Pass, Slope, add_up, in_blocks
 

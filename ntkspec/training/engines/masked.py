@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.arrays import Leaves, PyTree
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.precision import working_in
 from ntkspec.kernels.gram import cut
-from ntkspec.precision import working_in
 from ntkspec.training.engine import Pass, Slope, TwoLayerEngine, add_up, in_blocks, outer_sum
 
 BASE = 128

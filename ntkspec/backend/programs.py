@@ -16,8 +16,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from ntkspec.arrays import PyTree
-from ntkspec.precision import is_traced
+from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import is_traced
 
 Result = TypeVar("Result")
 

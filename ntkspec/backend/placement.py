@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ntkspec.arrays import Array, PyTree
+from ntkspec.backend.arrays import Array, PyTree
 
 AXIS = "devices"
 

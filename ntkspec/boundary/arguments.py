@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ntkspec.feedback import SpectrumWarning, warn
+from ntkspec.boundary.feedback import SpectrumWarning, warn
 
 MAX_DEGREE = 10**6
 MAX_NUMERICAL_DEGREE = 20_000  # for whatever goes through the degrees one by one

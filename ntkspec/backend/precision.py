@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ntkspec import hardware
-from ntkspec.arguments import choice
+from ntkspec.backend import hardware
+from ntkspec.boundary.arguments import choice
 
 EPS = float(np.finfo(float).eps)
 FULL, FAST = "full", "fast"

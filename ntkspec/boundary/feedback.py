@@ -20,7 +20,7 @@ class TrainingWarning(UserWarning):
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warns at the first line outside this package, however deep the call."""
-    package, level, frame = str(Path(__file__).parent), 1, inspect.currentframe()
+    package, level, frame = str(Path(__file__).parents[1]), 1, inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(package):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)

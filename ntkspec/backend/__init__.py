@@ -1,0 +1,1 @@
+"""How the library uses JAX: devices, meshes, scoped precision and compiled programs."""
