@@ -9,6 +9,8 @@ from .domains.decomposition import Decomposition as Decomposition
 from .domains.decomposition import decompose as decompose
 from .files.results import load as load
 from .files.results import save as save
+from .forecasting.forecast import forecast as forecast
+from .forecasting.result import Forecast as Forecast
 from .kernels.kernel import Kernel as Kernel
 from .kernels.tangents import stax as stax
 from .measure.decay import measure_decay as measure_decay
@@ -16,10 +18,10 @@ from .measure.decay_result import Decay as Decay
 from .measure.monitor import Monitor as Monitor
 from .measure.sweep_result import Sweep as Sweep
 from .measure.sweeps import sweep as sweep
+from .networks.empirical_kernel import empirical_kernel as empirical_kernel
 from .networks.fourier_features import FourierFeatures as FourierFeatures
 from .networks.mlp import MLP as MLP
 from .networks.standard import standard_mlp as standard_mlp
-from .networks.tangent_gram import empirical_kernel as empirical_kernel
 from .networks.two_layer import TwoLayerReLU as TwoLayerReLU
 from .spectral.asymptotic import Asymptotics as Asymptotics
 from .spectral.asymptotic import asymptotics as asymptotics
@@ -37,8 +39,6 @@ from .theory.descent import predict_residual as predict_residual
 from .theory.descent import steps_to_learn as steps_to_learn
 from .theory.evidence import Evidence as Evidence
 from .theory.evidence import log_evidence as log_evidence
-from .theory.forecast_result import Forecast as Forecast
-from .theory.forecasting import forecast as forecast
 from .theory.regression import LearningCurve as LearningCurve
 from .theory.regression import learning_curve as learning_curve
 from .theory.tuning import tune_features as tune_features

@@ -174,7 +174,7 @@ def test_results_and_kernels_can_be_pickled():
 def test_every_field_is_in_its_record_or_is_code():
     for record in records.RECORDS.values():
         fields = inspect.signature(record.cls).parameters.keys()
-        assert fields - record.fields.values() <= {"network", "real"}
+        assert fields - record.fields.values() <= {"networks", "real"}
 
 
 def test_newer_damaged_and_foreign_files(tmp_path, monkeypatch):
@@ -189,9 +189,9 @@ def test_newer_damaged_and_foreign_files(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="damaged"):
         ns.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", 3)
+        patch.setitem(storage.LAST_CHANGED_IN, "result", 4)
         ns.save(ns.load(V1 / "spectrum.npz"), path)
-    with pytest.raises(ValueError, match="version 3.*upgrade"):
+    with pytest.raises(ValueError, match="version 4.*upgrade"):
         ns.load(path)
 
 

@@ -15,14 +15,14 @@ from ntkspec.kernels import pairs
 from ntkspec.networks import libraries
 from ntkspec.networks.building import build
 from ntkspec.networks.model import Options
+from ntkspec.objective.objective import Objective, Recipe
 from ntkspec.spectral import sample
 from ntkspec.spectral.operators import gram_of
-from ntkspec.training import loop
-from ntkspec.training.data import Data
-from ntkspec.training.full_batch import STRIDE, Problem
+from ntkspec.training import progress
+from ntkspec.training.job import Job
 from ntkspec.training.lanes import Lanes
+from ntkspec.training.loop import CHUNK, STRIDE
 from ntkspec.training.plan import Plan
-from ntkspec.training.setup import Setup
 
 NET, SPHERE = ns.TwoLayerReLU(), ns.Sphere(2)
 X = SPHERE.sample(40)
@@ -35,6 +35,12 @@ def lanes(monkeypatch):
     seen, make = [], Lanes.__init__
     monkeypatch.setattr(Lanes, "__init__", lambda *args: seen.append(args[-1]) or make(*args))
     return seen
+
+
+def objective_of(net, x, width):
+    return Objective.of(
+        build(libraries.adopt(net), x, Options(width=width)), x[:, 0], None, Recipe()
+    )
 
 
 def sweep(**changes):
@@ -53,10 +59,10 @@ def sweep(**changes):
 def test_the_default_engine_by_device_and_dimension(platform, engines, act_as):
     act_as(platform)
     for d, engine in zip((1, 2, 9), engines, strict=True):
-        network, _ = build(libraries.adopt(NET), ns.Sphere(d).sample(4), Options(width=8))
+        objective = objective_of(NET, ns.Sphere(d).sample(4), width=8)
         plan = Plan(optax.sgd(1.0), steps=1)
-        assert Setup(network, plan).engine.name == engine
-        assert Setup(network, plan, devices=jax.devices("cpu")).engine.name != "masked"
+        assert Job(objective, plan).engine.name == engine
+        assert Job(objective, plan, devices=jax.devices("cpu")).engine.name != "masked"
 
 
 @pytest.mark.parametrize(
@@ -64,8 +70,8 @@ def test_the_default_engine_by_device_and_dimension(platform, engines, act_as):
 )
 def test_strides_stop_at_the_very_step(end, act_as, monkeypatch):
     """The chunks end at steps 1, 17 and 100. A run may end anywhere in a stride, or after all."""
-    monkeypatch.setattr(loop, "FEWEST_STEPS", loop.CHUNK)
-    monkeypatch.setattr(loop, "LONGEST_SECONDS", 1e9)
+    monkeypatch.setattr(progress, "FEWEST_STEPS", CHUNK)
+    monkeypatch.setattr(progress, "LONGEST_SECONDS", 1e9)
     optimizer = optax.sgd(0.1, momentum=0.5)
     settings = {"width": 50, "optimizer": optimizer, "engine": "blocked", "probes": X[:, :2].T}
     act_as("cpu")
@@ -152,13 +158,13 @@ def test_what_the_device_cannot_hold_is_refused(call, fix, act_as):
 )
 def test_a_runs_size_is_about_what_the_compiler_allots(net, d, width, engine):
     with hardware.on_host():
-        network, x = build(libraries.adopt(net), ns.Sphere(d).sample(400), Options(width=width))
-        plan = Plan(optax.adam(0.1), steps=1)
-        loop = Setup(network, plan, engine).full_batch
-        problem = Problem.of(loop.engine, network, Data.of(network, plan, x, x[:, 0]))
+        objective = objective_of(net, ns.Sphere(d).sample(400), width)
+        job = Job(objective, Plan(optax.adam(0.1), steps=1), engine_name=engine)
+        loop, problem = job.loop, job.problem(job.loop)
         with loop.working():
-            state = jax.eval_shape(loop._begin, problem)
-            found = jax.jit(loop._advance).lower(problem, state, 1).compile().memory_analysis()
+            state = jax.eval_shape(loop._state_at, problem.data.start)
+            lowered = jax.jit(loop._advance).lower(problem, state, np.uint32(1), [None])
+            found = lowered.compile().memory_analysis()
     total = found.argument_size_in_bytes + found.output_size_in_bytes + found.temp_size_in_bytes
     assert 1 / 3 < loop.size(problem) / total < 3
 

@@ -22,7 +22,13 @@ INTERNAL_FIELDS = {
     *("Kernel.profile", "TorusKernel.base", "TorusKernel.encoding", "Run.trajectory"),
     *("Spectrum.log_estimate", "Spectrum.log_beyond"),
     *("SampleSpectrum.vectors", "SampleSpectrum.origin"),
-    *("Forecast.rule", "Forecast.krylov", "Forecast.is_kernel", "Forecast.real"),
+    *(
+        "Forecast.dynamics",
+        "Forecast.rtol",
+        "Forecast.krylov",
+        "Forecast.is_kernel",
+        "Forecast.real",
+    ),
     "Forecast.saved_nonlinearity",
 }
 

@@ -33,6 +33,13 @@ def place(array: Array, mesh: Mesh, axis: int | None = None) -> jax.Array:
     return jax.make_array_from_callback(whole.shape, NamedSharding(mesh, spec), lambda i: whole[i])
 
 
+def put(tree: PyTree, mesh: Mesh | None, axis: int | None = None) -> PyTree:
+    """Places each array of a pytree; without a mesh, on the default device."""
+    if mesh is None:
+        return jax.device_put(tree)
+    return jax.tree.map(lambda array: place(array, mesh, axis), tree)
+
+
 def split_units(params: PyTree, mesh: Mesh) -> PyTree:
     """Splits each parameter along its last axis that the number of devices divides."""
 

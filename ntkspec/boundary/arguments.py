@@ -9,8 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from ntkspec.boundary.feedback import SpectrumWarning, warn
-
 MAX_DEGREE = 10**6
 MAX_NUMERICAL_DEGREE = 20_000  # for whatever goes through the degrees one by one
 MAX_SEED = 2**31 - 1
@@ -56,15 +54,19 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def choice(name: str, value: object, options: Iterable[str]) -> str:
-    """Returns the option that `value` spells, whatever its case and separators."""
+def choice(name: str, value: object, options: Iterable[str], hint: str = "") -> str:
+    """Returns the option that `value` spells, whatever its case and separators.
+
+    `hint` ends the error's message.
+    """
 
     def bare(word: object) -> str:
         return "".join(c for c in str(word).lower() if c not in "-_ ")
 
     known = {bare(option): option for option in options}
     if bare(value) not in known:
-        raise ValueError(f"{name}={value!r} is unknown: choose from {', '.join(known.values())}")
+        choices = ", ".join(known.values())
+        raise ValueError(f"{name}={value!r} is unknown: choose from {choices}{hint}")
     return known[bare(value)]
 
 
@@ -141,53 +143,6 @@ def vector(name: str, values: object, size: int, per: str = "point") -> np.ndarr
     if array.shape not in ((size,), (size, 1)):
         raise ValueError(f"{name} has shape {array.shape}: it needs ({size},), a value per {per}")
     return array.reshape(size)
-
-
-def targets(name: str, values: object, size: int, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns (size, *shape) floats, for a network whose output at a point has that shape.
-
-    With several outputs, whole numbers in place of the last axis are labels, and become one-hot.
-    """
-    if not shape:
-        return vector(name, values, size)
-    array, wanted, classes = real_array(name, values), (size, *shape), shape[-1]
-    if array.shape == wanted or (classes == 1 and array.shape == wanted[:-1]):
-        return array.reshape(wanted)
-    if array.shape not in (wanted[:-1], (*wanted[:-1], 1)):
-        raise ValueError(
-            f"{name} has shape {array.shape}: it needs {wanted}, a value for each of the network's "
-            f"outputs, or {wanted[:-1]} for labels from 0 to {classes - 1}"
-        )
-    labels = array.reshape(wanted[:-1])
-    if (labels % 1).any():
-        raise ValueError(
-            f"{name} has one output per point, and the network has {classes}: give it the shape "
-            f"{wanted}, or whole numbers as labels"
-        )
-    if labels.min() < 0 or labels.max() >= classes:
-        is_from_one = labels.min() >= 1 and labels.max() == classes
-        fix = f"pass {name} - 1" if is_from_one else "renumber them, or add outputs"
-        raise ValueError(
-            f"{name} has labels from {labels.min():g} to {labels.max():g}, and the network's "
-            f"{classes} outputs stand for 0 to {classes - 1}: {fix}"
-        )
-    require_memory(8 * math.prod(wanted), f"{name} as one-hot rows", "use fewer points")
-    return (labels[..., None] == np.arange(classes)).astype(float)
-
-
-def columns_of(name: str, values: object) -> tuple[int, ...]:
-    """The shape of one point's target, for a kernel that serves any; () for a single number."""
-    array = real_array(name, values)
-    if math.prod(array.shape[1:]) > 1:
-        return array.shape[1:]
-    distinct = np.unique(array)
-    if 2 < len(distinct) <= array.size / 3 and (distinct == np.arange(len(distinct))).all():
-        warn(
-            f"{name} looks like labels of {len(distinct)} classes, but a kernel with one output "
-            f"fits them as numbers: for classes, pass np.eye({len(distinct)})[{name}]",
-            SpectrumWarning,
-        )
-    return ()
 
 
 def sample_weights(weights: object, size: int) -> np.ndarray:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 2
-# Version 2 changed these formats. The others are still written as version 1, which they equal.
-CHANGED_IN_VERSION_2 = ("result", "checkpoint")
+FORMAT_VERSION = 3
+# Each format is written as the last version that changed it; those not listed, as version 1.
+LAST_CHANGED_IN = {"result": FORMAT_VERSION, "checkpoint": 2}
 
 
 def write_bytes(path: str | os.PathLike, content: bytes) -> None:
@@ -49,7 +49,7 @@ def plain(value: Any) -> Any:
 
 def to_json(kind: str, content: dict[str, Any]) -> str:
     """The JSON text of a record, headed by its format and version."""
-    version = FORMAT_VERSION if kind in CHANGED_IN_VERSION_2 else 1
+    version = LAST_CHANGED_IN.get(kind, 1)
     record = {"format": f"ntkspec.{kind}", "version": version, **plain(content)}
     return json.dumps(record, indent=1, ensure_ascii=False) + "\n"
 

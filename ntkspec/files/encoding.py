@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ntkspec.files import migrations
-from ntkspec.files.records import RECORDS
+from ntkspec.files.records import RECORDS, Fields
 from ntkspec.networks.trainable import is_array
 
 _NAMES = {record.cls: name for name, record in RECORDS.items()}
@@ -52,16 +52,15 @@ class Encoder:
 
 
 def decode(value: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
-    """The value that `Encoder` made this JSON of, under the format `version`."""
+    """The value that `Encoder` made this JSON of, under the format `version`; records unbuilt."""
     if isinstance(value, list):
         return [decode(item, arrays, version) for item in value]
     if not isinstance(value, dict):
         return value
     own = {key: decode(item, arrays, version) for key, item in value.items()}
     match own:
-        case {"class": name}:
-            record, fields = RECORDS[name], migrations.upgraded(name, own, version)
-            return record.cls(**{field: fields[key] for key, field in record.fields.items()})
+        case {"class": _}:
+            return migrations.upgraded(Fields(own), version)
         case {"array": path}:
             return arrays[path]
         case {"number": path}:

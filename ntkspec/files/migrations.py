@@ -2,49 +2,89 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from ntkspec.networks.network import Variables
-from ntkspec.training.run import Trajectory
-
-Fields: TypeAlias = dict[str, Any]
+from ntkspec.files.records import Fields, built
 
 
-def _run_1(old: Fields) -> Fields:
-    """Format 1 kept every real float leaf, trained them all, and kept neither seed nor size."""
-    start = Variables(
-        leaves=old["start"],
-        trained_at=list(range(len(old["start"]))),
-        sample=old["probe_points"],
-        points=len(old["probe_points"]),
-        seed=0,
-        width=old["width"],
+def _record(name: str, /, **fields: Any) -> Fields:
+    return Fields({"class": name, **fields})
+
+
+def _run_1(old: Fields) -> dict[str, Any]:
+    """Format 1 kept every real float leaf, trained them all, and did not keep the seed."""
+    every = list(range(len(old["start"])))
+    start = _record("Variables", leaves=old["start"], trained_at=every, seed=0, width=old["width"])
+    trajectory = _record(
+        "Trajectory",
+        name="custom network" if old["network"] is None else repr(built(old["network"])),
+        start=Fields(start, sample=old["probe_points"]),
+        end=old["end"],
+        floats_only=True,
     )
-    name = "custom network" if old["network"] is None else repr(old["network"])
-    trajectory = Trajectory(name=name, start=start, end=old["end"], floats_only=True)
-    return old | {
-        "trajectory": trajectory,
+    return {
+        "trajectory": upgraded(trajectory, version=2),
         "test_steps": np.zeros(0, int),
         "test_losses": np.zeros(0),
     }
 
 
-# By the version that they start from, and by the record's name.
-_STEPS: dict[int, dict[str, Callable[[Fields], Fields]]] = {
+def _forecast_2(old: Fields) -> dict[str, Any]:
+    """Format 2 had the products of the mean loss, and a rule that scaled them to the user's."""
+    rule, krylov = old["rule"], old["krylov"]
+    scale, targets = rule["scale"], krylov["test_targets"]
+    held_out = _record(
+        "HeldOut",
+        layouts=[_record("Layout", points=len(targets), shape=targets.shape[1:])]
+        if targets.size
+        else [],
+        weights=np.full(targets.size, rule["test_scale"] / max(len(targets), 1)),
+        targets=targets.ravel(),
+        offsets=krylov["test_offsets"].ravel(),
+    )
+    diagonals = {"diagonal": scale * krylov["diagonal"], "off_diagonal": scale * krylov["links"]}
+    return {
+        "dynamics": _record(
+            "Momentum" if rule["momentum"] else "Descent",
+            **{key: rule[key] for key in ("learning_rate", "momentum", "nesterov")},
+            scale=1,
+            is_averaged=rule["is_adam"],
+        ),
+        "rtol": rule["rtol"],
+        "krylov": _record(
+            "Krylov",
+            tridiagonal=_record("Tridiagonal", **diagonals),
+            norm=math.sqrt(scale) * krylov["norm"],
+            largest=scale * krylov["largest"],
+            rounding=krylov["rounding"],
+            entry_error=scale * krylov["entry_error"],
+            held_out=held_out,
+            held_out_products=math.sqrt(scale)
+            * krylov["pushed"].reshape(len(krylov["pushed"]), -1),
+        ),
+    }
+
+
+# The fields to add or replace, by the version that they start from and by the record's name.
+_STEPS: dict[int, dict[str, Callable[[Fields], dict[str, Any]]]] = {
     1: {
-        "MLP": lambda old: old | {"outputs": 1},
-        "Spectrum": lambda old: old | {"log_beyond": math.inf},
+        "MLP": lambda _: {"outputs": 1},
+        "Spectrum": lambda _: {"log_beyond": math.inf},
         "Run": _run_1,
-        "Decay": lambda old: old | {"momentum": 0.0, "nesterov": False},
+        "Decay": lambda _: {"momentum": 0.0, "nesterov": False},
+    },
+    2: {
+        "Trajectory": lambda old: {"samples": [old["start"]["sample"]]},
+        "Forecast": _forecast_2,
     },
 }
 
 
-def upgraded(name: str, fields: Fields, version: int) -> Fields:
+def upgraded(fields: Fields, version: int) -> Fields:
     """A record's fields in the present format."""
     for start, steps in _STEPS.items():
-        if start >= version and name in steps:
-            fields = steps[name](fields)
+        if start >= version and fields["class"] in steps:
+            fields = Fields(fields | steps[fields["class"]](fields))
     return fields

@@ -6,9 +6,14 @@ save a new field, add it to its record, and give older files a value for it in `
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from ntkspec.boundary.layout import Layout
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
+from ntkspec.forecasting.krylov import HeldOut, Krylov
+from ntkspec.forecasting.result import Forecast
+from ntkspec.linalg.lanczos import Tridiagonal
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.monitor import SavedMonitor
 from ntkspec.measure.sweep_result import Sweep
@@ -18,9 +23,8 @@ from ntkspec.networks.network import Variables
 from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.result import Spectrum
-from ntkspec.theory.forecast_result import Forecast
-from ntkspec.theory.forecast_rule import Rule
-from ntkspec.theory.krylov import Krylov
+from ntkspec.theory.dynamics import Descent
+from ntkspec.theory.momentum import Momentum
 from ntkspec.training.run import Run, Trajectory
 
 
@@ -44,6 +48,7 @@ class Record:
         return {name: self.attributes.get(name, name) for name in self.names.split()}
 
 
+_DYNAMICS = "learning_rate scale momentum nesterov is_averaged"
 RECORDS = {
     "Sphere": Record(Sphere, "d"),
     "Hypercube": Record(Hypercube, "d"),
@@ -58,8 +63,8 @@ RECORDS = {
         "name domain method degrees null trace estimate log_beyond",
         {"estimate": "log_estimate"},
     ),
-    "Variables": Record(Variables, "leaves trained_at sample points seed width"),
-    "Trajectory": Record(Trajectory, "name start end floats_only"),
+    "Variables": Record(Variables, "leaves trained_at seed width"),
+    "Trajectory": Record(Trajectory, "name start end samples floats_only"),
     "Run": Record(
         Run,
         "network width losses projections status engine centered trajectory test_steps test_losses",
@@ -71,14 +76,32 @@ RECORDS = {
     ),
     "Sweep": Record(Sweep, "name degrees seeds steps status"),
     "Monitor": Record(SavedMonitor, "domain x y weights steps power remainder"),
-    "Rule": Record(Rule, "learning_rate momentum nesterov steps rtol scale test_scale is_adam"),
+    "Descent": Record(Descent, _DYNAMICS),
+    "Momentum": Record(Momentum, _DYNAMICS),
+    "Layout": Record(Layout, "points shape"),
+    "Tridiagonal": Record(Tridiagonal, "diagonal off_diagonal"),
+    "HeldOut": Record(HeldOut, "layouts weights targets offsets"),
     "Krylov": Record(
-        Krylov,
-        "diagonal links norm largest rounding entry_error pushed test_offsets test_targets",
+        Krylov, "tridiagonal norm largest rounding entry_error held_out held_out_products"
     ),
     "Forecast": Record(
         Forecast,
-        "name steps losses test_losses errors best_step rule krylov is_kernel nonlinearity",
+        "name steps losses test_losses errors best_step dynamics rtol krylov is_kernel "
+        "nonlinearity",
         {"nonlinearity": "saved_nonlinearity"},
     ),
 }
+
+
+class Fields(dict[str, Any]):
+    """A record as it was read, with its name under "class". Inner records are unbuilt too."""
+
+
+def built(value: Any) -> Any:
+    """A value with an instance in place of each record."""
+    if isinstance(value, list):
+        return list(map(built, value))
+    if not isinstance(value, Fields):
+        return value
+    record = RECORDS[value["class"]]
+    return record.cls(**{field: built(value[key]) for key, field in record.fields.items()})

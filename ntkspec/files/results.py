@@ -10,6 +10,8 @@ import numpy as np
 from ntkspec.boundary import storage
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.files.encoding import Encoder, decode
+from ntkspec.files.records import built
+from ntkspec.forecasting.result import Forecast
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.monitor import Monitor, SavedMonitor
 from ntkspec.measure.sweep_result import Sweep
@@ -22,7 +24,6 @@ from ntkspec.networks.network import Network
 from ntkspec.networks.trainable import is_array, paths
 from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.spectral.result import Spectrum
-from ntkspec.theory.forecast_result import Forecast
 from ntkspec.training.run import Run, Trajectory
 
 Result = Spectrum | Run | Decay | Sweep | Forecast | Monitor
@@ -81,7 +82,7 @@ def load(path: str | os.PathLike, *, network: object = None) -> Any:
     """
     header, arrays = storage.read_arrays(path, "result")
     try:
-        result = decode(header["result"], arrays, header["version"])
+        result = built(decode(header["result"], arrays, header["version"]))
         if isinstance(result, SavedMonitor):
             result = result.restored()
     except (LookupError, TypeError, ValueError) as error:
@@ -101,20 +102,20 @@ def load(path: str | os.PathLike, *, network: object = None) -> Any:
 
 def _join(model: Model, saved: Trajectory) -> Trajectory | None:
     """The file's variables in the model's pytree, which supplies only what is code."""
-    start = saved.start
+    start, (sample,) = saved.start, saved.samples
     options = Options(width=start.width, seed=start.seed, dtype=start.dtype)
-    fresh, structure = jax.tree.flatten(draw(model, start.sample, options))
+    fresh, structure = jax.tree.flatten(draw(model, sample, options))
     if _shapes(fresh) != _shapes(start.leaves):
         return None
     leaves = [new if old is None else old for old, new in zip(start.leaves, fresh, strict=True)]
-    network = Network(model, structure, dataclasses.replace(start, leaves=leaves))
-    return Trajectory.of(network, saved.end)
+    network = Network(model, structure, dataclasses.replace(start, leaves=leaves), sample)
+    return Trajectory.of([network], saved.end)
 
 
 def _join_floats(model: Model, saved: Trajectory) -> Trajectory | None:
     """The same for a file of format 1, whose other leaves have to be drawn again."""
-    start = saved.start
-    drawn = as_format_1_drew(model, start.sample, start)
+    start, (sample,) = saved.start, saved.samples
+    drawn = as_format_1_drew(model, sample, start)
     if _shapes(drawn.trained) != _shapes(start.leaves):
         return None
     network = dataclasses.replace(drawn, variables=drawn.variables.after(start.leaves))
@@ -124,7 +125,7 @@ def _join_floats(model: Model, saved: Trajectory) -> Trajectory | None:
         if is_array(leaf) and i not in drawn.variables.trained_at
     ]
     if lost:
-        other = as_format_1_drew(model, start.sample, dataclasses.replace(start, seed=1))
+        other = as_format_1_drew(model, sample, dataclasses.replace(start, seed=1))
         names = paths(drawn.whole(drawn.trained))
         random = [
             names[i] for i in lost if (drawn.variables.leaves[i] != other.variables.leaves[i]).any()
@@ -136,7 +137,7 @@ def _join_floats(model: Model, saved: Trajectory) -> Trajectory | None:
                 "parameters that its seed gave",
                 TrainingWarning,
             )
-    return Trajectory.of(network, saved.end)
+    return Trajectory.of([network], saved.end)
 
 
 def _shapes(leaves: list[Any]) -> list[tuple[int, ...]]:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from ntkspec.backend import programs
 from ntkspec.backend.precision import EPS, float64, rounding_of
 from ntkspec.boundary import arguments
+from ntkspec.boundary.layout import Layout
 from ntkspec.domains.points import LENGTH_TOLERANCE
 from ntkspec.kernels import tangents
 from ntkspec.kernels.gram import Cross, Gram, require_like
@@ -26,41 +27,37 @@ class MatrixGram(Gram):
     """A ready matrix."""
 
     must_be_positive = True
+    side = 2048
 
     def __init__(self, matrix: ArrayLike) -> None:
         self.entries = arguments.real_array("the matrix", matrix)
-        shape = self.entries.shape
+        shape, one_output = self.entries.shape, tuple[int, ...]()
         if len(shape) == 4 and shape[:2] == shape[2:]:
-            self.output_shape = shape[1:2] if shape[1] > 1 else ()
+            one_output = shape[1:2] if shape[1] > 1 else ()
             self.entries = self.entries.reshape(shape[0] * shape[1], -1)
         elif len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
             raise ValueError(f"the matrix has shape {shape}: it needs (n, n), or (n, c, n, c)")
-        super().__init__("matrix", points=shape[0], side=2048)
+        super().__init__("matrix", [Layout(shape[0], one_output)])
         self.rounding = rounding_of(np.asarray(matrix).dtype)
         self._asymmetry = _require_symmetric(self.name, self.entries, self.rounding)
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        c = self.outputs
-        return self.entries[c * rows.start : c * rows.stop, c * columns.start : c * columns.stop]
+        return self.entries[rows, columns]
 
     def towards(self, x: object) -> Cross:
         """`x` is the matrix between the held-out points and these."""
-        entries, c = arguments.real_array("the held-out x", x), self.outputs
-        wanted = (c, self.points, c) if self.output_shape else (self.points,)
+        entries, c = arguments.real_array("the held-out x", x), self.layouts[0].outputs
+        wanted = (c, self.points, c) if c > 1 else (self.points,)
         if entries.shape[1:] != wanted:
             raise ValueError(
                 f"the held-out x has rows of shape {entries.shape[1:]}: beside a matrix it is the "
                 f"kernel between the held-out and the training points, with rows of shape {wanted}"
             )
         flat = entries.reshape(-1, self.size)
-        return Cross(
-            len(entries),
-            self.side,
-            lambda a, b: flat[c * a.start : c * a.stop, c * b.start : c * b.stop],
-        )
+        return Cross(len(entries), lambda rows, columns: flat[rows, columns])
 
     def entry_error(self, weights: np.ndarray) -> float:
-        return self._asymmetry
+        return weights.sum() * self._asymmetry
 
 
 class FunctionGram(Gram):
@@ -76,16 +73,16 @@ class FunctionGram(Gram):
             name = f"stax {get}"
             self._function = programs.reusable(lambda a, b: function(a, b, get))
             # Pooling keeps a covariance for every pair of pixels in every pair of images.
-            side = int(np.clip(2**12 // np.prod(self.x.shape[1:-1]), 4, 512))
+            self.side = int(np.clip(2**12 // np.prod(self.x.shape[1:-1]), 4, 512))
         else:
             own = getattr(function, "__name__", type(function).__name__)
-            name, self._function, side = "k" if own == "<lambda>" else own, function, 512
-        super().__init__(name, points=len(self.x), side=side)
+            name, self._function, self.side = "k" if own == "<lambda>" else own, function, 512
+        super().__init__(name, [Layout(len(self.x))])
         if self.x.ndim == 2 and self.x.shape[1] > 1:
             lengths = np.linalg.norm(self.x, axis=1, keepdims=True)
             if np.ptp(lengths) < LENGTH_TOLERANCE * lengths.max():
                 self.directions = self.x / lengths
-        if self.points > side and not self._works_in_blocks():
+        if self.points > self.side and not self._works_in_blocks():
             need = 32 * self.points**2
             arguments.require_memory(need, f"{name}, which needs all points at once,", "use fewer")
             self.side = self.points
@@ -102,7 +99,7 @@ class FunctionGram(Gram):
     def towards(self, x: object) -> Cross:
         new = arguments.real_array("the held-out x", x)
         require_like(new, self.x)
-        return Cross(len(new), self.side, functools.partial(self._evaluate, new=new))
+        return Cross(len(new), functools.partial(self._evaluate, new=new))
 
     def _evaluate(self, rows: slice, columns: slice, new: np.ndarray | None = None) -> np.ndarray:
         """A block of the matrix, or of that between `new` points and these."""

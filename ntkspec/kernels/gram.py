@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -11,20 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntkspec.backend.arrays import Array
-from ntkspec.backend.precision import EPS, matrix_library
+from ntkspec.backend.precision import matrix_library
+from ntkspec.boundary.layout import Layout, by_row
 from ntkspec.kernels.profile import Profile
+from ntkspec.linalg.operator import Operator, cut
 
-
-def cut(size: int, side: int) -> list[slice]:
-    """Consecutive parts of `size` indices, each of at most `side`."""
-    return [slice(start, min(start + side, size)) for start in range(0, size, side)]
+# A negative eigenvalue above this share of the largest is more than a square-root end's noise.
+NEGATIVE_ABOVE = 1e-6
 
 
 class Cross(NamedTuple):
-    """A kernel between new points and those of a `Gram`, whose attributes these are like."""
+    """A kernel between some new points and those of a `Gram`, block by block."""
 
     points: int
-    side: int
     block: Callable[[slice, slice], Array]
 
 
@@ -36,46 +35,38 @@ def require_like(new: np.ndarray, known: np.ndarray) -> None:
         )
 
 
-class Gram(abc.ABC):
-    """A symmetric matrix of which any block, any product and the whole can be computed.
-
-    With c outputs, point i has the c rows from i · c on.
+class Gram(Operator):
+    """A kernel's matrix, of which any block can be computed.
 
     Attributes:
         name: What tables and messages call it.
-        points: n.
-        side: How many points a block should span.
-        output_shape: That of one point's output: () for a single number.
-        rounding: The relative precision that the entries were computed in.
+        layouts: What its rows stand for: one layout, or one for each term of a loss.
+        side: How many rows a block should span.
         inputs: A row per point, such that equal rows make equal rows of the matrix; if known.
         directions: The points as unit vectors, if they lie on a sphere.
         profile: The kernel, if it is a function of those vectors' cosine.
         must_be_positive: Whether a negative eigenvalue is the user's mistake.
     """
 
-    output_shape: tuple[int, ...] = ()
-    rounding: float = EPS
+    side: int
     inputs: np.ndarray | None = None
     directions: np.ndarray | None = None
     profile: Profile | None = None
     must_be_positive: bool = False
 
-    def __init__(self, name: str, points: int, side: int) -> None:
-        self.name, self.points, self.side = name, points, side
+    def __init__(self, name: str, layouts: Sequence[Layout]) -> None:
+        self.name, self.layouts = name, list(layouts)
+        self.points = sum(layout.points for layout in layouts)
+        self.size = sum(layout.size for layout in layouts)
 
     @property
-    def outputs(self) -> int:
-        """c, the rows per point."""
-        return int(np.prod(self.output_shape))
-
-    @property
-    def size(self) -> int:
-        """The number of rows."""
-        return self.points * self.outputs
+    def parts(self) -> list[slice]:
+        """The rows of each block."""
+        return cut(self.size, self.side)
 
     @abc.abstractmethod
     def block(self, rows: slice, columns: slice) -> Array:
-        """The entries between two ranges of points, on the host or on the device."""
+        """The entries between two of the `parts`, on the host or on the device."""
 
     def towards(self, x: object) -> Cross:
         """The kernel between the user's held-out points and these."""
@@ -85,38 +76,45 @@ class Gram(abc.ABC):
         """How far the entries' errors, beyond rounding, can move an eigenvalue of √w K √w."""
         return 0.0
 
+    def negativity(self, lowest: float, largest: float, noise: float) -> str | None:
+        """What to say of an eigenvalue that is negative beyond its `noise`; None if it is not."""
+        if lowest >= -max(NEGATIVE_ABOVE * largest, noise):
+            return None
+        return (
+            f"{self.name} is not positive definite on these points: gram / n has an eigenvalue of "
+            f"{lowest:.3g} or less, and its largest is {largest:.3g}"
+        )
+
     def max_rank(self, used: np.ndarray) -> int:
         """A bound on the rank among the `used` points: a duplicate adds nothing to it."""
-        distinct = used.sum() if self.inputs is None else len(np.unique(self.inputs[used], axis=0))
-        return int(distinct) * self.outputs
+        if self.inputs is None:
+            return int(by_row(used, self.layouts).sum())
+        return len(np.unique(self.inputs[used], axis=0)) * self.layouts[0].outputs
 
     def _upper_blocks(self, xp: ModuleType) -> Iterator[tuple[int, int, Array]]:
-        """Yields (i, j, block) over the upper triangle, where i and j count the `_parts`."""
-        parts = enumerate(cut(self.points, self.side))
+        """Yields (i, j, block) over the upper triangle, where i and j count the `parts`."""
+        parts = enumerate(self.parts)
         for (i, rows), (j, columns) in itertools.combinations_with_replacement(parts, 2):
             block = xp.asarray(self.block(rows, columns), float)
             yield i, j, (block + block.T) / 2 if i == j else block
 
-    @property
-    def _parts(self) -> list[slice]:
-        """The matrix's rows in each block."""
-        return cut(self.size, self.side * self.outputs)
-
-    def times(self, vectors: np.ndarray, tick: Callable[[], object] = int) -> np.ndarray:
-        """The product with some columns, without the whole matrix. `tick` marks progress."""
+    def matmat(self, block: np.ndarray) -> np.ndarray:
         with matrix_library() as xp:
-            pieces = [xp.asarray(vectors[part], float) for part in self._parts]
+            pieces = [xp.asarray(block[part], float) for part in self.parts]
             products = [xp.zeros_like(piece) for piece in pieces]
-            for i, j, block in self._upper_blocks(xp):
-                products[i] += block @ pieces[j]
+            for i, j, entries in self._upper_blocks(xp):
+                products[i] += entries @ pieces[j]
                 if i != j:
-                    products[j] += block.T @ pieces[i]
-                tick()
+                    products[j] += entries.T @ pieces[i]
             return np.concatenate(products)
 
+    def matmat_with_held_out(self, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """K · block, and the same for the rows of any held-out points that it was made with."""
+        return self.matmat(block), block[:0]
+
     def matrix(self, out: np.ndarray | None = None) -> np.ndarray:
-        """The whole matrix, on the host; in `out`, if that is given."""
-        matrix, parts = np.empty((self.size, self.size)) if out is None else out, self._parts
+        """The whole matrix; in `out`, if that is given."""
+        matrix, parts = np.empty((self.size, self.size)) if out is None else out, self.parts
         with matrix_library() as xp:
             for i, j, block in self._upper_blocks(xp):
                 matrix[parts[i], parts[j]] = block
@@ -124,9 +122,8 @@ class Gram(abc.ABC):
         return matrix
 
     def device_matrix(self) -> jax.Array:
-        """The whole matrix, on the default device. Call it with float64 enabled."""
         upper = {(i, j): block for i, j, block in self._upper_blocks(jnp)}
-        indices = range(len(self._parts))
+        indices = range(len(self.parts))
         return jnp.block(
             [[upper[i, j] if i <= j else upper[j, i].T for j in indices] for i in indices]
         )

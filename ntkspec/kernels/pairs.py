@@ -12,9 +12,11 @@ from ntkspec.backend.arrays import Array
 from ntkspec.backend.precision import matrix_library
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, warn
+from ntkspec.boundary.layout import Layout
 from ntkspec.domains.points import any_rows, cosines, near_unit, unit_rows
 from ntkspec.kernels import gram
 from ntkspec.kernels.profile import Profile
+from ntkspec.linalg.operator import cut
 
 TILE = 1024
 # A kernel whose entries are less certain than this share of their size draws a warning.
@@ -84,8 +86,8 @@ class Pairs:
             if self.x1 is self.x2:
                 return KernelGram(self).matrix()
             result = np.empty((n, m))
-            for rows in gram.cut(n, TILE):
-                for columns in gram.cut(m, TILE):
+            for rows in cut(n, TILE):
+                for columns in cut(m, TILE):
                     result[rows, columns] = self.block(rows, columns)
             return result
         except jax.errors.TracerArrayConversionError:
@@ -124,7 +126,8 @@ class KernelGram(gram.Gram):
     ) -> None:
         """`features` made the rows, if they are not the user's own points."""
         profile, x = pairs.profile, pairs.x1
-        super().__init__(name or profile.name, points=len(x), side=TILE)
+        super().__init__(name or profile.name, [Layout(len(x))])
+        self.side = TILE
         self.pairs, self.inputs, self._features = pairs, x, features
         if pairs.on_sphere and features is None:
             self.directions, self.profile = x, profile
@@ -137,14 +140,15 @@ class KernelGram(gram.Gram):
         rows = (self._features or any_rows)(x, name)
         gram.require_like(rows, self.pairs.x1)
         rows = rows if profile.any_rows else unit_rows(rows, name)
-        return gram.Cross(len(rows), TILE, Pairs.of(profile, rows, self.pairs.x1).block)
+        return gram.Cross(len(rows), Pairs.of(profile, rows, self.pairs.x1).block)
 
     def entry_error(self, weights: np.ndarray) -> float:
+        total, weights = weights.sum(), weights / weights.sum()
         if self.pairs.off_sphere_error is not None:
-            return self.pairs.off_sphere_error
+            return total * self.pairs.off_sphere_error
         # The norm of the errors off the diagonal is at most their root mean square.
         x, rng = self.pairs.x1, np.random.default_rng(0)
         i, j = rng.choice(len(x), (2, NOISE_PROBES), p=weights)
         t = np.clip((x[i] * x[j]).sum(axis=1), -1, 1)[i != j]
         diagonal, *others = self.pairs.profile.noise(np.append(1.0, t))
-        return float(diagonal * weights.max() + np.linalg.norm(others) / np.sqrt(NOISE_PROBES))
+        return total * (diagonal * weights.max() + np.linalg.norm(others) / np.sqrt(NOISE_PROBES))

@@ -11,7 +11,7 @@ from ntkspec.backend import placement
 from ntkspec.boundary import storage
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.measure.identity import SKETCH_TOLERANCES, Identity
-from ntkspec.training.loop import STATUSES, Outcome
+from ntkspec.training.outcome import STATUSES, Outcome
 
 UNFINISHED = -1
 LONGEST_CHANGE = 89  # characters, in a message

@@ -97,17 +97,17 @@ def measure_decay(
     if devices is None:
         return measure_together([request], progress)[0]
     trial = Trial(request)  # Each run takes all the devices, so they go one after another.
-    return trial.result([job.setup.run(job.data, progress=progress) for job in trial.jobs])
+    return trial.result([job.run(progress=progress) for job in trial.jobs])
 
 
 def measure_together(requests: Sequence[Request], progress: bool | None = None) -> list[Decay]:
     """Several measurements on the default device. Runs of one shape go side by side."""
     trials = [Trial(request) for request in requests]
     jobs, runs = [job for trial in trials for job in trial.jobs], {}
-    total = sum(job.setup.plan.steps for job in jobs)
+    total = sum(job.plan.steps for job in jobs)
     with placement.own_placement(), progress_bar(total, "training", " steps", progress) as bar:
         for done in schedule.run_all(jobs.__getitem__, range(len(jobs)), bar):
-            run = done.job.setup.result(done.outcome, done.parameters())
+            run = done.job.result(done.outcome, done.parameters(), tests={})
             runs[done.position] = run, done.outcome
     in_order = (runs[position] for position in range(len(jobs)))
     return [trial.result([next(in_order) for _ in trial.jobs]) for trial in trials]

@@ -13,30 +13,31 @@ from ntkspec.backend.precision import FULL
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.domains import Domain, Torus, require_domain
-from ntkspec.kernels import algebra
 from ntkspec.kernels.gram import Gram
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
+from ntkspec.linalg import factorising
+from ntkspec.linalg.lanczos import extreme_eigenvalues
+from ntkspec.linalg.operator import Weighted
 from ntkspec.measure.decay_result import Decay
 from ntkspec.networks import libraries
 from ntkspec.networks.building import build
+from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.model import Options
 from ntkspec.networks.network import Network
-from ntkspec.networks.tangent import Tangent
 from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.objective.objective import Objective, Recipe
 from ntkspec.spectral.dispatch import spectrum
-from ntkspec.spectral.lanczos import extreme_eigenvalues
 from ntkspec.spectral.operators import gram_of
-from ntkspec.theory.descent import max_learning_rate, stable_dynamics
-from ntkspec.theory.dynamics import Dynamics
+from ntkspec.spectral.result import Spectrum
+from ntkspec.theory.descent import warn_if_truncated
+from ntkspec.theory.dynamics import Dynamics, log_of
 from ntkspec.theory.modes import modes_of
 from ntkspec.theory.momentum import dynamics_of
-from ntkspec.training.data import Data
-from ntkspec.training.loop import Outcome
+from ntkspec.training.job import Job
+from ntkspec.training.outcome import Outcome
 from ntkspec.training.plan import Plan
 from ntkspec.training.run import Run
-from ntkspec.training.schedule import Job
-from ntkspec.training.setup import Setup
 
 # Small enough to stay lazy, and large enough to stand above the outputs' rounding.
 AMPLITUDES = {"float64": 1e-4, "float32": 1e-3}
@@ -83,7 +84,7 @@ class Trial:
         self.x, self.w = self.domain.design(self.degrees, n, request.options.seed)
         harmonics = np.array([self.domain.harmonic(k, self.x) for k in self.degrees])
         self.targets = _orthonormal(harmonics, self.w)
-        self.network, self.rows = build(libraries.adopt(request.network), self.x, request.options)
+        self.network = build(libraries.adopt(request.network), self.x, request.options)
         self.network.require_one_output("measure_decay")
         amplitude = request.amplitude
         amplitude = AMPLITUDES[self.network.dtype.name] if amplitude is None else amplitude
@@ -100,19 +101,19 @@ class Trial:
         size = 64 * plan.steps * len(self.degrees)
         arguments.require_memory(size, f"steps={plan.steps}", "take fewer")
         self.steps = np.arange(plan.steps + 1)
-        self.setup = Setup(self.network, plan, devices=request.devices)
+        job = functools.partial(self._job, plan=plan, devices=request.devices)
 
         shared = request.shared
         if shared is None:
-            shared = self.setup.engine.name != "circle" or self.network.model.embeds
+            shared = job(self.targets).engine.name != "circle" or self.network.model.embeds
         runs = 1 if arguments.flag("shared", shared) else len(self.degrees)
         self.groups = np.array_split(np.arange(len(self.degrees)), runs)
-        self.jobs = [self._job(self.targets[group]) for group in self.groups]
+        self.jobs = [job(self.targets[group]) for group in self.groups]
         self.sampled = self.linearized = None
         if arguments.flag("split", request.split):
             if kernel is not None:
                 self.sampled = self._linear_curves(gram_of(kernel, self.x))
-            self.linearized = self._linear_curves(TangentGram(self.network, self.rows))
+            self.linearized = self._linear_curves(TangentGram([self.network]))
 
     def _kernel(self, request: Request) -> Kernel | TorusKernel | None:
         model = self.network.model
@@ -126,40 +127,60 @@ class Trial:
     def _prediction(
         self, kernel: Kernel | TorusKernel | None, request: Request
     ) -> tuple[np.ndarray, Dynamics]:
-        if kernel is not None:
-            return _by_degree(kernel, self.domain, self.degrees, request)
-        gram = TangentGram(self.network, self.rows)
-        return _by_rayleigh(gram, self.w, self.targets, request)
+        """λ_k at the degrees, and descent at a rate that all of the kernel's eigenvalues allow."""
+        rate = request.learning_rate
+        dynamics = dynamics_of(1.0 if rate is None else rate, request.momentum, request.nesterov)
+        if kernel is None:  # The targets' Rayleigh quotients stand for λ_k.
+            operator = Weighted(TangentGram([self.network]), self.w)
+            vectors = (np.sqrt(self.w) * self.targets).T
+            values = (vectors * operator.matmat(vectors)).sum(axis=0)
+            log_largest, top = log_of(extreme_eigenvalues(operator)[1]), "the largest eigenvalue"
+        else:
+            s = _spectrum_with(kernel, self.domain, self.degrees)
+            known = s.degrees.tolist()
+            values, modes = (
+                s.eigenvalues[[known.index(k) for k in self.degrees.tolist()]],
+                modes_of(s),
+            )
+            log_largest, top = modes.log_largest, modes.name_largest()
+            warn_if_truncated(modes, dynamics, rate=np.inf if rate is None else rate)
+        dynamics = dynamics.at_half_the_limit(log_largest) if rate is None else dynamics
+        dynamics.require_stable(log_largest, top)
+        return values, dynamics
 
-    def _job(self, targets: np.ndarray) -> Job:
-        y, plan = self.amplitude * targets.sum(axis=0), self.setup.plan
-        return Job(self.setup, Data.of(self.network, plan, self.rows, y, self.w, probes=targets))
+    def _job(self, targets: np.ndarray, plan: Plan, devices: Sequence[jax.Device] | None) -> Job:
+        objective = Objective.of(
+            self.network, self.amplitude * targets.sum(axis=0), self.w, Recipe()
+        )
+        return Job(objective, plan, probes=targets, devices=devices)
 
     def _linear_curves(self, gram: Gram) -> np.ndarray:
         """What `measured` would be if the network were linear, with this Gram matrix (Eq. 5)."""
         root = np.sqrt(self.w)
-        values, vectors, _ = algebra.eigenpairs(gram, root, fix="lower n, or leave out split")
+        fix = "lower n, or leave out split"
+        values, vectors = factorising.eigenpairs(Weighted(gram, self.w), fix)
         parts = (root * self.targets) @ vectors
         mixed = np.vstack([parts[group] * parts[group].sum(axis=0) for group in self.groups])
         blocks = np.array_split(self.steps, 1 + self.steps.size * len(root) // ENTRIES_AT_ONCE)
         with np.errstate(invalid="ignore"):
-            return np.vstack([self.dynamics.residual(_logs(values), t) @ mixed.T for t in blocks])
+            return np.vstack([self.dynamics.residual(log_of(values), t) @ mixed.T for t in blocks])
 
     def result(self, runs: Sequence[tuple[Run, Outcome]]) -> Decay:
         """Sets the jobs' runs beside the prediction, and warns if they are not lazy."""
-        network, tangent = self.network, Tangent(self.network, self.rows)
+        network, linearisation = self.network, Linearisation.of([self.network])
+        beyond_linear = linearisation.compiled(Linearisation.beyond_linear)
         measured = np.full((len(self.steps), len(self.degrees)), np.nan)
         drifts, departures = [], []
         for group, (run, _) in zip(self.groups, runs, strict=True):
             measured[: run.steps + 1, group] = run.projections / run.projections[0]
             drifts.append(run.kernel_drift)
             # The kernel's norm is that of its low degrees, so its drift can miss the high ones.
-            _, beyond = tangent.beyond_linear(network.trained, run.trajectory.end)
-            departures.extend((self.targets[group] * self.w) @ beyond[:, 0] / self.amplitude)
+            _, beyond = beyond_linear(network.trained, run.trajectory.end)
+            departures.extend((self.targets[group] * self.w) @ beyond / self.amplitude)
         drift, departure = float(np.max(drifts)), float(np.abs(departures).max())
-        rounded = max(runs[0][1].offset_size, _sensitivity(network, tangent))
+        rounded = max(runs[0][1].offset_size, _sensitivity(network, linearisation))
         # Rounding passes for nonlinearity too, whose cure would make it worse.
-        is_rounded = self.setup.warn_of_rounding(rounded, self.amplitude)
+        is_rounded = self.jobs[0].warn_of_rounding(rounded, self.amplitude)
         if not is_rounded and max(drift, departure) > LAZY_BELOW:
             warn(
                 "the run left the lazy regime, so the prediction need not hold: its kernel drifted "
@@ -173,7 +194,7 @@ class Trial:
             degrees=self.degrees,
             steps=self.steps,
             measured=measured,
-            predicted=self.dynamics.residual(_logs(self.values), self.steps),
+            predicted=self.dynamics.residual(log_of(self.values), self.steps),
             eigenvalues=self.values,
             learning_rate=self.dynamics.learning_rate,
             amplitude=self.amplitude,
@@ -192,18 +213,12 @@ def _optimizer(dynamics: Dynamics) -> optax.GradientTransformation:
     return optax.sgd(dynamics.learning_rate, dynamics.momentum or None, dynamics.nesterov)
 
 
-def _logs(values: np.ndarray) -> np.ndarray:
-    """log λ, where only rounding makes λ negative."""
-    with np.errstate(divide="ignore"):
-        return np.log(np.maximum(values, 0))
-
-
 def _enough_steps(dynamics: Dynamics, values: np.ndarray) -> int:
-    needed = dynamics.steps_to(_logs(values[values > 0]), np.exp(-DEFAULT_DECAY))
+    needed = dynamics.steps_to(log_of(values[values > 0]), np.exp(-DEFAULT_DECAY))
     return int(min(needed.max(initial=FEWEST_DEFAULT_STEPS), MAX_DEFAULT_STEPS + 1))
 
 
-def _sensitivity(network: Network, tangent: Tangent) -> float:
+def _sensitivity(network: Network, linearisation: Linearisation) -> float:
     """How far the outputs move if each parameter moves by its own size, with a random sign.
 
     That times ε is what the parameters' rounding does, even to outputs that start at zero.
@@ -213,7 +228,8 @@ def _sensitivity(network: Network, tangent: Tangent) -> float:
         np.asarray(leaf) * rng.choice(np.array([-1, 1], np.int8), leaf.shape)
         for leaf in network.trained
     ]
-    return float(np.sqrt(np.mean(tangent.push(network.trained, jolt) ** 2)))
+    moves = linearisation.compiled(Linearisation.jvp)(network.trained, jolt)
+    return float(np.sqrt(np.mean(moves**2)))
 
 
 def _distinct(degrees: ArrayLike, domain: Domain) -> np.ndarray:
@@ -233,39 +249,9 @@ def _orthonormal(targets: np.ndarray, w: np.ndarray) -> np.ndarray:
     return np.linalg.solve(np.linalg.cholesky((targets * w) @ targets.T), targets)
 
 
-def _by_degree(
-    kernel: Kernel | TorusKernel, domain: Domain, degrees: np.ndarray, request: Request
-) -> tuple[np.ndarray, Dynamics]:
-    """λ_k at the degrees, and descent at a rate that all of the kernel's eigenvalues allow."""
+def _spectrum_with(kernel: Kernel | TorusKernel, domain: Domain, degrees: np.ndarray) -> Spectrum:
+    """One that reaches the degrees, and the largest eigenvalue."""
     top = max(1, int(np.abs(degrees).max()))
     if isinstance(kernel, TorusKernel):
         top = max(top, int(np.abs(kernel.encoding.frequencies).max()))
-    s = spectrum(kernel, domain, top)
-    rows = [
-        np.flatnonzero((s.degrees == k).reshape(len(s.degrees), -1).all(axis=1))[0] for k in degrees
-    ]
-    rate, momentum, nesterov = request.learning_rate, request.momentum, request.nesterov
-    if rate is None:
-        rate = max_learning_rate(s, momentum=momentum, nesterov=nesterov) / 2
-        return s.eigenvalues[rows], dynamics_of(rate, momentum, nesterov)
-    dynamics = stable_dynamics(modes_of(s), rate, momentum=momentum, nesterov=nesterov)
-    return s.eigenvalues[rows], dynamics
-
-
-def _by_rayleigh(
-    gram: Gram, w: np.ndarray, targets: np.ndarray, request: Request
-) -> tuple[np.ndarray, Dynamics]:
-    """The same from a Gram operator, with the targets' Rayleigh quotients for λ_k."""
-    root = np.sqrt(w)[:, None]
-
-    def times(vectors: np.ndarray) -> np.ndarray:
-        return root * gram.times(root * vectors.reshape(len(w), -1))
-
-    _, largest = extreme_eigenvalues(lambda vector: times(vector).ravel(), len(w), gram.rounding)
-    values = (root * targets.T * times(root * targets.T)).sum(axis=0)
-    rate, momentum, nesterov = request.learning_rate, request.momentum, request.nesterov
-    if rate is None:
-        rate = dynamics_of(np.inf, momentum, nesterov).limit(np.log(largest)) / 2
-    dynamics = dynamics_of(arguments.number("learning_rate", rate), momentum, nesterov)
-    dynamics.require_stable(np.log(largest), "the largest eigenvalue")
-    return values, dynamics
+    return spectrum(kernel, domain, top)

@@ -5,6 +5,7 @@ processor's last bits do not change, and any other change does. The engine, the 
 batch change no result, and are no part of it.
 """
 
+import dataclasses
 import functools
 import sys
 from dataclasses import dataclass
@@ -22,8 +23,8 @@ from ntkspec.measure.runs import Runs
 from ntkspec.measure.sketch import Sketch
 from ntkspec.networks import inputs
 from ntkspec.networks.building import as_format_1_drew
+from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.network import Network
-from ntkspec.networks.tangent import Tangent
 from ntkspec.networks.trainable import is_inexact
 from ntkspec.training.stepper import Stepper
 
@@ -41,7 +42,7 @@ class Identity:
 
     @property
     def _network(self) -> Network:
-        return self.runs.first[0]
+        return self.runs.first.network
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -54,9 +55,9 @@ class Identity:
             "seeds": runs.seeds,
             "steps": plan.steps,
             "dtype": self._network.dtype.name,
-            "center": plan.center,
-            "loss": plan.loss,
-            "reduction": plan.reduction,
+            "center": runs.recipe.center,
+            "loss": runs.recipe.loss,
+            "reduction": runs.recipe.reduction,
             "tolerance": plan.tolerance,
             "target_loss": plan.target_loss,
             # A file without this key is of full precision.
@@ -75,8 +76,8 @@ class Identity:
         stepper = Stepper(self.runs.plan.optimizer, network.for_optimizer)
 
         def differentiated(trained: Leaves, fixed: Leaves, x: PyTree) -> PyTree:
-            outputs, pull = jax.vjp(lambda own: network.apply(own, fixed, x), trained)
-            return outputs, pull(outputs)
+            outputs, backward = jax.vjp(lambda own: network.apply(own, fixed, x), trained)
+            return outputs, backward(outputs)
 
         def loss_at(trained: Leaves) -> jax.Array:
             return jnp.asarray(sum(jnp.sum(jnp.abs(leaf) ** 2) for leaf in trained))
@@ -88,7 +89,7 @@ class Identity:
         with working_in(network.dtype):
             traces = {
                 "network": programs.trace_of(
-                    differentiated, trained, network.fixed, network.input_shapes
+                    differentiated, trained, network.fixed, network.input_shapes(network.points)
                 ),
                 "optimizer": programs.trace_of(stepped, trained, loss, trained),
             }
@@ -113,7 +114,7 @@ class Identity:
         fine, rough = Sketch(), Sketch(projections=1)
         for index in range(len(self.runs.pieces)):
             x, y, weights = self.runs.given(index)
-            rows = jax.tree.leaves(self._network.read(x, f"the x of data{self.runs.pieces[index]}"))
+            rows = jax.tree.leaves(self._network.on(x, f"the x of data{self.runs.pieces[index]}").x)
             for array in [*rows, y] if weights is None else [*rows, y, weights]:
                 fine.add(array)
                 rough.add(array)
@@ -125,11 +126,12 @@ class Identity:
         They outlast a library's release, and can show that two sweeps differ, but not that they
         are the same. Format 1 had no more than these, and drew the network otherwise.
         """
-        network, x = self._network, self.runs.first[1].x
+        network, x = self._network, self._network.x
         if format_1:
             network = as_format_1_drew(network.model, x, network.variables)
         some = inputs.take(x, slice(TRIAL_POINTS)) if format_1 or network.is_pointwise else x
-        outputs = Tangent(network, some).outputs(network.trained)
+        linearisation = Linearisation.of([dataclasses.replace(network, x=some)])
+        outputs = linearisation.compiled(Linearisation.outputs)(network.trained)
         with working_in(network.dtype):
             trial = self._trial()
         return {

@@ -12,11 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.networks.building import build
-from ntkspec.networks.inputs import count_targets
 from ntkspec.networks.model import Model, Options
-from ntkspec.networks.network import Network
-from ntkspec.training.data import Data
+from ntkspec.objective.objective import Objective, Recipe
 from ntkspec.training.plan import Plan
 
 
@@ -34,6 +31,7 @@ class Runs:
 
     model: Model
     options: Options
+    recipe: Recipe
     plan: Plan
     data: Callable[[int, int], tuple[PyTree, ...]]
     degrees: np.ndarray
@@ -45,7 +43,7 @@ class Runs:
         return list(itertools.product(self.degrees.tolist(), self.seeds.tolist()))
 
     @functools.cached_property
-    def first(self) -> tuple[Network, Data]:
+    def first(self) -> Objective:
         """The first run, whose shapes all the others must have."""
         return self._built(0)
 
@@ -56,19 +54,18 @@ class Runs:
             raise TypeError("data(degree, seed) must return (x, y) or (x, y, weights)")
         return Given(*arrays[:3])
 
-    def prepare(self, index: int) -> tuple[Network, Data]:
-        """A run's network and its checked data."""
-        network, data = self._built(index) if index else self.first
-        found, wanted = (jax.tree.map(np.shape, own.x) for own in (data, self.first[1]))
+    def prepare(self, index: int) -> Objective:
+        """A run's network with its checked data."""
+        objective = self._built(index) if index else self.first
+        found, wanted = (jax.tree.map(np.shape, own.network.x) for own in (objective, self.first))
         if found != wanted:
             raise ValueError(
                 f"data{self.pieces[index]} has inputs of shape {found}, after {wanted}: "
                 "keep one shape, and give unwanted points no weight"
             )
-        return network, data
+        return objective
 
-    def _built(self, index: int) -> tuple[Network, Data]:
+    def _built(self, index: int) -> Objective:
         x, y, weights = self.given(index)
         options = dataclasses.replace(self.options, seed=self.pieces[index][1])
-        network, rows = build(self.model, x, options, count_targets(y))
-        return network, Data.of(network, self.plan, rows, y, weights)
+        return Objective.of_model(self.model, x, y, weights, self.recipe, options)

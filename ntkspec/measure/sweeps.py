@@ -19,9 +19,11 @@ from ntkspec.measure.sweep_result import Sweep
 from ntkspec.networks import libraries
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
-from ntkspec.training import loop, schedule
+from ntkspec.objective.objective import Recipe
+from ntkspec.training import schedule
+from ntkspec.training.job import Job
+from ntkspec.training.outcome import CONVERGED
 from ntkspec.training.plan import Plan
-from ntkspec.training.setup import Setup
 
 DEFAULT_TOLERANCE = 0.05
 
@@ -81,9 +83,6 @@ def sweep(
     plan = Plan(
         optimizer=optimizer,
         steps=steps,
-        loss=loss,
-        reduction=reduction,
-        center=center,
         tolerance=DEFAULT_TOLERANCE if tolerance is None and target_loss is None else tolerance,
         target_loss=target_loss,
         precision=precision,
@@ -92,12 +91,12 @@ def sweep(
     if len(set(degrees)) < len(degrees) or len(set(seeds)) < len(seeds):
         raise ValueError("degrees and seeds must each be distinct")
     options = Options(width=width, seed=seeds[0], dtype=dtype, trainable=trainable)
-    runs = Runs(libraries.adopt(network), options, plan, data, degrees, seeds)
+    recipe = Recipe(loss=loss, reduction=reduction, center=center)
+    runs = Runs(libraries.adopt(network), options, recipe, plan, data, degrees, seeds)
     batch = None if batch is None else arguments.integer("batch", batch, 1)
 
-    def prepare(position: int) -> schedule.Job:
-        finite, own = runs.prepare(position)
-        return schedule.Job(Setup(finite, plan, devices=devices), own)
+    def prepare(position: int) -> Job:
+        return Job(runs.prepare(position), plan, devices=devices)
 
     with placement.own_placement():
         ledger = Ledger(checkpoint, len(runs.pieces))
@@ -113,12 +112,12 @@ def sweep(
             for done in schedule.run_all(prepare, order, steps_bar, batch, devices):
                 ledger.record(done.position, done.outcome)
                 bar.update()
-                done.job.setup.warn_of_rounding(done.outcome.offset_size, done.job.data.target_size)
+                done.job.warn_of_rounding(done.outcome.offset_size, done.job.objective.target_size)
     taken, status = (a.reshape(len(degrees), len(seeds)) for a in (ledger.steps, ledger.status))
     return Sweep(
         name=runs.model.name,
         degrees=degrees,
         seeds=seeds,
-        steps=np.where(status == loop.CONVERGED, taken, np.nan),
+        steps=np.where(status == CONVERGED, taken, np.nan),
         status=status,
     )

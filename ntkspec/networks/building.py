@@ -11,7 +11,7 @@ from ntkspec.backend import programs
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import training_dtype, working_in
 from ntkspec.boundary.feedback import TrainingWarning, warn
-from ntkspec.networks import inputs, libraries
+from ntkspec.networks import libraries
 from ntkspec.networks.model import Model, Options, example_of
 from ntkspec.networks.network import Network, Variables
 from ntkspec.networks.trainable import is_inexact, paths
@@ -19,10 +19,8 @@ from ntkspec.networks.trainable import is_inexact, paths
 FLOAT32 = np.dtype("float32")
 
 
-def build(
-    model: Model, x: object, options: Options, points: int | None = None
-) -> tuple[Network, PyTree]:
-    """The network, and the inputs as it takes them. `points` is their number, if that is known."""
+def build(model: Model, x: object, options: Options, points: int | None = None) -> Network:
+    """The network on the user's inputs. `points` is their number, if that is known."""
     if options.width is not None and not model.has_width:
         raise ValueError("width applies to built-in networks only: your own has its width")
     failures: list[Exception] = []
@@ -34,7 +32,7 @@ def build(
             if reading.as_given:
                 failures.append(error)
         else:
-            return _as_the_user_means_it(network, options), reading.inputs
+            return _as_the_user_means_it(network, options)
     raise failures[0]
 
 
@@ -54,7 +52,7 @@ def as_format_1_drew(model: Model, x: PyTree, like: Variables) -> Network:
         leaves, structure = jax.tree.flatten(draw(model, x, options))
     cast = [_cast(leaf, like.dtype) if is_inexact(leaf) else leaf for leaf in leaves]
     real = [i for i, leaf in enumerate(cast) if is_inexact(leaf) and not jnp.iscomplexobj(leaf)]
-    return Network(model, structure, dataclasses.replace(like, leaves=cast, trained_at=real))
+    return Network(model, structure, dataclasses.replace(like, leaves=cast, trained_at=real), x)
 
 
 def _in_a_precision_that_works(model: Model, x: PyTree, options: Options) -> Network:
@@ -63,18 +61,11 @@ def _in_a_precision_that_works(model: Model, x: PyTree, options: Options) -> Net
     floats = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
     if not floats:
         raise ValueError("the network's parameters hold no float array to train")
-    drawn = Variables(
-        leaves=leaves,
-        trained_at=floats,
-        sample=inputs.sample(x),
-        points=inputs.count(x),
-        seed=options.seed,
-        width=options.width,
-    )
+    drawn = Variables(leaves=leaves, trained_at=floats, seed=options.seed, width=options.width)
 
     def traced_in(dtype: np.dtype) -> Network:
         cast = [_cast(leaf, dtype) if is_inexact(leaf) else leaf for leaf in leaves]
-        network = Network(model, structure, dataclasses.replace(drawn, leaves=cast))
+        network = Network(model, structure, dataclasses.replace(drawn, leaves=cast), x)
         network.trace  # noqa: B018
         return network
 
@@ -153,7 +144,8 @@ def _trained_by_default(network: Network, variables: PyTree) -> list[bool]:
         if network.model.is_all_parameters(variables):
             return
         with working_in(network.dtype), jax.numpy_rank_promotion("allow"):
-            programs.trace_of(lambda x: network.model.apply(variables, x), network.input_shapes)
+            shapes = network.input_shapes(network.points)
+            programs.trace_of(lambda x: network.model.apply(variables, x), shapes)
 
     left_alone = [library.untrained(variables, trace) for library in libraries.imported()]
     return [not any(flags) for flags in zip(*left_alone, strict=True)]

@@ -20,6 +20,7 @@ from jax.extend import core
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
+from ntkspec.backend.precision import working_in
 from ntkspec.networks.network import Network
 
 # If they keep an array's size, these only move or flip its entries, which changes no inner product.
@@ -66,18 +67,20 @@ class Jacobian(NamedTuple):
     row: Factors
 
 
-def jacobian_of(network: Network) -> Jacobian:
-    """For a network whose points do not interact. Call it, and the result, in its precision."""
+def jacobians_of(networks: Sequence[Network]) -> list[Jacobian]:
+    """For networks whose points do not interact. Call the results in the networks' precision."""
+    with working_in(networks[0].dtype):
+        return [_from_gradient(_gradient_at_a_point(network)) for network in networks]
 
+
+def _gradient_at_a_point(network: Network) -> programs.Program:
     def gradient(trained: Leaves, fixed: Leaves, point: PyTree, weights: jax.Array) -> Leaves:
-        _, pull = jax.vjp(lambda own: network.at_point(own, fixed, point), list(trained))
-        return pull(weights)[0]
+        _, backward = jax.vjp(lambda own: network.at_point(own, fixed, point), list(trained))
+        return backward(weights)[0]
 
-    weights = jax.ShapeDtypeStruct((network.outputs,), network.dtype)
-    trace, _ = programs.trace_of(
-        gradient, network.trained, network.fixed, network.one_point, weights
-    )
-    return _from_gradient(programs.Program.of(trace))
+    weights = jax.ShapeDtypeStruct((network.layout.outputs,), network.dtype)
+    given = network.trained, network.fixed, network.input_shapes(points=1), weights
+    return programs.Program.of(programs.trace_of(gradient, *given)[0])
 
 
 @functools.lru_cache(maxsize=programs.EXECUTABLES_KEPT)

@@ -1,6 +1,7 @@
 """A network's inputs: an array, or a pytree of arrays that share their first axis."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sized
 from typing import NamedTuple
 
@@ -42,9 +43,22 @@ def held_out(test: object) -> tuple[PyTree, object] | None:
     return None if is_empty else (x, y)
 
 
-def take(inputs: PyTree, index: slice | np.ndarray | jax.Array) -> PyTree:
+def take(inputs: PyTree, index: int | slice | np.ndarray | jax.Array) -> PyTree:
     """Some of the points."""
     return jax.tree.map(lambda leaf: leaf[index], inputs)
+
+
+def in_blocks(inputs: PyTree, most: int, multiple: int = 1) -> tuple[PyTree, np.ndarray]:
+    """The points in equal blocks of at most `most`, each padded to a `multiple`; and their slots.
+
+    A slot holds the index of its point, or −1 for padding, which comes last.
+    """
+    points = count(inputs)
+    size = math.ceil(points / math.ceil(points / most))
+    size = multiple * math.ceil(size / multiple)
+    slots = np.arange(size * math.ceil(points / size)).reshape(-1, size)
+    slots[slots >= points] = -1
+    return take(inputs, slots), slots
 
 
 def sample(inputs: PyTree) -> PyTree:

@@ -14,6 +14,7 @@ from jax.extend import core
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.backend.precision import rounding_of, working_in
+from ntkspec.boundary.layout import Layout
 from ntkspec.networks import inputs
 from ntkspec.networks.model import Model
 from ntkspec.networks.trainable import is_inexact
@@ -26,21 +27,17 @@ POINTWISE_WITHIN = 1000
 
 @dataclass(frozen=True, eq=False)
 class Variables:
-    """What a file can keep of a finite network: everything but its code.
+    """What a file can keep of a finite network: everything but its code and its inputs.
 
     Attributes:
         leaves: Every leaf of its variables, with the float arrays in the working precision.
         trained_at: The positions of those that are trained.
-        sample: A few of the inputs that it was built on.
-        points: How many such inputs there were.
         seed: What it was drawn from.
         width: That of a built-in network.
     """
 
     leaves: list[Any]
     trained_at: list[int]
-    sample: PyTree
-    points: int
     seed: int
     width: int | None
 
@@ -60,6 +57,11 @@ class Variables:
         floats = {i for i, leaf in enumerate(self.leaves) if is_inexact(leaf)}
         return sorted(floats - set(self.trained_at))
 
+    def on_host(self) -> "Variables":
+        """The same with NumPy's float arrays, which keep float64 whatever JAX's setting is."""
+        leaves = [np.asarray(leaf) if is_inexact(leaf) else leaf for leaf in self.leaves]
+        return dataclasses.replace(self, leaves=leaves)
+
     def after(self, trained: Leaves) -> "Variables":
         """The same with other values in the trained leaves."""
         return dataclasses.replace(self, leaves=_filled(self.leaves, self.trained_at, trained))
@@ -67,7 +69,7 @@ class Variables:
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """A model with its variables drawn.
+    """A model with its variables drawn, on some inputs `x` that it has read.
 
     Its float arrays are arguments of compiled code, as two lists: `trained` and `fixed`. All other
     leaves, masks too, are constants of it, since `apply` may branch on them.
@@ -76,15 +78,21 @@ class Network:
     model: Model
     structure: jax.tree_util.PyTreeDef
     variables: Variables
+    x: PyTree
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Leaves out the cached trace, so that a run can be pickled."""
-        return Network, (self.model, self.structure, self.variables)
+        return Network, (self.model, self.structure, self.variables.on_host(), self.x)
 
     @property
     def dtype(self) -> np.dtype:
         """The working precision."""
         return self.variables.dtype
+
+    @property
+    def points(self) -> int:
+        """The number of inputs."""
+        return inputs.count(self.x)
 
     @property
     def trained(self) -> list[Array]:
@@ -133,58 +141,54 @@ class Network:
             outputs = outputs[None]  # It has squeezed the only point's axis away.
         return jnp.asarray(outputs)
 
-    def read(self, x: object, name: str = "x") -> PyTree:
-        """Further inputs, checked against the first."""
-        return self.model.read_like(x, self.variables.sample, name)
+    def on(self, x: object, name: str = "x") -> "Network":
+        """The same network on further inputs of the user's, which must be like its own."""
+        return dataclasses.replace(self, x=self.model.read_like(x, self.x, name))
 
-    @property
-    def input_shapes(self) -> PyTree:
-        """The shapes and dtypes of all the inputs that the network was built on."""
+    def after(self, trained: Leaves) -> "Network":
+        """The same network with other values in the trained leaves."""
+        return dataclasses.replace(self, variables=self.variables.after(trained))
+
+    def input_shapes(self, points: int) -> PyTree:
+        """The shapes and dtypes of that many inputs."""
 
         def abstract(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-            return jax.ShapeDtypeStruct((self.variables.points, *leaf.shape[1:]), dtype)
+            return jax.ShapeDtypeStruct((points, *leaf.shape[1:]), dtype)
 
         with working_in(self.dtype):
-            return jax.tree.map(abstract, inputs.cast(self.variables.sample, self.dtype))
+            return jax.tree.map(abstract, inputs.cast(inputs.take(self.x, slice(0)), self.dtype))
+
+    def _trace_on(self, points: int) -> core.ClosedJaxpr:
+        with working_in(self.dtype):
+            given = self.trained, self.fixed, self.input_shapes(points)
+            return programs.trace_of(self._outputs, *given)[0]
 
     @functools.cached_property
     def trace(self) -> core.ClosedJaxpr:
-        """`apply` on those inputs."""
-        with working_in(self.dtype):
-            return programs.trace_of(self._outputs, self.trained, self.fixed, self.input_shapes)[0]
+        """The model on all the inputs."""
+        return self._trace_on(self.points)
+
+    @functools.cached_property
+    def _point_trace(self) -> core.ClosedJaxpr:
+        return self._trace_on(1)
 
     def at_point(self, trained: Leaves, fixed: Leaves, point: PyTree) -> jax.Array:
         """The outputs for a batch of one point. The model's own code, often slow, runs once."""
         (outputs,) = core.jaxpr_as_fun(self._point_trace)(*trained, *fixed, *jax.tree.leaves(point))
-        return outputs[0]
-
-    @property
-    def one_point(self) -> PyTree:
-        """A batch of one."""
-        return inputs.cast(inputs.take(self.variables.sample, slice(1)), self.dtype)
+        return outputs.ravel().astype(self.dtype)
 
     @functools.cached_property
-    def _point_trace(self) -> core.ClosedJaxpr:
-        with working_in(self.dtype):
-            return programs.trace_of(self.apply, self.trained, self.fixed, self.one_point)[0]
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        """The shape of one point's output; () for a single number."""
+    def layout(self) -> Layout:
+        """That of the outputs."""
         shape = self.trace.out_avals[0].shape[1:]
-        return shape if math.prod(shape) > 1 else ()
-
-    @property
-    def outputs(self) -> int:
-        """The numbers in one point's output."""
-        return math.prod(self.output_shape)
+        return Layout(self.points, shape if math.prod(shape) > 1 else ())
 
     def require_one_output(self, call: str) -> None:
         """Refuses a network with several outputs."""
-        if self.outputs > 1:
+        if (outputs := self.layout.outputs) > 1:
             raise ValueError(
-                f"{call} needs one output per point, and the network has {self.outputs}: pick one"
+                f"{call} needs one output per point, and the network has {outputs}: pick one"
             )
 
     def operations(self, name: str) -> list[Any]:
@@ -218,7 +222,7 @@ class Network:
             leaf if np.any(np.asarray(leaf)) else rng.normal(0, 0.1, leaf.shape).astype(leaf.dtype)
             for leaf in self.trained
         ]
-        x = inputs.cast(self.variables.sample, self.dtype)
+        x = inputs.cast(inputs.sample(self.x), self.dtype)
         try:
             with working_in(self.dtype):
                 together, apart = map(np.asarray, programs.reusable(both)(trained, self.fixed, x))
@@ -238,7 +242,7 @@ class Network:
 
     @functools.cached_property
     def _activations_per_point(self) -> int:
-        points, total = self.variables.points, 0
+        points, total = self.points, 0
         for equation in programs.equations(self.trace):
             shapes = (getattr(result.aval, "shape", ()) for result in equation.outvars)
             sizes = [math.prod(s) for s in shapes if any(size % points == 0 for size in s)]

@@ -4,11 +4,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ntkspec.boundary.feedback import listed
+from ntkspec.forecasting.result import Forecast
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.sweep_result import Sweep
 from ntkspec.plot import canvas
 from ntkspec.theory.dynamics import spread_steps
-from ntkspec.theory.forecast_result import Forecast
 from ntkspec.training.run import Run
 
 

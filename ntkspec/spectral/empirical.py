@@ -69,14 +69,14 @@ def empirical_spectrum(
 
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     x, weights = domain.grid(n) if domain.d <= 2 else (domain.sample(n, options.seed), None)
-    finite, rows = build(libraries.adopt(network), x, options)
+    finite = build(libraries.adopt(network), x, options)
     finite.require_one_output("empirical_spectrum")
-    gram = TangentGram(finite, rows)
+    gram = TangentGram([finite])
     matrix = gram.matrix()
     if weights is not None:
         values, trace = _on_grid(matrix, x, weights, top)
         x, weights = domain.grid(n // 2**domain.d)
-        coarse, _ = _on_grid(TangentGram(finite, finite.read(x)).matrix(), x, weights, top)
+        coarse, _ = _on_grid(TangentGram([finite.on(x)]).matrix(), x, weights, top)
         errors = np.abs(values - coarse)
     else:
         (values, errors), trace = _by_regression(matrix, x, domain, top), matrix.diagonal().mean()

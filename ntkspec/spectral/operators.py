@@ -34,7 +34,7 @@ def gram_of(kernel: object, x: PyTree, get: str = "ntk", options: Options | None
         if options is None or (model.has_width and options.width is None):
             finite = "" if options is None else ", or width=... for its empirical kernel"
             raise TypeError(f"{model.name} is a network: pass its .ntk or .nngp{finite}")
-        return TangentGram(*build(model, x, options))
+        return TangentGram([build(model, x, options)])
     if options is not None and (options.width, options.trainable) != (None, None):
         raise ValueError("width and trainable apply to a finite network, and not to a kernel")
     if isinstance(kernel, Kernel):

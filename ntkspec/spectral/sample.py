@@ -1,19 +1,18 @@
 """`sample_spectrum`: the eigenpairs of a kernel on the user's own points."""
 
-import warnings
-
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from scipy import fft
-from scipy.sparse.linalg import lobpcg
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import EPS
 from ntkspec.boundary import arguments
-from ntkspec.boundary.feedback import SpectrumWarning, progress_bar, warn
-from ntkspec.kernels import algebra
+from ntkspec.boundary.feedback import SpectrumWarning, warn
+from ntkspec.boundary.layout import by_row
 from ntkspec.kernels.formula import ALL_POWERS
 from ntkspec.kernels.gram import Gram
+from ntkspec.linalg import factorising, leading
+from ntkspec.linalg.operator import Weighted
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
 from ntkspec.spectral.operators import gram_of
@@ -21,9 +20,6 @@ from ntkspec.spectral.sample_result import Origin, SampleSpectrum, solver_roundi
 from ntkspec.spectral.vectors import Columns, Eigenvectors, Waves
 
 DENSE_FOR_TOP = 3000
-ROUNDS, ITERATIONS_PER_ROUND = 12, 4
-# A negative eigenvalue above this share of the largest is more than a square-root end's noise.
-NEGATIVE_ABOVE = 1e-6
 
 
 def sample_spectrum(
@@ -79,27 +75,31 @@ def sample_spectrum(
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     gram = gram_of(kernel, x, get, options)
     count = gram.size if top is None else arguments.integer("top", top, 1, gram.size)
-    w, rtol = (
-        arguments.sample_weights(weights, gram.points),
-        arguments.number("rtol", rtol, below=1),
-    )
-    root = np.sqrt(np.repeat(w, gram.outputs))[:, None]
-    places = None if np.ptp(w) else _places_on_grid(gram)
+    w = arguments.sample_weights(weights, gram.points)
+    rtol = arguments.number("rtol", rtol, below=1)
+    operator, places = Weighted(gram, by_row(w, gram.layouts)), _places_on_grid(gram, w)
     vectors: Eigenvectors
     residuals = np.zeros(count)
     if places is not None:
         method, (values, vectors) = "fft", _by_fft(gram, places, count)
-    elif top is None or gram.size <= max(DENSE_FOR_TOP, 5 * _block_size(count)):
-        method, (values, vectors) = "dense", _dense(gram, root, count)
+    elif top is None or gram.size <= max(DENSE_FOR_TOP, 5 * leading.block_size(count)):
+        fix = "pass top=... for a few leading eigenpairs, which need little"
+        values, columns = factorising.eigenpairs(operator, fix, count)
+        method, vectors = "dense", Columns(columns)
+        if gram.must_be_positive and count < gram.size:  # The leading pairs would not show it.
+            every = np.linalg.eigvalsh(operator.matrix())
+            _check_positive(gram, every, 4 * gram.rounding * np.abs(every).sum(keepdims=True))
     else:
-        method, (values, vectors, residuals) = "lobpcg", _leading(gram, root, count, rtol, progress)
+        found = leading.leading_eigenpairs(operator, count, rtol, options.seed, progress)
+        values, columns, residuals = found
+        method, vectors = "lobpcg", Columns(columns)
     floor = solver_rounding(gram.size, values)
     if gram.rounding > EPS:
         floor += 4 * gram.rounding * np.abs(values).sum()  # An entry rounds as the diagonal does.
     residuals = np.maximum(residuals, floor) + gram.entry_error(w)
     _check_positive(gram, values, residuals)
     origin = Origin(
-        output_shape=gram.output_shape,
+        layouts=gram.layouts,
         max_rank=gram.max_rank(w > 0),
         directions=gram.directions,
         powers=gram.profile.powers if gram.profile else ALL_POWERS,
@@ -116,15 +116,10 @@ def sample_spectrum(
 
 
 def _check_positive(gram: Gram, values: np.ndarray, residuals: np.ndarray) -> None:
-    lowest, largest = values.min(), np.abs(values).max()
-    if lowest < -max(NEGATIVE_ABOVE * largest, 2 * residuals.max()):
-        message = (
-            f"{gram.name} is not positive definite on these points: gram / n has the eigenvalue "
-            f"{lowest:.3g}, and its largest is {values.max():.3g}"
-        )
+    if defect := gram.negativity(values.min(), values.max(), noise=2 * residuals.max()):
         if gram.must_be_positive:
-            raise ValueError(message)
-        warn(message, SpectrumWarning)
+            raise ValueError(defect)
+        warn(defect, SpectrumWarning)
 
 
 def _by_fft(gram: Gram, places: np.ndarray, count: int) -> tuple[np.ndarray, Waves]:
@@ -137,63 +132,13 @@ def _by_fft(gram: Gram, places: np.ndarray, count: int) -> tuple[np.ndarray, Wav
     return values[order], Waves(k[order], places)
 
 
-def _dense(gram: Gram, root: np.ndarray, count: int) -> tuple[np.ndarray, Columns]:
-    fix = "pass top=... for a few leading eigenpairs, which need little"
-    values, vectors, every = algebra.eigenpairs(gram, root.ravel(), fix, count)
-    if gram.must_be_positive and count < gram.size:  # The leading pairs would not show it.
-        _check_positive(gram, every, 4 * gram.rounding * np.abs(every).sum(keepdims=True))
-    return values, Columns(vectors)
-
-
-def _places_on_grid(gram: Gram) -> np.ndarray | None:
+def _places_on_grid(gram: Gram, weights: np.ndarray) -> np.ndarray | None:
     """Each point's index, if the points are equally spaced on a circle, to float32's rounding."""
     x = gram.directions
-    if gram.profile is None or x is None or x.shape[1] != 2:
+    if gram.profile is None or x is None or x.shape[1] != 2 or np.ptp(weights):
         return None
     n, angles = len(x), np.arctan2(x[:, 1], x[:, 0])
     steps = (angles - angles[0]) * n / (2 * np.pi)
     places = np.round(steps).astype(np.int64) % n
     regular = np.abs(steps - np.round(steps)).max() * 2 * np.pi / n < 1e-6
     return places if regular and len(np.unique(places)) == n else None
-
-
-def _block_size(count: int) -> int:
-    """Eigenvalues come in clusters of one degree, which a block must span to converge fast.
-    Spare vectors cost little beside the kernel's entries."""
-    return count + max(108, count // 2)
-
-
-def _leading(
-    gram: Gram, root: np.ndarray, count: int, rtol: float, progress: bool | None
-) -> tuple[np.ndarray, Columns, np.ndarray]:
-    """The leading eigenvalues, eigenvectors and residuals, from products with the matrix."""
-    n, size = len(root), _block_size(count)
-    arguments.require_memory(160 * n * size, f"top={count} on {n:,} points", "ask for fewer")
-    with progress_bar(None, "Gram matrix", " blocks", progress) as bar:
-
-        def times(vectors: np.ndarray) -> np.ndarray:
-            return root * gram.times(root * vectors, bar.update)
-
-        vectors = np.linalg.qr(times(np.random.default_rng(0).standard_normal((n, size))))[0]
-        # LOBPCG would wait for the spare vectors too, so it runs a few iterations at a time.
-        for _ in range(ROUNDS):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                values, vectors, history = lobpcg(
-                    times,
-                    vectors,
-                    tol=1e-300,
-                    maxiter=ITERATIONS_PER_ROUND - 1,
-                    retResidualNormsHistory=True,
-                )
-            residuals = np.asarray(history[-1])[:count]
-            bar.set_postfix_str(f"residual {residuals.max() / values[0]:.0e}")
-            if residuals.max() <= rtol * values[0]:
-                break
-        else:
-            warn(
-                f"LOBPCG stopped with a residual of {residuals.max() / values[0]:.1e} times the "
-                f"largest eigenvalue, above rtol={rtol:g}: see `residuals`, or raise top",
-                SpectrumWarning,
-            )
-    return values[:count], Columns(vectors[:, :count].copy()), residuals

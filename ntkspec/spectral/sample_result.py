@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ntkspec.backend.precision import EPS
-from ntkspec.boundary import arguments
+from ntkspec.boundary.layout import Layout, by_row
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.kernels.formula import Powers
 from ntkspec.spectral.vectors import Eigenvectors
@@ -24,7 +23,7 @@ def solver_rounding(size: int, values: np.ndarray) -> float:
 class Origin:
     """What a spectrum keeps of its `Gram`, whose attributes these are."""
 
-    output_shape: tuple[int, ...]
+    layouts: list[Layout]
     max_rank: int
     directions: np.ndarray | None
     powers: Powers
@@ -59,7 +58,7 @@ class SampleSpectrum(Tabular):
 
         :meta private:
         """
-        return len(self.weights) * math.prod(self.origin.output_shape)
+        return sum(layout.size for layout in self.origin.layouts)
 
     @property
     def resolved(self) -> np.ndarray:
@@ -125,9 +124,8 @@ class SampleSpectrum(Tabular):
 
         :meta private:
         """
-        n = len(self.weights)
-        values = arguments.targets("y", y, n, self.origin.output_shape).reshape(n, -1)
-        return (np.sqrt(self.weights)[:, None] * values).ravel()
+        layouts = self.origin.layouts
+        return np.sqrt(by_row(self.weights, layouts)) * layouts[0].read("y", y).ravel()
 
     def table(self) -> Table:
         """The table that it prints as.

@@ -1,6 +1,7 @@
 """Gradient descent in the lazy regime, where each mode decays as (1 − ηλ)^t."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,9 +28,10 @@ def _loss_scale(modes: Modes, reduction: str, n: int | None) -> int:
     return arguments.integer("n", n, 1)
 
 
-def _warn_if_truncated(modes: Modes, dynamics: Dynamics) -> None:
+def warn_if_truncated(modes: Modes, dynamics: Dynamics, rate: float) -> None:
+    """Warns if an eigenvalue beyond the modes could make that rate unstable."""
     safe = dynamics.limit(modes.log_beyond)
-    if modes.log_beyond > modes.log_largest + LOG_TIE and dynamics.learning_rate >= safe:
+    if modes.log_beyond > modes.log_largest + LOG_TIE and rate >= safe:
         warn(
             f"the trace of {modes.name} leaves room for an eigenvalue of up to "
             f"{math.exp(modes.log_beyond):.3g} beyond this spectrum's degrees, so only rates below "
@@ -38,23 +40,16 @@ def _warn_if_truncated(modes: Modes, dynamics: Dynamics) -> None:
         )
 
 
-def stable_dynamics(
-    modes: Modes,
-    learning_rate: float,
-    momentum: float | None,
-    nesterov: bool,
-    *,
-    flow: bool = False,
-    reduction: str = "mean",
-    n: int | None = None,
-) -> Dynamics:
-    """The dynamics of a rule on these modes, unless it diverges."""
-    scale, rate = _loss_scale(modes, reduction, n), arguments.number("learning_rate", learning_rate)
-    dynamics = dynamics_of(rate, momentum, nesterov, flow=flow, scale=scale)
+def _stable(
+    spectrum: AnySpectrum, learning_rate: float, reduction: str, n: int | None, **rule: Any
+) -> tuple[Modes, Dynamics]:
+    """A spectrum's modes, and the dynamics of a rule on them, unless it diverges."""
+    modes = modes_of(spectrum)
+    dynamics = dynamics_of(learning_rate, scale=_loss_scale(modes, reduction, n), **rule)
     if modes.log_largest > -math.inf:
         dynamics.require_stable(modes.log_largest, modes.name_largest())
-    _warn_if_truncated(modes, dynamics)
-    return dynamics
+    warn_if_truncated(modes, dynamics, dynamics.learning_rate)
+    return modes, dynamics
 
 
 def _checked_steps(steps: ArrayLike, modes: Modes, dynamics: Dynamics) -> np.ndarray:
@@ -67,12 +62,15 @@ def _checked_steps(steps: ArrayLike, modes: Modes, dynamics: Dynamics) -> np.nda
     return t
 
 
-def _warn_if_hidden_move(modes: Modes, dynamics: Dynamics, t: np.ndarray) -> None:
+def _steps_by_mode(steps: ArrayLike, modes: Modes, dynamics: Dynamics) -> np.ndarray:
+    """The checked steps, with a warning if an unresolved mode could have moved by then."""
+    t = _checked_steps(steps, modes, dynamics)
     most = dynamics.learnt(modes.log_ceilings[modes.hidden], t.max(initial=0)).max(initial=0)
     if most > MATERIAL:
         modes.warn_of_hidden(
             f"by the last step, anything up to {most:.0%} of their modes is learnt"
         )
+    return t
 
 
 def max_learning_rate(
@@ -105,9 +103,9 @@ def max_learning_rate(
         11.39
     """
     modes = modes_of(spectrum)
-    fastest = dynamics_of(math.inf, momentum, nesterov, scale=_loss_scale(modes, reduction, n))
-    _warn_if_truncated(modes, fastest)
-    return fastest.limit(modes.log_largest)
+    dynamics = dynamics_of(1.0, momentum, nesterov, scale=_loss_scale(modes, reduction, n))
+    warn_if_truncated(modes, dynamics, rate=math.inf)
+    return dynamics.limit(modes.log_largest)
 
 
 def predict_residual(
@@ -142,13 +140,9 @@ def predict_residual(
         >>> ns.predict_residual(s, learning_rate=6.0, steps=2).round(3)
         array([0.391, 0.25 , 0.699, 1.   ])
     """
-    modes = modes_of(spectrum)
-    dynamics = stable_dynamics(
-        modes, learning_rate, momentum, nesterov, flow=flow, reduction=reduction, n=n
-    )
-    t = _checked_steps(steps, modes, dynamics)
-    _warn_if_hidden_move(modes, dynamics, t)
-    return dynamics.residual(modes.logs, t)
+    rule = {"momentum": momentum, "nesterov": nesterov, "flow": flow}
+    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, **rule)
+    return dynamics.residual(modes.logs, _steps_by_mode(steps, modes, dynamics))
 
 
 def early_stopping_filter(
@@ -174,13 +168,9 @@ def early_stopping_filter(
         >>> ns.early_stopping_filter(s, learning_rate=5.0, steps=100)[[2, 8, 16]].round(2)
         array([1.  , 0.34, 0.1 ])
     """
-    modes = modes_of(spectrum)
-    dynamics = stable_dynamics(
-        modes, learning_rate, momentum, nesterov, flow=flow, reduction=reduction, n=n
-    )
-    t = _checked_steps(steps, modes, dynamics)
-    _warn_if_hidden_move(modes, dynamics, t)
-    return dynamics.learnt(modes.logs, t)
+    rule = {"momentum": momentum, "nesterov": nesterov, "flow": flow}
+    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, **rule)
+    return dynamics.learnt(modes.logs, _steps_by_mode(steps, modes, dynamics))
 
 
 def steps_to_learn(
@@ -210,10 +200,8 @@ def steps_to_learn(
         array([ 29.,  23.,  52.,  inf, 390.])
     """
     tolerance = arguments.number("tolerance", tolerance, below=1)
-    modes = modes_of(spectrum)
-    dynamics = stable_dynamics(
-        modes, learning_rate, momentum, nesterov, flow=flow, reduction=reduction, n=n
-    )
+    rule = {"momentum": momentum, "nesterov": nesterov, "flow": flow}
+    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, **rule)
     if modes.hidden.any():
         modes.warn_of_hidden("their modes may take any number of steps more than those given")
     return dynamics.steps_to(modes.logs, tolerance)
@@ -250,11 +238,9 @@ def predict_loss(
         >>> ns.predict_loss(s, x[:, 0], learning_rate=1.0, steps=[0, 10]).round(3)
         array([0.25 , 0.023])
     """
-    modes = modes_of(spectrum)
+    rule = {"momentum": momentum, "nesterov": nesterov, "flow": flow}
+    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, **rule)
     power, rest = modes.target(target, "predict_loss")
-    dynamics = stable_dynamics(
-        modes, learning_rate, momentum, nesterov, flow=flow, reduction=reduction, n=n
-    )
     t, used = _checked_steps(steps, modes, dynamics), power > 0
     modes.warn_if_unlearnable(power, "that part is never learnt")
 

@@ -5,9 +5,10 @@ an eigenvalue that is not known, and −inf for a null one.
 """
 
 import abc
+import dataclasses
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Dynamics(abc.ABC):
         scale: What the loss is multiplied by, against the mean; that multiplies each λ.
         momentum: β; 0 for a rule without it.
         nesterov: Whether that is Nesterov's.
+        is_averaged: Whether momentum averages the gradients, as Adam's does, and does not sum them.
         is_discrete: Whether time goes in whole steps.
     """
 
@@ -31,6 +33,7 @@ class Dynamics(abc.ABC):
     scale: float = 1
     momentum: float = 0.0
     nesterov: bool = False
+    is_averaged: bool = False
     is_discrete: ClassVar[bool]
 
     @property
@@ -39,14 +42,23 @@ class Dynamics(abc.ABC):
         """The ηλ at which a mode stops decaying."""
 
     @property
+    def _log_gain(self) -> float:
+        return math.log(self.scale) + (math.log1p(-self.momentum) if self.is_averaged else 0)
+
+    @property
     def log_rate(self) -> float:
-        """log η, for the mean loss."""
-        return math.log(self.learning_rate) + math.log(self.scale)
+        """log η, for the mean loss and a momentum that sums."""
+        return math.log(self.learning_rate) + self._log_gain
 
     def limit(self, log_eigenvalue: float) -> float:
         """The learning rate at which this eigenvalue's mode would stop decaying."""
         with np.errstate(over="ignore"):
-            return float(self.stable_below * np.exp(-log_eigenvalue - math.log(self.scale)))
+            return float(self.stable_below * np.exp(-log_eigenvalue - self._log_gain))
+
+    def at_half_the_limit(self, log_eigenvalue: float) -> "Dynamics":
+        """The same rule at the default rate, unless any rate is stable."""
+        half = self.limit(log_eigenvalue) / 2
+        return dataclasses.replace(self, learning_rate=half) if half < math.inf else self
 
     def require_stable(self, log_eigenvalue: float, mode: str) -> None:
         """Refuses a rate at which this eigenvalue's mode, named `mode`, does not decay."""
@@ -112,6 +124,12 @@ class Descent(Dynamics):
     def steps_to(self, logs: np.ndarray, tolerance: float) -> np.ndarray:
         # Rounding must not add a step where (1 − ηλ)^t equals the tolerance.
         return np.maximum(np.ceil(_time(self._rates(logs)[1], tolerance) * (1 - 1e-14)), 1)
+
+
+def log_of(eigenvalues: Any) -> Any:
+    """log λ, where only rounding makes λ negative."""
+    with np.errstate(divide="ignore"):
+        return np.log(np.maximum(eigenvalues, 0))
 
 
 def _decay(log_rates: np.ndarray, steps: np.ndarray) -> np.ndarray:

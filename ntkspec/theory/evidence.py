@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from ntkspec.boundary import arguments
 from ntkspec.boundary.tables import Table, Tabular
-from ntkspec.kernels import algebra
+from ntkspec.linalg import factorising
 from ntkspec.spectral.operators import gram_of
 
 
@@ -68,8 +68,8 @@ def log_evidence(
         True
     """
     gram, noise = gram_of(kernel, x, get), arguments.number("noise", noise, zero=True)
-    n, y = gram.size, arguments.targets("y", y, gram.points, gram.output_shape).ravel()
-    pivots, white, largest = algebra.whiten(gram, noise, y, fix="use a subsample")
+    n, y = gram.size, gram.layouts[0].read("y", y).ravel()
+    pivots, white, largest = factorising.whiten(gram, noise, y, fix="use a subsample")
     rounding = 4 * n * gram.rounding * largest
     if not pivots.min() ** 2 >= rounding:
         raise ValueError(

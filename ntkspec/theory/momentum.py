@@ -140,15 +140,17 @@ def dynamics_of(
     *,
     flow: bool = False,
     scale: float = 1,
+    is_averaged: bool = False,
 ) -> Dynamics:
-    """The rule that the user's arguments name, at a rate that has been checked."""
+    """The rule that the user's arguments name."""
+    learning_rate = arguments.number("learning_rate", learning_rate)
     beta = 0.0 if momentum is None else arguments.number("momentum", momentum, zero=True, below=1)
     nesterov = arguments.flag("nesterov", nesterov)
     if arguments.flag("flow", flow):
         if beta:
             raise ValueError("flow=True has no momentum: divide the rate by 1 − momentum instead")
         return Flow(learning_rate, scale)
-    return Momentum(learning_rate, scale, beta, nesterov) if beta else Descent(learning_rate, scale)
+    return (Momentum if beta else Descent)(learning_rate, scale, beta, nesterov, is_averaged)
 
 
 def describe_rule(learning_rate: float, momentum: float, nesterov: bool) -> str:

@@ -11,7 +11,6 @@ import numpy as np
 from scipy import linalg
 
 from ntkspec.backend.precision import EPS
-from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, progress_bar, warn
 from ntkspec.spectral.sample_result import SampleSpectrum
 
@@ -41,8 +40,7 @@ def resampled_curve(
         raise ValueError(
             f"a learning curve needs {FEWEST_POINTS} points, and the sample has {points}"
         )
-    shape = spectrum.origin.output_shape or arguments.columns_of("y", y)
-    targets = arguments.targets("y", y, points, shape).reshape(points, -1)
+    targets = spectrum.origin.layouts[0].for_targets(y).read("y", y)
     matrix, most = _gram_matrix(spectrum, ridge), int(MOST_FITTED * points)
     beyond = sizes > most
     anchors = np.multiply(LAW_FROM, most).astype(int)

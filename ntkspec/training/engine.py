@@ -1,8 +1,7 @@
-"""`Engine`: a way to get a network's outputs and gradient in one pass over all the points."""
+"""`Engine`: a way to get a network's outputs and gradient in one pass over some points."""
 
 import abc
 import functools
-import math
 from collections.abc import Callable
 from typing import ClassVar, TypeAlias
 
@@ -30,6 +29,7 @@ class Engine(abc.ABC):
         name: What `engine=` and `Run.engine` call it.
         rank: Of the engines that apply, "auto" takes the one for which this is highest.
         has_float_products: Whether `precision=` can change its results.
+        points: The number of the network's inputs.
     """
 
     name: ClassVar[str]
@@ -38,6 +38,7 @@ class Engine(abc.ABC):
 
     def __init__(self, network: Network) -> None:
         self.network, self.hardware = network, hardware.current()
+        self.points = network.points
 
     def objection(self) -> str | None:
         """Why it does not apply to the network, as in "serves …"; None if it does."""
@@ -53,7 +54,7 @@ class Engine(abc.ABC):
 
     def workspace(self) -> int:
         """About how many bytes a pass needs beside its arguments and results."""
-        return self.network.workspace(self.network.block_size(self.network.variables.points))
+        return self.network.workspace(self.network.block_size(self.points))
 
     @abc.abstractmethod
     def arrange(self, x: PyTree) -> tuple[PyTree, np.ndarray]:
@@ -86,14 +87,9 @@ class TwoLayerEngine(Engine):
         return self.network.model.two_layer
 
     @property
-    def points(self) -> int:
-        """n."""
-        return self.network.variables.points
-
-    @property
     def coordinates(self) -> int:
         """Those of a point, without the one for the bias."""
-        return self.network.variables.sample.shape[1]
+        return self.network.x.shape[1]
 
     @property
     def width(self) -> int:
@@ -106,16 +102,6 @@ def outer_sum(x: jax.Array, w: jax.Array) -> jax.Array:
     if len(w) > OUTER_PRODUCTS_UP_TO:
         return jnp.matmul(x, w, precision="highest")
     return functools.reduce(jnp.add, (x[:, j, None] * w[None, j] for j in range(len(w))))
-
-
-def in_blocks(x: PyTree, most: int, multiple: int = 1) -> tuple[PyTree, np.ndarray]:
-    """Arranges the points in equal blocks of at most `most`, each padded to a `multiple`."""
-    points = inputs.count(x)
-    size = math.ceil(points / math.ceil(points / most))
-    size = multiple * math.ceil(size / multiple)
-    slots = np.arange(size * math.ceil(points / size)).reshape(-1, size)
-    slots[slots >= points] = -1
-    return inputs.take(x, slots), slots
 
 
 def add_up(one_block: Callable[[PyTree, PyTree], Pass], trained: Leaves, blocks: PyTree) -> Pass:

@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ntkspec.backend import placement, programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.training.full_batch import FullBatch, Problem, State
-from ntkspec.training.loop import CHUNK, Outcome
+from ntkspec.training.loop import Chunk, Loop, Problem, State
+from ntkspec.training.outcome import Outcome
 
 
 class _Stack(NamedTuple):
@@ -26,34 +26,18 @@ class _Stack(NamedTuple):
     state: State
 
 
-class _Chunk(NamedTuple):
-    """Some steps of all lanes.
-
-    Attributes:
-        state: After them.
-        records: (lanes, CHUNK, …), filled up to `taken`.
-        taken: How many there were.
-        going: Whether no run has ended.
-    """
-
-    state: State
-    records: jax.Array
-    taken: jax.Array
-    going: jax.Array
-
-
 class Lanes:
-    """A lane that holds no run goes on stepping whatever it held, and is ignored.
+    """A lane that holds no run keeps whatever it held, and is ignored.
 
     Attributes:
         histories: For each lane, the records of its run so far; None if it is idle.
     """
 
-    def __init__(self, loop: FullBatch, mesh: Mesh, size: int) -> None:
+    def __init__(self, loop: Loop, mesh: Mesh, size: int) -> None:
         self.loop, self.mesh = loop, mesh
         self.histories: list[list[np.ndarray] | None] = [None] * size
         self._split = NamedSharding(mesh, PartitionSpec(placement.AXIS))
-        self._advance = programs.reusable(placement.on_each(self._steps, mesh))
+        self._advance = programs.reusable(placement.on_each(self._turns, mesh))
         self._stack: _Stack | None = None
 
     @property
@@ -69,23 +53,17 @@ class Lanes:
     def start(self, lane: int, problem: Problem) -> None:
         """Begins a run in an idle lane."""
         with self.loop.working():
-            problem = jax.tree.map(lambda array: placement.place(array, self.mesh), problem)
-            new = _Stack(problem, self.loop.begin(problem))
+            new = _Stack(*self.loop.begin(placement.put(problem, self.mesh)))
             chosen = placement.place(np.arange(self.size) == lane, self.mesh, 0)
             self._stack = _put(self._stack, new, chosen, self._split)
-        self.histories[lane] = [placement.gather(new.state.record)[None]]
+        self.histories[lane] = []
 
     def advance(self, count: int) -> tuple[int, list[int]]:
-        """Takes `count` steps, unless a run ends. Gives those taken, and the lanes that ended."""
+        """Takes `count` turns, unless a run ends. Gives those taken, and the lanes that ended."""
         assert self._stack is not None
-        limits = (
-            np.isin(np.arange(self.size), self.live),
-            np.full(self.size, count, np.int32),
-            np.full(self.size, self.loop.plan.steps, np.int32),
-        )
+        limits = np.isin(np.arange(self.size), self.live), np.full(self.size, count, np.uint32)
         with self.loop.working():
-            placed = [placement.place(limit, self.mesh, 0) for limit in limits]
-            state, *rest = self._advance(self._stack, *placed)
+            state, *rest = self._advance(self._stack, *placement.put(limits, self.mesh, axis=0))
         self._stack = self._stack._replace(state=state)
         records, (taken, *_), ended = placement.gather(rest)
         for history, rows in zip(self.histories, records, strict=True):
@@ -104,7 +82,7 @@ class Lanes:
             with self.loop.working():
                 return placement.gather(self.loop.parameters(*own))
 
-        return self.loop.outcome(own.problem, own.state, history), parameters
+        return Outcome.of(self.loop, own.problem, own.state, np.concatenate(history)), parameters
 
     def shrink(self, size: int) -> None:
         """Moves the runs, in their order, to the first of fewer lanes."""
@@ -113,33 +91,30 @@ class Lanes:
             self._stack = _take(self._stack, np.resize(live, size).astype(np.int32), self._split)
         self.histories = [self.histories[lane] for lane in live] + [None] * (size - len(live))
 
-    def _steps(self, stack: _Stack, live: jax.Array, count: jax.Array, cap: jax.Array) -> PyTree:
-        """On one device's lanes. Gives (state, records, steps taken, whether each has ended)."""
+    def _turns(self, stack: _Stack, live: jax.Array, count: jax.Array) -> PyTree:
+        """On one device's lanes. Gives (state, records, turns taken, whether each has ended)."""
 
-        def ended(state: State) -> jax.Array:
-            return live & ~jax.vmap(self.loop.going)(stack.problem, state, cap)
+        def turn(now: Chunk) -> tuple[State, jax.Array]:
+            return _in_each_lane(self.loop, _Stack(stack.problem, now.state))
 
-        def none_ended(state: State) -> jax.Array:
-            own = ended(state).sum()
+        def none_ended(now: Chunk) -> jax.Array:
+            own = (live & now.state.has_ended).sum()
             return (own if self.mesh.size == 1 else jax.lax.psum(own, placement.AXIS)) == 0
 
-        def step(now: _Chunk) -> _Chunk:
-            state = _in_each_lane(self.loop.step, _Stack(stack.problem, now.state))
-            records = jax.lax.dynamic_update_index_in_dim(now.records, state.record, now.taken, 1)
-            return _Chunk(state, records, now.taken + 1, none_ended(state))
-
-        first = stack.state.record
-        records = jnp.zeros((len(live), CHUNK, first.shape[1]), first.dtype)
-        start = _Chunk(stack.state, records, jnp.int32(0), none_ended(stack.state))
-        last = jax.lax.while_loop(lambda now: now.going & (now.taken < count[0]), step, start)
-        return last.state, last.records, last.taken[None], ended(last.state)
+        last = self.loop.empty_chunk(*stack).fill(turn, none_ended, count[0])
+        return (
+            last.state,
+            last.records.swapaxes(0, 1),
+            last.turns[None],
+            live & last.state.has_ended,
+        )
 
 
-def _in_each_lane(step: Callable[[Problem, State], State], stack: _Stack) -> State:
+def _in_each_lane(loop: Loop, stack: _Stack) -> tuple[State, jax.Array]:
     if len(stack.state.step) > 1:
-        return jax.vmap(step)(*stack)
+        return jax.vmap(loop.turn)(*stack)
     # Even over one lane, vmap would run both sides of a branch, and take slower scatters.
-    return jax.tree.map(lambda a: a[None], step(*jax.tree.map(lambda a: a[0], stack)))
+    return jax.tree.map(lambda a: a[None], loop.turn(*jax.tree.map(lambda a: a[0], stack)))
 
 
 @functools.partial(jax.jit, static_argnames="sharding")

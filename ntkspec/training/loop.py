@@ -1,109 +1,208 @@
-"""What the jitted loops share. Python runs between chunks of steps only, for progress, Ctrl-C
-and the losses on all the points."""
+"""The compiled loop, for any objective, on the full batch or on minibatches."""
 
-import time
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
+import optax
 
-from ntkspec.backend.arrays import Leaves
+from ntkspec.backend import programs
+from ntkspec.backend.arrays import Array, Leaves, PyTree, bytes_in
+from ntkspec.backend.precision import working_in
+from ntkspec.networks import inputs
+from ntkspec.objective.objective import Objective
+from ntkspec.training.batches import Batch
+from ntkspec.training.evaluation import Data, Evaluation
+from ntkspec.training.plan import Plan
+from ntkspec.training.stepper import Stepper
 
-CHUNK = 1024
-SECONDS_PER_CHUNK = 0.25
-# On a CPU each chunk maps its temporaries anew, which takes as long as a few steps of a large
-# network. So a chunk gets this many steps, as far as Ctrl-C can be left waiting.
-FEWEST_STEPS, LONGEST_SECONDS = 64, 3.0
+CHUNK = 1024  # the most steps between two returns to Python
+INDICES_PER_CHUNK = 2**18
+STRIDE = 16  # brief steps, which a GPU takes without asking the host whether to go on
 # A spike that recovers reaches a loss of about the width, however small the target.
 RUNAWAY = 1e12
-# A run whose loss rose by this factor, and did not come back, has diverged too.
-SPIKE = 10
-# Sums whose order varies, as a GPU's do, can move the outputs by several of their roundings.
-ROUNDINGS_OF_NOISE = 10
 # A loop holds the state that it was given and the one that it makes, and temporaries as large.
 STATES_HELD = 3
-STATUSES = CONVERGED, STEP_CAP, DIVERGED = "converged", "step_cap", "diverged"
 
 
-class Outcome(NamedTuple):
-    """A finished run, on the host.
+class Problem(NamedTuple):
+    """What stays the same throughout a run.
 
     Attributes:
-        losses: From step 0.
-        projections: The residual's, on each probe, at the same steps.
-        status: Why it stopped.
-        offset_size: The root mean square of the initial outputs, if they were subtracted.
+        data: The objective's arrays.
+        threshold: The loss of a step at which the run has converged.
+        total_weight: The sum of the points' weights, which is the size of an ordinary loss.
+        cap: The step at which it ends.
     """
 
-    losses: np.ndarray
-    projections: np.ndarray
-    status: str
-    offset_size: float
+    data: Data
+    threshold: Array
+    total_weight: Array
+    cap: Array
 
 
-def noise_floor(output_size: float, rounding: float, total_weight: float) -> float:
-    """The loss that rounding alone can give outputs of that size. A rise to it is no spike."""
-    return total_weight * (ROUNDINGS_OF_NOISE * rounding * output_size) ** 2 / 2
+class State(NamedTuple):
+    """A run after `step` updates.
+
+    Attributes:
+        moved: The trained leaves, or their change if the loop `keeps_change`.
+        optimizer: Its state.
+        ceiling: The loss from which the run has diverged, once the first is known.
+        has_ended: Whether the last loss has been taken. The state then stays as it is.
+    """
+
+    step: jax.Array
+    moved: Leaves
+    optimizer: PyTree
+    ceiling: jax.Array
+    has_ended: jax.Array
 
 
-class Progress(Protocol):
-    """A run under way."""
+class Chunk(NamedTuple):
+    """A state after some `turns`, with a row of `records` for each, and room for more."""
 
-    step: int
+    state: State
+    records: jax.Array
+    turns: jax.Array
 
-    def advance(self, until: int) -> None:
-        """Steps on to `until`, at most `CHUNK` away, unless the run ends before that."""
+    def fill(
+        self,
+        turn: Callable[["Chunk"], tuple[State, jax.Array]],
+        going: Callable[["Chunk"], jax.Array],
+        count: jax.Array,
+        stride: int = 1,
+    ) -> "Chunk":
+        """Takes whole strides of turns, up to `count` turns in all, while it is `going`."""
 
-    def parameters(self) -> Leaves:
-        """The trained leaves now, on the host."""
+        def one(now: Chunk) -> Chunk:
+            state, record = turn(now)
+            records = jax.lax.dynamic_update_index_in_dim(now.records, record, now.turns, axis=0)
+            return Chunk(state, records, now.turns + 1)
 
-    def outcome(self) -> Outcome:
-        """How it went."""
+        def several(now: Chunk) -> Chunk:
+            return jax.lax.fori_loop(0, stride, lambda _, own: one(own), now)
 
+        def has_room(now: Chunk) -> jax.Array:
+            return going(now) & (now.turns + stride <= count)
 
-class Pace:
-    """Sizes the chunks so that each takes about `SECONDS_PER_CHUNK`, or longer for slow steps."""
-
-    def __init__(self) -> None:
-        self._size, self._started = 1, 0.0
-
-    def start(self) -> int:
-        """Starts the clock, and gives the steps for this chunk."""
-        self._started = time.perf_counter()
-        return self._size
-
-    def stop(self, taken: int) -> None:
-        """Stops it after `taken` steps."""
-        if jax.process_count() > 1:  # Every process must make the same calls, whatever its clock.
-            self._size = min(4 * self._size, CHUNK)
-        else:
-            rate = taken / (time.perf_counter() - self._started)
-            wanted = np.clip(FEWEST_STEPS, rate * SECONDS_PER_CHUNK, rate * LONGEST_SECONDS)
-            self._size = int(np.clip(wanted, 1, min(16 * self._size, CHUNK)))
+        return jax.lax.while_loop(has_room, one if stride == 1 else several, self)
 
 
-def drive(
-    progress: Progress,
-    steps: int,
-    bar: tqdm,
-    checks: Sequence[Callable[[], None]] = (),
-    check_every: int = 1,
-) -> None:
-    """Advances until the run ends. `checks` are called at the first step, the last, and between."""
-    pace, checked, ended = Pace(), None, False
-    while True:
-        done, ended = progress.step, ended or progress.step == steps
-        if done != checked and (ended or done % check_every == 0):
-            checked = done
-            for check in checks:
-                check()
-        if ended:
-            return
-        next_check = (done // check_every + 1) * check_every if checks else steps
-        until = min(done + pace.start(), next_check, steps)
-        progress.advance(until)
-        pace.stop(until - done)
-        bar.update(progress.step - done)
-        ended = progress.step < until
+class Loop:
+    """A turn of it takes the loss, and then one update unless the run ends there.
+
+    `begin`, `advance` and `parameters` are compiled, and are to be called under `working`.
+
+    Attributes:
+        has_minibatches: Whether some term is sampled.
+        keeps_change: Whether the parameters' change is kept apart from their start, so that a lazy
+            run's small steps are not rounded away.
+        chunk: The most turns in one call of `advance`.
+    """
+
+    def __init__(self, evaluation: Evaluation, plan: Plan) -> None:
+        objective = evaluation.objective
+        self.evaluation, self.plan, self.dtype = evaluation, plan, objective.network.dtype
+        self.stepper = Stepper(plan.optimizer, objective.network.for_optimizer)
+        self.has_minibatches = plan.has_minibatches(objective)
+        self.keeps_change = objective.recipe.center and not self.has_minibatches
+        indices = plan.batch_size if plan.batch_size and self.has_minibatches else 1
+        self.chunk = int(np.clip(INDICES_PER_CHUNK // indices, 1, CHUNK))
+        self._first_state = programs.reusable(self._state_at)
+        self.advance = programs.reusable(self._advance)
+        self.parameters = programs.reusable(self._parameters)
+
+    def working(self) -> AbstractContextManager[None]:
+        """The precision of the run."""
+        return working_in(self.dtype, self.plan.precision)
+
+    def problem(self, objective: Objective, probes: np.ndarray | None) -> Problem:
+        """On the host, for the loop's own objective or any other with the same program."""
+        threshold = self.plan.threshold(objective)
+        return Problem(
+            data=self.evaluation.arrange(objective, probes),
+            threshold=np.asarray(-np.inf if self.has_minibatches else threshold, self.dtype),
+            total_weight=np.asarray(objective.point_weights.sum(), self.dtype),
+            cap=np.asarray(self.plan.steps, np.int32),
+        )
+
+    def size(self, problem: Problem) -> int:
+        """About how many bytes the run takes on its device."""
+        with self.working():
+            _, state = programs.trace_of(self._state_at, problem.data.start)
+        gradient, passes = bytes_in(problem.data.start), 0
+        for engine in self.evaluation.engines:
+            batch = engine.network.workspace(self.plan.points_in_a_step(engine.network))
+            passes += min(batch, engine.workspace()) if self.has_minibatches else engine.workspace()
+        return bytes_in(problem) + STATES_HELD * (bytes_in(state) + gradient) + passes
+
+    def begin(self, problem: Problem) -> tuple[Problem, State]:
+        """The problem with its offsets, and the state at step 0."""
+        data = self.evaluation.centred(problem.data)
+        return problem._replace(data=data), self._first_state(data.start)
+
+    def _state_at(self, start: Leaves) -> State:
+        return State(
+            step=jnp.int32(0),
+            moved=jax.tree.map(jnp.zeros_like, start) if self.keeps_change else start,
+            optimizer=self.stepper.init(start),
+            ceiling=jnp.zeros((), self.dtype),
+            has_ended=jnp.bool(False),
+        )
+
+    def _trained(self, problem: Problem, state: State) -> Leaves:
+        if self.keeps_change:
+            return jax.tree.map(jnp.add, problem.data.start, state.moved)
+        return state.moved
+
+    def _parameters(self, problem: Problem, state: State) -> Leaves:
+        return self.stepper.evaluated(state.optimizer, self._trained(problem, state))
+
+    def turn(
+        self, problem: Problem, now: State, batches: Sequence[Batch | None] = ()
+    ) -> tuple[State, jax.Array]:
+        """The next state, and the record of this one."""
+        at = functools.partial(
+            self.evaluation.at, self.evaluation.on_batches(problem.data, batches)
+        )
+        trained = self._trained(problem, now)
+        record, grads = at(trained)
+        updates, optimizer = self.stepper.update(
+            now.optimizer, trained, record[0], grads, lambda other: at(other)[0][0]
+        )
+        if self.stepper.evaluates_elsewhere(optimizer):
+            record, _ = at(self._parameters(problem, now))
+        loss = record[0]
+        first_ceiling = RUNAWAY * jnp.maximum(loss, problem.total_weight)
+        ceiling = jnp.where(now.step == 0, first_ceiling, now.ceiling)
+        goes_on = (now.step < problem.cap) & (problem.threshold < loss) & (loss < ceiling)
+        goes_on &= ~now.has_ended
+        step, moved, optimizer = jax.tree.map(
+            functools.partial(jnp.where, goes_on),
+            (now.step + 1, optax.apply_updates(now.moved, updates), optimizer),
+            (now.step, now.moved, now.optimizer),
+        )
+        return State(step, moved, optimizer, ceiling, has_ended=~goes_on), record
+
+    def _advance(
+        self, problem: Problem, state: State, count: jax.Array, batches: Sequence[Batch | None]
+    ) -> Chunk:
+        def turn(now: Chunk) -> tuple[State, jax.Array]:
+            return self.turn(problem, now.state, inputs.take(batches, now.turns))
+
+        def going(now: Chunk) -> jax.Array:
+            return ~now.state.has_ended
+
+        chunk = self.empty_chunk(problem, state)
+        if all(engine.is_brief() for engine in self.evaluation.engines):
+            chunk = chunk.fill(turn, going, count, stride=STRIDE)
+        return chunk.fill(turn, going, count)
+
+    def empty_chunk(self, problem: Problem, state: State) -> Chunk:
+        """One that starts from a run's state, or from those of several lanes."""
+        shape = self.chunk, *state.step.shape, self.evaluation.record_length(problem.data)
+        return Chunk(state, jnp.zeros(shape, self.dtype), turns=jnp.uint32(0))

@@ -1,33 +1,27 @@
-"""`Plan`: how a network is to be trained, whatever the network and the data."""
+"""`Plan`: how an objective is to be minimised, whatever it is."""
 
 import functools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-import jax
-import numpy as np
 import optax
 
-from ntkspec.backend.arrays import Array
 from ntkspec.backend.precision import FULL, product_precision
 from ntkspec.boundary import arguments
+from ntkspec.networks.network import Network
+from ntkspec.objective.objective import Objective
 
-LOSSES = ("squared", "cross_entropy")
 MAX_STEPS = 10**8
 DEFAULT_TESTS = 100  # per run, if `test_every` is not given
-PROBABILITIES_WITHIN = 1e-3  # of summing to 1
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The optimiser, the loss, the batches and the stopping rule, as `train` describes them."""
+    """The optimiser, the batches and the stopping rule, as `train` describes them."""
 
     optimizer: optax.GradientTransformation
     steps: int
-    loss: str = "squared"
-    reduction: str = "mean"
-    center: bool = True
     tolerance: float | None = None
     target_loss: float | None = None
     batch_size: int | None = None
@@ -41,9 +35,6 @@ class Plan:
                 f"optimizer={self.optimizer!r} must come from optax, such as optax.sgd(1.0)"
             )
         put("steps", arguments.integer("steps", self.steps, 0, MAX_STEPS))
-        put("loss", arguments.choice("loss", self.loss, LOSSES))
-        put("reduction", arguments.choice("reduction", self.reduction, ("mean", "sum")))
-        put("center", arguments.flag("center", self.center))
         put("precision", product_precision(self.precision))
         for name in ("batch_size", "test_every"):
             if getattr(self, name) is not None:
@@ -52,11 +43,6 @@ class Plan:
             put("target_loss", arguments.number("target_loss", self.target_loss))
         if self.tolerance is not None:
             put("tolerance", arguments.number("tolerance", self.tolerance, below=1))
-            if self.loss != "squared" or self.target_loss is not None:
-                raise ValueError(
-                    "tolerance is a ratio of residual norms, for loss='squared' without a "
-                    "target_loss: pass target_loss alone"
-                )
 
     @property
     def identity(self) -> Hashable:
@@ -69,49 +55,21 @@ class Plan:
         """The steps between two losses on all the points."""
         return self.test_every or max(1, math.ceil(self.steps / DEFAULT_TESTS))
 
-    def has_minibatches(self, points: int) -> bool:
+    def points_in_a_step(self, network: Network) -> int:
+        """How many of a term's points one step sees."""
+        return min(self.batch_size or network.points, network.points)
+
+    def has_minibatches(self, objective: Objective) -> bool:
         """Whether a step sees fewer than all the points."""
-        return self.batch_size is not None and self.batch_size < points
+        return any(self.points_in_a_step(each) < each.points for each in objective.networks)
 
-    def targets(self, name: str, y: object, points: int, shape: tuple[int, ...]) -> np.ndarray:
-        """The user's targets as (points, outputs), for outputs of `shape` at each point."""
-        values = arguments.targets(name, y, points, shape)
-        if self.loss == "cross_entropy" and _classes(shape) == 1:
-            if not (np.isin(values, (-1, 1)).all() or np.isin(values, (0, 1)).all()):
-                raise ValueError(
-                    f"loss='cross_entropy' on one output needs labels in {name} that are all ±1, "
-                    "or all 0 or 1: for more classes, give the network an output for each"
-                )
-            values = np.where(values > 0, 1.0, -1.0)
-        elif self.loss == "cross_entropy":
-            wrong = (np.abs(values.sum(axis=-1) - 1) > PROBABILITIES_WITHIN) | (values < 0).any(-1)
-            if wrong.any():
-                raise ValueError(
-                    f"row {np.argwhere(wrong)[0, 0]} of {name} holds no probabilities: "
-                    "loss='cross_entropy' needs labels, or rows that are not negative and sum to 1"
-                )
-        return values.reshape(points, -1)
-
-    def scaled(self, weights: np.ndarray) -> np.ndarray:
-        """Weights that sum to 1, as the loss applies them."""
-        return weights * (len(weights) if self.reduction == "sum" else 1)
-
-    def threshold(self, y: np.ndarray, weights: np.ndarray) -> float:
-        """The loss at which a run has converged, for `scaled` weights; −inf if there is none."""
-        if self.tolerance is not None:
-            return self.tolerance**2 * float(weights @ (y**2).sum(axis=1)) / 2
-        return -math.inf if self.target_loss is None else self.target_loss
-
-    def total(self, outputs: Array, y: Array, weights: Array, shape: tuple[int, ...]) -> Array:
-        """The loss. `outputs` and `y` have one more axis than `weights`: a point's outputs."""
-        if self.loss == "squared":
-            return (weights * optax.l2_loss(outputs, y).sum(axis=-1)).sum()
-        if _classes(shape) == 1:
-            return (weights * jax.nn.softplus(-y * outputs).mean(axis=-1)).sum()
-        by_position = (*weights.shape, -1, _classes(shape))
-        losses = optax.softmax_cross_entropy(outputs.reshape(by_position), y.reshape(by_position))
-        return (weights * losses.mean(axis=-1)).sum()
-
-
-def _classes(shape: tuple[int, ...]) -> int:
-    return shape[-1] if shape else 1
+    def threshold(self, objective: Objective) -> float:
+        """The loss at which a run has converged; −inf if there is none."""
+        if self.tolerance is None:
+            return -math.inf if self.target_loss is None else self.target_loss
+        if self.target_loss is not None or not all(t.loss.is_squared for t in objective.terms):
+            raise ValueError(
+                "tolerance is a ratio of residual norms, for loss='squared' without a "
+                "target_loss: pass target_loss alone"
+            )
+        return self.tolerance**2 * float(objective.row_weights @ objective.targets**2) / 2

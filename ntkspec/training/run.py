@@ -1,19 +1,21 @@
 """`Run`: a trained network, and its history."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ntkspec.backend import placement
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.boundary.tables import Table, Tabular
+from ntkspec.networks import inputs
+from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.network import Network, Variables
-from ntkspec.networks.tangent import Tangent
 from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.networks.trainable import is_inexact
-from ntkspec.training.loop import CONVERGED, DIVERGED
+from ntkspec.training.outcome import CONVERGED, DIVERGED
 
 CENTRED = (
     "Centred: predict(x) is apply(params, x) − apply(initial_params, x). "
@@ -29,37 +31,42 @@ class Trajectory:
         name: The network's.
         start: Its variables at step 0.
         end: Its trained leaves after the last step.
+        samples: A few of each term's inputs.
         floats_only: Whether `start` lacks the leaves that are no real floats, as format 1 did.
-        network: The variables with their code; None if a file has come without it.
+        networks: Each term's code, on its sample; none if a file has come without it.
     """
 
     name: str
     start: Variables
     end: Leaves
+    samples: list[PyTree]
     floats_only: bool = False
-    network: Network | None = None
+    networks: Sequence[Network] = ()
 
     @classmethod
-    def of(cls, network: Network, end: Leaves) -> "Trajectory":
-        """From a network at its start, which may be on a device."""
-        start = network.variables.after(placement.gather(network.trained))
-        on_host = Network(network.model, network.structure, start)
+    def of(cls, networks: Sequence[Network], end: Leaves) -> "Trajectory":
+        """From networks at their start, which may be on a device."""
+        start = networks[0].variables.on_host()
+        few = [dataclasses.replace(n, variables=start, x=inputs.sample(n.x)) for n in networks]
         return cls(
-            name=network.model.name, start=start, end=list(map(np.array, end)), network=on_host
+            name=networks[0].model.name,
+            start=start,
+            end=list(map(np.array, end)),
+            samples=[network.x for network in few],
+            networks=few,
         )
 
     def params(self, trained: Leaves) -> PyTree:
         """The variables as the network's library has them; without that, their float leaves."""
-        if self.network is None:
+        if not self.networks:
             return [leaf for leaf in self.start.after(trained).leaves if is_inexact(leaf)]
-        whole = self.network.whole(trained, placement.gather(self.network.fixed))
-        return self.network.model.present(whole)
+        return self.networks[0].model.present(self.networks[0].whole(trained))
 
-    def require_network(self) -> Network:
-        """The network, or the way to get it back."""
-        if self.network is None:
+    def require_networks(self) -> Sequence[Network]:
+        """The networks, or the way to get them back."""
+        if not self.networks:
             raise ValueError("a file cannot hold your own code: use ns.load(path, network=...)")
-        return self.network
+        return self.networks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,21 +135,17 @@ class Run(Tabular):
         Returns:
             An array of shape (points,) for one output, and else (points, outputs).
         """
-        network = self.trajectory.require_network()
-        tangent = Tangent(network, network.read(x))
-        outputs = tangent.outputs(self.trajectory.end)
-        if self.centered:
-            outputs -= tangent.outputs(network.trained)
-        return outputs.reshape(len(outputs), *network.output_shape)
+        network = self.trajectory.require_networks()[0].on(x)
+        at = Linearisation.of([network]).compiled(Linearisation.outputs)
+        outputs = at(self.trajectory.end)
+        return network.layout.restore(outputs - at(network.trained) if self.centered else outputs)
 
     @functools.cached_property
     def kernel_drift(self) -> float:
         """‖H_end − H_start‖ / ‖H_start‖, for the empirical NTK on 32 of the training points."""
-        network = self.trajectory.require_network()
-        before, after = (
-            TangentGram(network, network.variables.sample, trained).matrix()
-            for trained in (network.trained, self.trajectory.end)
-        )
+        networks = self.trajectory.require_networks()
+        before = TangentGram(networks).matrix()
+        after = TangentGram([network.after(self.trajectory.end) for network in networks]).matrix()
         with np.errstate(all="ignore"):
             return float(np.linalg.norm(after - before) / np.linalg.norm(before))
 
@@ -153,10 +156,10 @@ class Run(Tabular):
         It is ‖Δf − J Δθ‖ / ‖Δf‖: the share of the outputs' change over the run that the Jacobian
         at the start does not account for. The spectrum's predictions need it to be small.
         """
-        network = self.trajectory.require_network()
-        tangent = Tangent(network, network.variables.sample)
+        linearisation = Linearisation.of(self.trajectory.require_networks())
+        ends = self.trajectory.start.trained, self.trajectory.end
+        change, beyond = linearisation.compiled(Linearisation.beyond_linear)(*ends)
         with np.errstate(all="ignore"):
-            change, beyond = tangent.beyond_linear(network.trained, self.trajectory.end)
             return float(np.linalg.norm(beyond) / np.linalg.norm(change)) if beyond.any() else 0.0
 
     def table(self) -> Table:

@@ -12,28 +12,13 @@ from tqdm import tqdm
 
 from ntkspec.backend import hardware, placement
 from ntkspec.backend.arrays import Leaves
-from ntkspec.backend.programs import Program
-from ntkspec.training.data import Data
-from ntkspec.training.full_batch import Problem
+from ntkspec.training.job import Job
 from ntkspec.training.lanes import Lanes
-from ntkspec.training.loop import Outcome, Pace
-from ntkspec.training.setup import Setup
+from ntkspec.training.outcome import Outcome
+from ntkspec.training.progress import Pace
 
 # Fewer lanes need compiling anew, so idle ones stay until they have had this share of all steps.
 IDLE_SHARE = 0.05
-
-
-class Job(NamedTuple):
-    """A run that is ready to start."""
-
-    setup: Setup
-    data: Data
-
-    @property
-    def kind(self) -> Hashable:
-        """Equal for runs that can share a loop. Two seeds cannot if they draw other constants."""
-        network, plan = self.setup.network, self.setup.plan
-        return Program.of(network.trace), plan.identity, self.data.probes.shape
 
 
 class Finished(NamedTuple):
@@ -91,24 +76,20 @@ def _run_alike(
 ) -> Iterator[Finished]:
     mesh = placement.mesh_of([hardware.default_device()] if devices is None else devices)
     first = next(jobs)
-    loop = first[1].setup.full_batch
-
-    def problem_of(job: Job) -> Problem:
-        return Problem.of(loop.engine, job.setup.network, job.data)
-
-    run_size = loop.size(problem_of(first[1]))
+    loop = first[1].loop
+    problem = first[1].problem(loop)
     if batch is None:
         with hardware.on_one_of(devices):
-            batch = hardware.lanes_for(run_size)
+            batch = hardware.lanes_for(loop.size(problem))
         if devices is not None:  # They may span processes, which must agree.
             batch = int(placement.from_first_process(np.int32(batch)))
     holders = dict(enumerate([first, *itertools.islice(jobs, batch * mesh.size - 1)]))
     per_device = math.ceil(len(holders) / mesh.size)
-    first[1].setup.require_room(lambda: run_size, per_device)
+    first[1].require_room(problem, runs=per_device)
 
     lanes, pace = Lanes(loop, mesh, per_device * mesh.size), Pace()
     for lane, (_, job) in holders.items():
-        lanes.start(lane, problem_of(job))
+        lanes.start(lane, job.problem(loop))
     idle_steps = all_steps = 0
     while holders:
         taken, ended = lanes.advance(pace.start())
@@ -121,7 +102,7 @@ def _run_alike(
             yield Finished(*holders.pop(lane), *lanes.finish(lane))
         for lane, (position, job) in zip(ended, jobs, strict=False):
             holders[lane] = position, job
-            lanes.start(lane, problem_of(job))
+            lanes.start(lane, job.problem(loop))
         needed = mesh.size * math.ceil(len(holders) / mesh.size)
         if 0 < needed <= lanes.size // 2 and idle_steps >= IDLE_SHARE * all_steps:
             holders = dict(enumerate(holders[lane] for lane in lanes.live))

@@ -7,15 +7,13 @@ import optax
 from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.networks import inputs, libraries
-from ntkspec.networks.building import build
+from ntkspec.networks import libraries
 from ntkspec.networks.model import Options
-from ntkspec.networks.network import Network
 from ntkspec.networks.trainable import Filter
-from ntkspec.training.data import Data
+from ntkspec.objective.objective import Objective, Recipe
+from ntkspec.training.job import Job
 from ntkspec.training.plan import Plan
 from ntkspec.training.run import Run
-from ntkspec.training.setup import Setup
 
 
 def train(
@@ -104,9 +102,6 @@ def train(
     plan = Plan(
         optimizer=optimizer,
         steps=steps,
-        loss=loss,
-        reduction=reduction,
-        center=center,
         tolerance=tolerance,
         target_loss=target_loss,
         batch_size=batch_size,
@@ -114,16 +109,9 @@ def train(
         precision=precision,
     )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
-    finite, rows = build(libraries.adopt(network), x, options, inputs.count_targets(y))
-    data = Data.of(finite, plan, rows, y, weights, probes)
-    setup = Setup(finite, plan, engine, devices)
-    run, outcome = setup.run(data, _held_out(finite, plan, test), progress)
-    setup.warn_of_rounding(outcome.offset_size, data.target_size)
+    recipe = Recipe(loss=loss, reduction=reduction, center=center)
+    objective = Objective.of_model(libraries.adopt(network), x, y, weights, recipe, options)
+    job = Job(objective, plan, probes=probes, engine_name=engine, devices=devices)
+    run, outcome = job.run(objective.held_out(test), progress)
+    job.warn_of_rounding(outcome.offset_size, objective.target_size)
     return run
-
-
-def _held_out(network: Network, plan: Plan, test: object) -> Data | None:
-    if (pair := inputs.held_out(test)) is None:
-        return None
-    x, y = pair
-    return Data.of(network, plan, network.read(x, "the held-out x"), y, name="the held-out y")

@@ -10,7 +10,6 @@ import pytest
 from models import jacobians_product
 
 import ntkspec as ns
-from ntkspec.backend.precision import working_in
 from ntkspec.networks import factors, libraries, tangent_gram
 from ntkspec.networks.building import build
 from ntkspec.networks.model import Options
@@ -62,9 +61,8 @@ USES = {
 
 
 def factored_leaves(model):
-    network, _ = build(libraries.adopt(model), X, Options())
-    with working_in(network.dtype):
-        return len(factors.jacobian_of(network).row.outers)
+    (jacobian,) = factors.jacobians_of([build(libraries.adopt(model), X, Options())])
+    return len(jacobian.row.outers)
 
 
 @pytest.mark.usefixtures("broadcasting")

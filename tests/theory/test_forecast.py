@@ -10,7 +10,7 @@ from forecasts import KERNEL, TEST, X_TEST, Y_TEST, X, Y, far_from_lazy
 from sklearn.datasets import load_digits
 
 import ntkspec as ns
-from ntkspec.kernels import products
+from ntkspec.kernels import kept as keeping
 
 
 def descend(optimizer, steps, features, y, weights, test_features, y_test):
@@ -113,7 +113,7 @@ def kernel_descent(rate, momentum, nesterov, steps, y=Y, y_test=Y_TEST):
 @pytest.mark.parametrize("kept", [True, False], ids=["kept", "recomputed"])
 @pytest.mark.parametrize("kind", ["kernel", "function", "matrix"])
 def test_any_kernel(kind, kept, monkeypatch):
-    monkeypatch.setattr(products, "MOST_BYTES_KEPT", 2**31 * kept)
+    monkeypatch.setattr(keeping, "MOST_BYTES_KEPT", 2**31 * kept)
     kernel, x, x_test = {
         "kernel": (KERNEL, X, X_TEST),
         "function": (lambda a, b: KERNEL.gram(a, b), X, X_TEST),

@@ -77,7 +77,9 @@ def test_the_stopping_rule_uses_all_the_points(batch_size):
 def test_divergence_is_seen(rate, steps):
     with pytest.warns(ns.TrainingWarning, match="diverged"):
         run = ns.train(ONE, X, Y, batch_size=3, optimizer=optax.sgd(rate), steps=steps)
-    assert run.diverged and run.steps < 100 and (run.steps == 8) == (steps == 8)
+    assert run.diverged and run.steps < 100
+    has_run_away = run.losses > 1e12 * max(run.losses[0], 1)
+    assert has_run_away.tolist() == [False] * run.steps + [steps > 8]
 
 
 def test_noisy_batches_are_no_divergence():

@@ -9,7 +9,7 @@ import pytest
 
 import ntkspec as ns
 from ntkspec.networks import tangent_gram
-from ntkspec.training import loop
+from ntkspec.training import progress
 
 CIRCLE, NET = ns.Sphere(1), ns.TwoLayerReLU()
 X = CIRCLE.sample(50)
@@ -168,8 +168,8 @@ def test_mistakes_are_named(changes, error, message):
 
 @pytest.mark.parametrize("step", [1e-3, 0.01, 0.07])
 def test_chunks_outlast_their_fixed_cost_and_leave_time_for_ctrl_c(step, monkeypatch):
-    clock, fixed_cost, pace = [0.0], 3 * step, loop.Pace()
-    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    clock, fixed_cost, pace = [0.0], 3 * step, progress.Pace()
+    monkeypatch.setattr(progress, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     for _ in range(5):
         size = pace.start()
         seconds = fixed_cost + size * step

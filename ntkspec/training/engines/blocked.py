@@ -16,8 +16,9 @@ import numpy as np
 from ntkspec.backend import hardware
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.backend.precision import working_in
+from ntkspec.networks import inputs
 from ntkspec.training import fused
-from ntkspec.training.engine import Pass, Slope, TwoLayerEngine, add_up, in_blocks
+from ntkspec.training.engine import Pass, Slope, TwoLayerEngine, add_up
 
 FEWEST_POINTS, TILE = 8, 32
 FUSED_UP_TO = 8  # coordinates. Beyond, matrix products do more with each number that they load.
@@ -77,7 +78,9 @@ class Blocked(TwoLayerEngine):
         return 2 * activations * self.network.dtype.itemsize + self.network.trained[0].nbytes
 
     def arrange(self, x: np.ndarray) -> tuple[PyTree, np.ndarray]:
-        return in_blocks(x, self.shape.points, multiple=fused.WORD if self.shape.is_fused else 1)
+        return inputs.in_blocks(
+            x, self.shape.points, multiple=fused.WORD if self.shape.is_fused else 1
+        )
 
     def run(self, trained: Leaves, fixed: Leaves, x: PyTree, arrays: PyTree, slope: Slope) -> Pass:
         units = self.network.whole(trained, fixed)

@@ -5,7 +5,7 @@ import numpy as np
 
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.networks import inputs
-from ntkspec.training.engine import Engine, Pass, Slope, add_up, in_blocks
+from ntkspec.training.engine import Engine, Pass, Slope, add_up
 
 
 class Dense(Engine):
@@ -14,12 +14,14 @@ class Dense(Engine):
     name, rank = "dense", 0
 
     def arrange(self, x: PyTree) -> tuple[PyTree, np.ndarray]:
-        return in_blocks(x, self.network.block_size(inputs.count(x)))
+        return inputs.in_blocks(x, self.network.block_size(self.points))
 
     def run(self, trained: Leaves, fixed: Leaves, x: PyTree, arrays: PyTree, slope: Slope) -> Pass:
         def one_block(points: PyTree, own: PyTree) -> Pass:
-            outputs, pull = jax.vjp(lambda p: self.network.apply(p, fixed, points), list(trained))
-            return outputs, pull(slope(outputs, own))[0]
+            outputs, backward = jax.vjp(
+                lambda p: self.network.apply(p, fixed, points), list(trained)
+            )
+            return outputs, backward(slope(outputs, own))[0]
 
         return add_up(one_block, trained, (x, arrays))
 

@@ -14,8 +14,9 @@ import numpy as np
 
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.backend.precision import working_in
-from ntkspec.kernels.gram import cut
-from ntkspec.training.engine import Pass, Slope, TwoLayerEngine, add_up, in_blocks, outer_sum
+from ntkspec.linalg.operator import cut
+from ntkspec.networks import inputs
+from ntkspec.training.engine import Pass, Slope, TwoLayerEngine, add_up, outer_sum
 
 BASE = 128
 LARGEST_DIGIT = BASE // 2
@@ -100,7 +101,7 @@ class Masked(TwoLayerEngine):
     def arrange(self, x: np.ndarray) -> tuple[PyTree, np.ndarray]:
         with working_in(x.dtype):
             lifted = np.asarray(self.two_layer.lift(x))
-        return in_blocks(lifted, self._block, multiple=ALIGNED_POINTS)
+        return inputs.in_blocks(lifted, self._block, multiple=ALIGNED_POINTS)
 
     def run(self, trained: Leaves, fixed: Leaves, x: PyTree, arrays: PyTree, slope: Slope) -> Pass:
         units = self.network.whole(trained, fixed)

@@ -13,18 +13,23 @@ import numpy as np
 from scipy import ndimage
 
 from ntkspec.backend.precision import EPS
-from ntkspec.spectral.lanczos import Tridiagonal
+from ntkspec.boundary.layout import Layout
+from ntkspec.linalg.lanczos import Tridiagonal
 from ntkspec.theory.dynamics import Dynamics
 
-# The solver's error is `MARGIN` times what changes with this share of the products, or with the
+# The solver's error is `MARGIN` times what changes with a share of the products, or with the
 # Gauss–Radau rule. Under momentum those curves cross by chance, so neighbouring steps count too.
-FEWER, MARGIN, NEIGHBOURS = 0.85, 2, 2
+COMPARISON_SHARE = 0.85
+MARGIN = 2
+NEIGHBOURING_STEPS = 2
+# Errors are relative to each loss, but to no less than this share of the first one.
+LOSS_FLOOR = 1e-9
 ROUNDINGS = 16  # in one product, with its orthogonalisation
 SMALLEST_EIGENVALUE = 1e-200  # stands for 0, at which q_t is a limit
 
 
 class Curves(NamedTuple):
-    """Mean losses at some steps, and their absolute errors from too few products and rounding.
+    """Losses at some steps, and their absolute errors from too few products and rounding.
 
     Each has the shape (2, steps): for the training points, and then for the held-out ones.
     """
@@ -32,6 +37,30 @@ class Curves(NamedTuple):
     losses: np.ndarray
     solver_errors: np.ndarray
     rounding_errors: np.ndarray
+
+    @property
+    def floored(self) -> np.ndarray:
+        """What the errors are measured against."""
+        return np.maximum(self.losses, LOSS_FLOOR * self.losses[:, :1].max())
+
+    def lack_products(self, rtol: float) -> np.ndarray:
+        """At which steps the solver's error is above `rtol`, and shows above the rounding."""
+        allowed = np.maximum(rtol * self.floored, self.rounding_errors)
+        return (self.solver_errors > allowed).any(axis=0)
+
+
+class HeldOut(NamedTuple):
+    """Held-out points, with a weight, a target and an output at step 0 for each of their rows."""
+
+    layouts: list[Layout]
+    weights: np.ndarray
+    targets: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def none(cls) -> "HeldOut":
+        """No points."""
+        return cls([], *np.zeros((3, 0)))
 
 
 class _Path(NamedTuple):
@@ -46,31 +75,27 @@ class Krylov:
     """All that a forecast keeps of its products.
 
     Attributes:
-        diagonal: That of the `Tridiagonal`.
-        links: Its others.
+        tridiagonal: T.
         norm: ‖b‖.
         largest: H's largest eigenvalue.
         rounding: The relative precision of a product.
         entry_error: How far the kernel's own error can move an eigenvalue.
-        pushed: K∗ √w times each direction, (directions, held-out points, *outputs).
-        test_offsets: The held-out outputs at step 0.
-        test_targets: Their targets.
+        held_out: The held-out points.
+        held_out_products: K √w times each direction at those, (directions, rows).
     """
 
-    diagonal: np.ndarray
-    links: np.ndarray
+    tridiagonal: Tridiagonal
     norm: float
     largest: float
     rounding: float
     entry_error: float
-    pushed: np.ndarray
-    test_offsets: np.ndarray
-    test_targets: np.ndarray
+    held_out: HeldOut
+    held_out_products: np.ndarray
 
     @property
-    def tridiagonal(self) -> Tridiagonal:
-        """T."""
-        return Tridiagonal(self.diagonal, self.links)
+    def products(self) -> int:
+        """The number of directions."""
+        return len(self.tridiagonal.diagonal)
 
     @functools.cached_property
     def _eigenpairs(self) -> tuple[np.ndarray, np.ndarray]:
@@ -79,19 +104,17 @@ class Krylov:
     @functools.cached_property
     def _rivals(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """The eigenpairs of two other answers, which agree with T's once it has converged."""
-        if not self.links[-1]:
+        if not self.tridiagonal.off_diagonal[-1]:
             return []
-        fewer = self.tridiagonal.first(max(1, int(FEWER * len(self.diagonal)) - 1))
+        fewer = self.tridiagonal.first(max(1, int(COMPARISON_SHARE * self.products) - 1))
         return [fewer.eigenpairs(), self.tridiagonal.through_zero().eigenpairs()]
 
     @functools.cached_property
     def _reduced(self) -> tuple[np.ndarray, np.ndarray]:
-        """R and z, such that the held-out mean square error is ‖R c − z‖², in few rows."""
-        count = len(self.diagonal)
-        wanted = self.test_targets - self.test_offsets
-        columns = np.vstack([self.pushed.reshape(count, wanted.size), wanted.ravel()]).T
-        triangle = np.linalg.qr(columns, mode="r") / np.sqrt(max(len(wanted), 1))
-        return triangle[:, :count], triangle[:, count]
+        """R and z, such that the held-out loss is ½ ‖R c − z‖², in few rows."""
+        rows = np.vstack([self.held_out_products, self.held_out.targets - self.held_out.offsets])
+        triangle = np.asarray(np.linalg.qr((rows * np.sqrt(self.held_out.weights)).T, mode="r"))
+        return triangle[:, :-1], triangle[:, -1]
 
     def _path(
         self, eigenpairs: tuple[np.ndarray, np.ndarray], dynamics: Dynamics, steps: np.ndarray
@@ -99,7 +122,7 @@ class Krylov:
         values, vectors = eigenpairs
         values = np.maximum(np.minimum(values, self.largest), SMALLEST_EIGENVALUE)
         start, logs = self.norm * vectors[0], np.log(values)
-        coefficients = np.zeros((len(steps), len(self.diagonal)))
+        coefficients = np.zeros((len(steps), self.products))
         coefficients[:, : len(values)] = (dynamics.learnt(logs, steps) / values * start) @ vectors.T
         return _Path(dynamics.residual(logs, steps) ** 2 @ start**2 / 2, coefficients)
 
@@ -108,11 +131,11 @@ class Krylov:
         return self._path(self._eigenpairs, dynamics, steps).coefficients
 
     def test_outputs(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
-        """(steps, held-out points, *outputs)."""
-        return self.test_offsets + np.tensordot(self.coefficients(dynamics, steps), self.pushed, 1)
+        """(steps, held-out rows)."""
+        return self.held_out.offsets + self.coefficients(dynamics, steps) @ self.held_out_products
 
     def test_losses(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
-        """The mean held-out loss."""
+        """The held-out loss."""
         return self._test_losses(self.coefficients(dynamics, steps))
 
     def _test_losses(self, coefficients: np.ndarray) -> np.ndarray:
@@ -134,7 +157,7 @@ class Krylov:
             return np.array([np.abs(other.losses - own.losses), moved_by(apart)[1]])
 
         solver = MARGIN * np.max([0 * losses, *map(gap_to, self._rivals)], axis=0)
-        solver = ndimage.maximum_filter1d(solver, size=2 * NEIGHBOURS + 1, mode="nearest")
+        solver = ndimage.maximum_filter1d(solver, size=2 * NEIGHBOURING_STEPS + 1, mode="nearest")
 
         # An error E in the operator moves the outputs by about E q_t(H) b, and a mode that
         # oscillates also by the shift of its phase.

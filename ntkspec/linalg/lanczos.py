@@ -1,17 +1,19 @@
 """Lanczos' method: a symmetric operator as a small tridiagonal matrix, seen from one vector."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from ntkspec.boundary import arguments
+from ntkspec.linalg.operator import Operator, cut
 
-FIRST_ROWS, MOST_BYTES_AT_ONCE = 32, 2**27
+MOST_ROWS_AT_ONCE = 32
+MOST_BYTES_AT_ONCE = 2**27
 # A new direction this many roundings long, against the operator's norm, is noise.
 EXHAUSTED_BELOW = 4
-TOP_WITHIN, MOST_PRODUCTS_FOR_TOP = 1e-4, 300
+TOP_WITHIN = 1e-4
+MOST_PRODUCTS_FOR_TOP = 300
 
 
 class Rows:
@@ -23,7 +25,9 @@ class Rows:
     def __init__(self, length: int) -> None:
         self.length, self.count = length, 0
         self._blocks: list[np.ndarray] = []
-        self._rows_per_block = int(np.clip(MOST_BYTES_AT_ONCE // (8 * length + 1), 1, FIRST_ROWS))
+        self._rows_per_block = min(
+            max(1, MOST_BYTES_AT_ONCE // (8 * length + 1)), MOST_ROWS_AT_ONCE
+        )
 
     def append(self, row: np.ndarray) -> None:
         """Adds a row."""
@@ -37,14 +41,13 @@ class Rows:
         self.count += 1
 
     def _filled(self) -> list[tuple[slice, np.ndarray]]:
-        starts = range(0, self.count, self._rows_per_block)
-        parts = [slice(start, min(start + self._rows_per_block, self.count)) for start in starts]
+        parts = cut(self.count, self._rows_per_block)
         return [
             (part, block[: part.stop - part.start])
             for part, block in zip(parts, self._blocks, strict=True)
         ]
 
-    def times(self, vector: np.ndarray) -> np.ndarray:
+    def matvec(self, vector: np.ndarray) -> np.ndarray:
         """Each row's product with a vector."""
         return np.concatenate([np.einsum("ij,j", block, vector) for _, block in self._filled()])
 
@@ -61,30 +64,30 @@ class Rows:
 
 
 class Tridiagonal(NamedTuple):
-    """T, with H V = V T + links[−1] · v eₘᵀ for the next direction v.
+    """T, with H V = V T + off_diagonal[−1] · v eₘᵀ for the next direction v.
 
     Attributes:
         diagonal: Its m entries.
-        links: The m − 1 beside them, and then the one that leads out; 0 if none does.
+        off_diagonal: The m − 1 beside them, and then the one that leads out; 0 if none does.
     """
 
     diagonal: np.ndarray
-    links: np.ndarray
+    off_diagonal: np.ndarray
 
     def eigenpairs(self) -> tuple[np.ndarray, np.ndarray]:
         """The eigenvalues, lowest first, and the vectors as columns."""
-        return np.linalg.eigh(np.diag(self.diagonal) + np.diag(self.links[:-1], -1))
+        return np.linalg.eigh(np.diag(self.diagonal) + np.diag(self.off_diagonal[:-1], -1))
 
-    def times(self, coefficients: np.ndarray) -> np.ndarray:
+    def matvec(self, coefficients: np.ndarray) -> np.ndarray:
         """H V c, in the basis of V and then the next direction."""
         product = np.append(self.diagonal * coefficients, 0)
-        product[1:] += self.links * coefficients
-        product[:-2] += self.links[:-1] * coefficients[1:]
+        product[1:] += self.off_diagonal * coefficients
+        product[:-2] += self.off_diagonal[:-1] * coefficients[1:]
         return product
 
     def first(self, count: int) -> "Tridiagonal":
         """What fewer products gave."""
-        return Tridiagonal(self.diagonal[:count], self.links[:count])
+        return Tridiagonal(self.diagonal[:count], self.off_diagonal[:count])
 
     def through_zero(self) -> "Tridiagonal":
         """With the last entry lowered until 0 is an eigenvalue: the Gauss–Radau rule.
@@ -93,11 +96,13 @@ class Tridiagonal(NamedTuple):
         loss lies between this rule's and T's own.
         """
         pivot = self.diagonal[0]
-        for entry, link in zip(self.diagonal[1:], self.links[:-1], strict=True):
+        for entry, link in zip(self.diagonal[1:], self.off_diagonal[:-1], strict=True):
             if pivot <= 0:  # Rounding has found 0 already.
                 return self
             pivot = entry - link**2 / pivot
-        return Tridiagonal(np.append(self.diagonal[:-1], self.diagonal[-1] - pivot), self.links)
+        return Tridiagonal(
+            np.append(self.diagonal[:-1], self.diagonal[-1] - pivot), self.off_diagonal
+        )
 
 
 class Lanczos:
@@ -108,14 +113,12 @@ class Lanczos:
         is_exhausted: Whether they span all that the operator makes of the start.
     """
 
-    def __init__(
-        self, times: Callable[[np.ndarray], np.ndarray], start: np.ndarray, rounding: float
-    ) -> None:
-        """`start` has length 1, and `rounding` is the relative precision of `times`."""
-        self._times, self._rounding = times, rounding
+    def __init__(self, operator: Operator, start: np.ndarray) -> None:
+        """`start` has length 1."""
+        self._operator = operator
         self._last = self._next = start
         self._diagonal: list[float] = []
-        self._links: list[float] = []
+        self._off_diagonal: list[float] = []
         self.basis, self.is_exhausted = Rows(len(start)), False
         self.basis.append(start)
 
@@ -127,39 +130,37 @@ class Lanczos:
     @property
     def tridiagonal(self) -> Tridiagonal:
         """T."""
-        return Tridiagonal(np.array(self._diagonal), np.array(self._links))
+        return Tridiagonal(np.array(self._diagonal), np.array(self._off_diagonal))
 
     def step(self) -> None:
         """Makes one more product."""
-        rest = self._times(self._next)
+        rest = self._operator.matmat(self._next[:, None])[:, 0]
         self._diagonal.append(float(self._next @ rest))
         rest = rest - self._diagonal[-1] * self._next
-        if self._links:
-            rest -= self._links[-1] * self._last
+        if self._off_diagonal:
+            rest -= self._off_diagonal[-1] * self._last
         for _ in range(2):  # A pass that removes much leaves its own rounding behind.
             before = float(linalg.norm(rest))
-            rest -= self.basis.combined(self.basis.times(rest))
+            rest -= self.basis.combined(self.basis.matvec(rest))
             link = float(linalg.norm(rest))
             if link > before / 2:
                 break
-        is_noise = link <= EXHAUSTED_BELOW * self._rounding * np.abs(self._diagonal).max()
-        self.is_exhausted = bool(is_noise or self.products == len(rest))
-        self._links.append(0.0 if self.is_exhausted else link)
+        noise = EXHAUSTED_BELOW * self._operator.rounding * np.abs(self._diagonal).max()
+        self.is_exhausted = bool(link <= noise or self.products == len(rest))
+        self._off_diagonal.append(0.0 if self.is_exhausted else link)
         if not self.is_exhausted:
             self._last, self._next = self._next, rest / link
             self.basis.append(self._next)
 
 
-def extreme_eigenvalues(
-    times: Callable[[np.ndarray], np.ndarray], size: int, rounding: float
-) -> tuple[float, float]:
+def extreme_eigenvalues(operator: Operator, seed: int = 0) -> tuple[float, float]:
     """An upper bound on the lowest eigenvalue, and the largest, from a random start."""
-    start = np.random.default_rng(0).standard_normal(size)
-    lanczos = Lanczos(times, start / np.linalg.norm(start), rounding)
+    start = np.random.default_rng(seed).standard_normal(operator.size)
+    lanczos = Lanczos(operator, start / np.linalg.norm(start))
     while True:
         lanczos.step()
         values, vectors = lanczos.tridiagonal.eigenpairs()
-        residual = lanczos.tridiagonal.links[-1] * abs(vectors[-1, -1])
+        residual = lanczos.tridiagonal.off_diagonal[-1] * abs(vectors[-1, -1])
         if (
             residual <= TOP_WITHIN * np.abs(values).max()
             or lanczos.products == MOST_PRODUCTS_FOR_TOP

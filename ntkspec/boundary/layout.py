@@ -1,0 +1,102 @@
+"""`Layout`: between the user's arrays and the rows of a kernel."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, warn
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The outputs at some points. With c at each, point i has the c rows from i · c on.
+
+    Attributes:
+        points: n.
+        shape: That of one point's output; () for a single number.
+    """
+
+    points: int
+    shape: tuple[int, ...] = ()
+
+    @property
+    def outputs(self) -> int:
+        """c."""
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return self.points * self.outputs
+
+    def for_targets(self, y: object) -> "Layout":
+        """That of a kernel's targets. A kernel with one output serves any number of them."""
+        if self.outputs > 1:
+            return self
+        array = arguments.real_array("y", y)
+        if math.prod(array.shape[1:]) > 1:
+            return Layout(self.points, array.shape[1:])
+        distinct = np.unique(array)
+        if 2 < len(distinct) <= array.size / 3 and (distinct == np.arange(len(distinct))).all():
+            warn(
+                f"y looks like labels of {len(distinct)} classes, but a kernel with one output "
+                f"fits them as numbers: for classes, pass np.eye({len(distinct)})[y]",
+                SpectrumWarning,
+            )
+        return self
+
+    def read(self, name: str, y: object) -> np.ndarray:
+        """The user's targets, as (points, outputs) floats.
+
+        With several outputs, whole numbers in place of the last axis are labels, made one-hot.
+        """
+        if not self.shape:
+            return arguments.vector(name, y, self.points)[:, None]
+        array, wanted = arguments.real_array(name, y), (self.points, *self.shape)
+        if array.shape != wanted and (self.shape[-1] > 1 or array.shape != wanted[:-1]):
+            array = _one_hot(name, array, wanted)
+        return array.reshape(self.points, self.outputs)
+
+    def restore(self, rows: np.ndarray) -> np.ndarray:
+        """Values whose last axis runs over the rows, in the shape that the user knows."""
+        return rows.reshape(*rows.shape[:-1], self.points, *self.shape)
+
+
+def row_ranges(layouts: Sequence[Layout]) -> list[slice]:
+    """Each layout's rows, when they stand one after another."""
+    ends = itertools.accumulate((layout.size for layout in layouts), initial=0)
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def by_row(by_point: np.ndarray, layouts: Sequence[Layout]) -> np.ndarray:
+    """A value for each point of all the layouts, repeated for each of its rows."""
+    outputs = np.concatenate([np.full(layout.points, layout.outputs) for layout in layouts])
+    return np.repeat(by_point, outputs)
+
+
+def _one_hot(name: str, array: np.ndarray, wanted: tuple[int, ...]) -> np.ndarray:
+    classes = wanted[-1]
+    if array.shape not in (wanted[:-1], (*wanted[:-1], 1)):
+        raise ValueError(
+            f"{name} has shape {array.shape}: it needs {wanted}, a value for each of the network's "
+            f"outputs, or {wanted[:-1]} for labels from 0 to {classes - 1}"
+        )
+    labels = array.reshape(wanted[:-1])
+    if (labels % 1).any():
+        raise ValueError(
+            f"{name} has one output per point, and the network has {classes}: give it the shape "
+            f"{wanted}, or whole numbers as labels"
+        )
+    if labels.min() < 0 or labels.max() >= classes:
+        is_from_one = labels.min() >= 1 and labels.max() == classes
+        fix = f"pass {name} - 1" if is_from_one else "renumber them, or add outputs"
+        raise ValueError(
+            f"{name} has labels from {labels.min():g} to {labels.max():g}, and the network's "
+            f"{classes} outputs stand for 0 to {classes - 1}: {fix}"
+        )
+    arguments.require_memory(8 * math.prod(wanted), f"{name} as one-hot rows", "use fewer points")
+    return (labels[..., None] == np.arange(classes)).astype(float)

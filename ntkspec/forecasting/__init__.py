@@ -1,0 +1,1 @@
+"""The forecast: its problem, its solver, its diagnostics and its result."""

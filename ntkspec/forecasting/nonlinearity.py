@@ -1,0 +1,52 @@
+"""The real network, beside its linearisation at the parameters that a forecast reaches."""
+
+import bisect
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ntkspec.forecasting.krylov import Krylov
+from ntkspec.linalg.lanczos import Rows
+from ntkspec.networks.tangent_gram import TangentGram
+
+LAZY_BELOW = 0.1
+LOOKS = 6  # at the real network, that decide whether to warn
+
+
+@dataclass(frozen=True, eq=False)
+class RealNetwork:
+    """What it takes to run the real network along a forecast. A file cannot hold it.
+
+    Attributes:
+        gram: Its kernel.
+        basis: The directions of Lanczos' method.
+        root: √w, for each row.
+    """
+
+    gram: TangentGram
+    basis: Rows
+    root: np.ndarray
+
+    def distance(self, krylov: Krylov, coefficients: np.ndarray) -> float:
+        """‖√w (Δf − J Δθ)‖ / ‖b‖ at the parameters that these coefficients stand for."""
+        if not coefficients.any():
+            return 0.0
+        change = self.gram.real_change(self.root * self.basis.combined(np.append(coefficients, 0)))
+        linear = self.basis.combined(krylov.tridiagonal.matvec(coefficients))
+        with np.errstate(all="ignore"):
+            distance = float(np.linalg.norm(self.root * change - linear) / krylov.norm)
+        return math.inf if math.isnan(distance) else distance
+
+    def first_far(self, krylov: Krylov, coefficients: np.ndarray) -> int | None:
+        """The first of some steps' coefficients at which it is not lazy, from a few looks."""
+
+        def is_far(index: int) -> bool:
+            return self.distance(krylov, coefficients[index]) > LAZY_BELOW
+
+        looks = np.unique(np.linspace(0, len(coefficients) - 1, LOOKS + 1).astype(int))
+        for low, high in itertools.pairwise(looks):
+            if is_far(high):
+                return bisect.bisect_left(range(high), True, low, key=is_far)
+        return None

@@ -1,0 +1,221 @@
+"""`Forecast`: the losses that training will give, and how far to trust them."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, TrainingWarning, warn
+from ntkspec.boundary.tables import Table, Tabular
+from ntkspec.forecasting import search
+from ntkspec.forecasting.krylov import Curves, Krylov
+from ntkspec.forecasting.nonlinearity import LAZY_BELOW, RealNetwork
+from ntkspec.forecasting.solver import MOST_PRODUCTS
+from ntkspec.theory.dynamics import Dynamics, log_of
+from ntkspec.theory.momentum import describe_rule, dynamics_of
+
+ROUNDING_SHOWS_ABOVE = 0.1  # of a loss. The estimate is usually far above the true error.
+TABLE_ROWS = 12
+ADAM_NOTE = (
+    "Rough: Adam's preconditioner is frozen, its momentum starts from rest, and any weight decay "
+    "is left out. Real Adam keeps adapting."
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Forecast(Tabular):
+    """What training will give, if the network stays linear in its parameters.
+
+    Attributes:
+        name: The network's or the kernel's.
+        steps: About 100 steps, spaced by ratio from 0 to the last, with `best_step` among them.
+        losses: The training loss at those steps, as `train` would give it.
+        test_losses: The held-out loss. Empty without `test=`.
+        errors: An estimate of the solver's absolute error, in either loss.
+        best_step: The step with the lowest held-out loss, among all up to the last; None without
+            `test=`.
+    """
+
+    name: str
+    steps: np.ndarray
+    losses: np.ndarray
+    test_losses: np.ndarray
+    errors: np.ndarray
+    best_step: int | None
+    dynamics: Dynamics
+    rtol: float
+    krylov: Krylov
+    is_kernel: bool
+    real: RealNetwork | None = None
+    saved_nonlinearity: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        dynamics: Dynamics,
+        last_step: int,
+        rtol: float,
+        krylov: Krylov,
+        is_kernel: bool,
+        real: RealNetwork | None,
+    ) -> "Forecast":
+        """The curves of one rule, with a warning for each reason to distrust them.
+
+        :meta private:
+        """
+        dynamics.require_stable(log_of(krylov.largest), "this kernel")
+        best = search.best_step(krylov, dynamics, last_step)
+        steps = search.reported_steps(last_step, best)
+        curves = krylov.curves(dynamics, steps)
+        _warn_of_errors(curves, steps, rtol, krylov.products)
+        if real and (far := real.first_far(krylov, krylov.coefficients(dynamics, steps))):
+            warn(_far_from_lazy(steps[far], best), TrainingWarning)
+        return cls(
+            name=name,
+            steps=steps,
+            losses=curves.losses[0],
+            test_losses=np.zeros(0) if best is None else curves.losses[1],
+            errors=(curves.solver_errors + curves.rounding_errors).max(axis=0),
+            best_step=best,
+            dynamics=dynamics,
+            rtol=rtol,
+            krylov=krylov,
+            is_kernel=is_kernel,
+            real=real,
+        )
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate that it is for."""
+        return self.dynamics.learning_rate
+
+    @property
+    def momentum(self) -> float:
+        """The momentum that it is for."""
+        return self.dynamics.momentum
+
+    @property
+    def max_learning_rate(self) -> float:
+        """The rate at and above which the linearised network diverges, under this momentum."""
+        return self.dynamics.limit(log_of(self.krylov.largest))
+
+    @property
+    def products(self) -> int:
+        """How many products with the kernel the curves rest on."""
+        return self.krylov.products
+
+    @functools.cached_property
+    def nonlinearity(self) -> np.ndarray:
+        """How far the real network is from its linearisation at each of `steps`.
+
+        It is the distance between their training outputs, at the parameters that the forecast
+        reaches, over the norm of what there was to learn. That is a sign of the gap to a real run,
+        and no bound on it; it can exceed 1. It costs a pass over the points for each step. It is 0
+        for a kernel, and NaN under a new rule for a forecast from a file.
+        """
+        if self.saved_nonlinearity is not None:
+            return self.saved_nonlinearity
+        if self.real is None:
+            return np.full(len(self.steps), 0.0 if self.is_kernel else np.nan)
+        coefficients = self.krylov.coefficients(self.dynamics, self.steps)
+        return np.array([self.real.distance(self.krylov, own) for own in coefficients])
+
+    def predict(self, step: ArrayLike | None = None) -> np.ndarray:
+        """The held-out outputs after any step up to the last; by default, `best_step`.
+
+        Returns:
+            An array of the held-out targets' shape, one-hot for labels. For several steps, their
+            axes come first.
+        """
+        if self.best_step is None:
+            raise ValueError("predict gives the held-out outputs: pass test=(x, y) to forecast")
+        step = self.best_step if step is None else step
+        steps = arguments.integers("step", np.ravel(step), 0, self.steps[-1])
+        outputs = self.krylov.test_outputs(self.dynamics, steps)
+        return self.krylov.held_out.layouts[0].restore(outputs.reshape(*np.shape(step), -1))
+
+    def at(
+        self,
+        learning_rate: float | None = None,
+        momentum: float | None = None,
+        *,
+        nesterov: bool | None = None,
+        steps: int | None = None,
+    ) -> "Forecast":
+        """The forecast of another rule, from the same products. What is left out stays as it is.
+
+        The products suffice while steps · rate / (1 − momentum) does not grow much. Beyond that,
+        `errors` grows and a warning says from which step.
+
+        Returns:
+            A new `Forecast`, with its own `steps`.
+        """
+        dynamics = dynamics_of(
+            self.learning_rate if learning_rate is None else learning_rate,
+            self.momentum if momentum is None else momentum,
+            self.dynamics.nesterov if nesterov is None else nesterov,
+            is_averaged=self.dynamics.is_averaged,
+        )
+        last = arguments.integer(
+            "steps", self.steps[-1] if steps is None else steps, 0, search.MAX_STEPS
+        )
+        return self.of(self.name, dynamics, last, self.rtol, self.krylov, self.is_kernel, self.real)
+
+    def table(self) -> Table:
+        """The table that it prints as.
+
+        Returns:
+            A row for each of a few steps, the best among them, with its losses.
+        """
+        spread = np.linspace(0, len(self.steps) - 1, TABLE_ROWS).round().astype(int)
+        shown = np.union1d(spread, np.searchsorted(self.steps, self.best_step or 0))
+        columns = {"step": self.steps, "loss": self.losses}
+        notes = [
+            f"Stable below the rate {self.max_learning_rate:.4g}. The loss has a factor ½: "
+            "for one without it, halve the rates."
+        ]
+        if self.best_step is not None:
+            columns["held-out loss"] = self.test_losses
+            end = (
+                ", the last, so more steps may lower it" if self.best_step == self.steps[-1] else ""
+            )
+            notes.append(f"The held-out loss is lowest at step {self.best_step:,}{end}.")
+        columns["solver error"] = np.array([f"{error:.0e}" for error in self.errors])
+        rows = list(zip(*(column[shown].tolist() for column in columns.values()), strict=True))
+        rule = describe_rule(self.learning_rate, self.momentum, self.dynamics.nesterov)
+        title = f"Forecast of {self.name} at {rule}"
+        note = "\n".join([*notes, ADAM_NOTE] if self.dynamics.is_averaged else notes)
+        return Table(title, list(columns), rows, note)
+
+
+def _warn_of_errors(curves: Curves, steps: np.ndarray, rtol: float, products: int) -> None:
+    if (unmet := curves.lack_products(rtol)).any():
+        warn(
+            f"from step {steps[unmet][0]:,}, the forecast's {products:,} products leave an error "
+            f"above rtol={rtol:g} of the loss: see `errors`. A new call of forecast makes as many "
+            f"as its own rule needs, up to {MOST_PRODUCTS:,}",
+            SpectrumWarning,
+        )
+    if (rounded := (curves.rounding_errors > ROUNDING_SHOWS_ABOVE * curves.floored).any(0)).any():
+        warn(
+            f"from step {steps[rounded][0]:,}, the kernel's rounding may be over "
+            f"{ROUNDING_SHOWS_ABOVE:.0%} of the loss: see `errors`, and use float64 if you can",
+            SpectrumWarning,
+        )
+
+
+def _far_from_lazy(step: int, best: int | None) -> str:
+    """The warning, with what the forecast is still good for."""
+    holds = "The stable rate is that of the start"
+    if best is not None and best < step:
+        holds += f". The best step, {best:,}, comes earlier, and holds"
+    elif best is not None:
+        holds += f". The best step, {best:,}, is only a guide: check it with train(test=...)"
+    return (
+        f"distrust this forecast from step {step:,}: by then the real network is over "
+        f"{LAZY_BELOW:.0%} of the target away from its linearisation (see `nonlinearity`). "
+        f"{holds}. A wider network, or a smaller target, stays closer"
+    )

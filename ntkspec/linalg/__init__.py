@@ -1,0 +1,1 @@
+"""Symmetric operators and their solvers. Nothing here knows of kernels or networks."""

@@ -1,0 +1,62 @@
+"""`Operator`: all that a solver may ask of a symmetric matrix."""
+
+import abc
+
+import jax
+import numpy as np
+
+from ntkspec.backend.precision import EPS
+
+
+def cut(size: int, side: int) -> list[slice]:
+    """Consecutive parts of `size` indices, each of at most `side`."""
+    return [slice(start, min(start + side, size)) for start in range(0, size, side)]
+
+
+class Operator(abc.ABC):
+    """A symmetric matrix, known by its products.
+
+    Attributes:
+        size: The number of rows.
+        rounding: The relative precision of a product.
+    """
+
+    size: int
+    rounding: float = EPS
+
+    @abc.abstractmethod
+    def matmat(self, block: np.ndarray) -> np.ndarray:
+        """The product with a block of shape (size, columns), in float64 on the host."""
+
+    def matrix(self) -> np.ndarray:
+        """A new copy of the whole matrix."""
+        return self.matmat(np.eye(self.size))
+
+    def device_matrix(self) -> jax.Array:
+        """The same on the default device. Call it with float64 enabled."""
+        return jax.device_put(self.matrix())
+
+
+class Weighted(Operator):
+    """√w K √w, which has the eigenvalues of the loss ½ Σ w r² under the kernel K.
+
+    With c weights for each row of K, it is c copies of K that do not mix, with their rows
+    interleaved: so a kernel of one output serves a target of c.
+    """
+
+    def __init__(self, inner: Operator, weights: np.ndarray) -> None:
+        self.inner, self.root = inner, np.sqrt(weights)[:, None]
+        self.size, self.rounding = len(weights), inner.rounding
+
+    def matmat(self, block: np.ndarray) -> np.ndarray:
+        by_row_of_inner = (self.root * block).reshape(self.inner.size, -1)
+        return self.root * self.inner.matmat(by_row_of_inner).reshape(block.shape)
+
+    def matrix(self) -> np.ndarray:
+        matrix = self.inner.matrix()
+        matrix *= self.root
+        matrix *= self.root.T
+        return matrix
+
+    def device_matrix(self) -> jax.Array:
+        return self.inner.device_matrix() * self.root * self.root.T

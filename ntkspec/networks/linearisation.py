@@ -1,0 +1,102 @@
+"""`Linearisation`: a model on points, prepared once and differentiated at any parameters."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from ntkspec.backend import placement, programs
+from ntkspec.backend.arrays import Array, Leaves, PyTree
+from ntkspec.backend.precision import working_in
+from ntkspec.networks import inputs
+from ntkspec.networks.network import Network
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Linearisation:
+    """f, J v and Jᵀ u, in bounded memory, for some networks that share their variables.
+
+    Values at the points are one vector, with the rows of each network's layout in turn. Parameters
+    and directions are lists like `Network.trained`, where a complex leaf counts as two real ones.
+    The methods are to be traced: `compiled` turns any function of them into one for the host.
+
+    Attributes:
+        networks: One, or one for each term of a loss.
+        blocks: The inputs of each, with the axes (blocks, points in a block, …).
+        fixed: The float arrays that are not trained.
+    """
+
+    networks: tuple[Network, ...] = field(metadata={"static": True})
+    blocks: list[PyTree]
+    fixed: Leaves
+
+    @classmethod
+    def of(cls, networks: Sequence[Network], mesh: Mesh | None = None) -> "Linearisation":
+        """Puts the points on the default device, or splits them over a `mesh`."""
+        with working_in(networks[0].dtype):
+            blocks = [_in_blocks(network, mesh) for network in networks]
+            return cls(tuple(networks), blocks, placement.put(networks[0].fixed, mesh))
+
+    def compiled(self, function: Callable[..., PyTree]) -> Callable[..., Any]:
+        """`function(self, *arrays)` in the networks' precision, giving float64 on the host."""
+        program = programs.reusable(function)
+
+        def call(*arrays: PyTree) -> PyTree:
+            with working_in(self.networks[0].dtype):
+                results = placement.gather(program(self, *arrays))
+            return jax.tree.map(lambda array: array.astype(np.result_type(array, float)), results)
+
+        return call
+
+    def outputs(self, trained: Leaves) -> jax.Array:
+        """f."""
+        return self._at_all_points(lambda network, x: network.apply(trained, self.fixed, x))
+
+    def jvp(self, trained: Leaves, direction: Leaves) -> jax.Array:
+        """J · direction: how the outputs move, to first order."""
+
+        def on_block(network: Network, x: PyTree) -> jax.Array:
+            apply = functools.partial(network.apply, fixed=self.fixed, x=x)
+            if not network.operations("custom_vjp"):
+                return jax.jvp(apply, (list(trained),), (list(direction),))[1]
+            # A custom backward pass has no forward mode, but is linear, and so can be transposed.
+            outputs, backward = jax.vjp(apply, list(trained))
+            return jax.vjp(backward, outputs)[1]((list(direction),))[0]
+
+        return self._at_all_points(on_block)
+
+    def vjp(self, trained: Leaves, values: Array) -> Leaves:
+        """Jᵀ · values: the direction in which ⟨values, f⟩ rises fastest."""
+        outputs, backward = jax.vjp(self.outputs, list(trained))
+        return [jnp.conj(leaf) for leaf in backward(values.astype(outputs.dtype))[0]]
+
+    def beyond_linear(self, start: Leaves, end: Leaves) -> tuple[jax.Array, jax.Array]:
+        """The outputs' change between two sets of parameters, and its part beyond first order."""
+        change = self.outputs(end) - self.outputs(start)
+        return change, change - self.jvp(start, jax.tree.map(jnp.subtract, end, start))
+
+    def _at_all_points(self, on_block: Callable[[Network, PyTree], jax.Array]) -> jax.Array:
+        rows = []
+        for network, blocks in zip(self.networks, self.blocks, strict=True):
+            own = functools.partial(on_block, network)
+            if inputs.count(blocks) == 1:
+                values = own(inputs.take(blocks, 0))
+            else:  # A pass back computes each block's activations again, and so keeps none.
+                values = jax.lax.map(jax.checkpoint(own, prevent_cse=False), blocks)
+            rows.append(values.ravel()[: network.layout.size])
+        return jnp.concatenate(rows)
+
+
+def _in_blocks(network: Network, mesh: Mesh | None) -> PyTree:
+    """Points that do not interact are padded until the devices can share them equally."""
+    shares = mesh.size if mesh is not None and network.is_pointwise else 1
+    most = network.block_size(network.points) * shares
+    blocks, slots = inputs.in_blocks(inputs.cast(network.x, network.dtype), most, multiple=shares)
+    is_split = mesh is not None and slots.shape[1] % mesh.size == 0
+    return placement.put(blocks, mesh, axis=1 if is_split else None)

@@ -1,0 +1,91 @@
+"""`Loss`: how a point's outputs are compared with its target."""
+
+import abc
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import numpy as np
+import optax
+
+from ntkspec.backend.arrays import Array
+from ntkspec.boundary import arguments
+from ntkspec.boundary.layout import Layout
+
+SQUARED = "squared"
+NAMES = (SQUARED, "cross_entropy")
+PROBABILITIES_WITHIN = 1e-3  # of summing to 1
+
+
+@dataclass(frozen=True)
+class Loss(abc.ABC):
+    """A loss for outputs of one layout.
+
+    Attributes:
+        is_squared: Whether it is half the residual's squared norm, as the theory needs.
+    """
+
+    layout: Layout
+    is_squared: ClassVar[bool] = False
+
+    def read(self, name: str, y: object) -> np.ndarray:
+        """The user's targets, as (points, outputs)."""
+        return self.layout.read(name, y)
+
+    @abc.abstractmethod
+    def at_points(self, outputs: Array, y: Array) -> Array:
+        """Each point's loss. The arguments' last axis is a point's outputs, and is dropped."""
+
+
+class Squared(Loss):
+    """½ ‖f − y‖²."""
+
+    is_squared = True
+
+    def at_points(self, outputs: Array, y: Array) -> Array:
+        return optax.l2_loss(outputs, y).sum(axis=-1)
+
+
+class Logistic(Loss):
+    """log(1 + exp(−y f)), for one output and y = ±1."""
+
+    def read(self, name: str, y: object) -> np.ndarray:
+        labels = super().read(name, y)
+        if not (np.isin(labels, (-1, 1)).all() or np.isin(labels, (0, 1)).all()):
+            raise ValueError(
+                f"loss='cross_entropy' on one output needs labels in {name} that are all ±1, "
+                "or all 0 or 1: for more classes, give the network an output for each"
+            )
+        return np.where(labels > 0, 1.0, -1.0)
+
+    def at_points(self, outputs: Array, y: Array) -> Array:
+        return jax.nn.softplus(-y * outputs).mean(axis=-1)
+
+
+class Softmax(Loss):
+    """Cross-entropy over the outputs' last axis, averaged over any axes before it."""
+
+    def _by_position(self, values: Array) -> Array:
+        return values.reshape(*values.shape[:-1], -1, self.layout.shape[-1])
+
+    def read(self, name: str, y: object) -> np.ndarray:
+        targets = super().read(name, y)
+        rows = self._by_position(targets)
+        wrong = (np.abs(rows.sum(axis=-1) - 1) > PROBABILITIES_WITHIN) | (rows < 0).any(axis=-1)
+        if wrong.any():
+            raise ValueError(
+                f"row {np.argwhere(wrong)[0, 0]} of {name} holds no probabilities: "
+                "loss='cross_entropy' needs labels, or rows that are not negative and sum to 1"
+            )
+        return targets
+
+    def at_points(self, outputs: Array, y: Array) -> Array:
+        losses = optax.softmax_cross_entropy(self._by_position(outputs), self._by_position(y))
+        return losses.mean(axis=-1)
+
+
+def named(name: str, layout: Layout) -> Loss:
+    """The loss that a `loss` argument means for these outputs."""
+    if arguments.choice("loss", name, NAMES) == SQUARED:
+        return Squared(layout)
+    return Softmax(layout) if layout.shape and layout.shape[-1] > 1 else Logistic(layout)

@@ -1,0 +1,147 @@
+"""An objective's arrays as its engines want them, and its loss and gradient at any parameters."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ntkspec.backend import programs
+from ntkspec.backend.arrays import Array, Leaves, PyTree
+from ntkspec.networks import inputs
+from ntkspec.objective.losses import Loss
+from ntkspec.objective.objective import Objective
+from ntkspec.training.batches import Batch
+from ntkspec.training.engine import Engine
+
+
+class Points(NamedTuple):
+    """One term's arrays. The first axes of all but `inputs` are the engine's slots.
+
+    Attributes:
+        offset: The initial outputs, once they are known, if they are subtracted.
+        probes: Functions to project the residual on, times the weights that sum to 1.
+    """
+
+    inputs: PyTree
+    y: Array
+    weights: Array
+    offset: Array | None = None
+    probes: Array | None = None
+
+
+class Data(NamedTuple):
+    """All the arrays of an objective."""
+
+    start: Leaves
+    fixed: Leaves
+    terms: list[Points]
+
+
+class Evaluation:
+    """Passes over the arrays of one objective, or of any other with the same program."""
+
+    def __init__(self, objective: Objective, engines: Sequence[Engine]) -> None:
+        self.objective, self.engines = objective, engines
+        self._offsets = programs.reusable(self._initial_outputs)
+        self.loss = programs.reusable(lambda data, trained: self.at(data, trained)[0][0])
+
+    def arrange(self, objective: Objective, probes: np.ndarray | None = None) -> Data:
+        """On the host. `probes` has the shape (points, outputs, probes)."""
+        dtype, terms = objective.network.dtype, []
+        for engine, term in zip(self.engines, objective.terms, strict=True):
+            x, slots = engine.arrange(inputs.cast(term.network.x, dtype))
+            in_slots = functools.partial(_in_slots, slots=slots, dtype=dtype)
+            arrays = Points(None, term.y, term.weights, probes=probes)
+            terms.append(jax.tree.map(in_slots, arrays)._replace(inputs=x))
+        return Data(objective.network.trained, objective.network.fixed, terms)
+
+    def centred(self, data: Data) -> Data:
+        """With the offsets, if the objective has any. They are the engines' own, and so cancel."""
+        if not self.objective.recipe.center:
+            return data
+        pairs = zip(data.terms, self._offsets(data), strict=True)
+        return data._replace(terms=[points._replace(offset=offset) for points, offset in pairs])
+
+    def _initial_outputs(self, data: Data) -> list[jax.Array]:
+        return [
+            engine.run(data.start, data.fixed, points.inputs, points.y, jnp.subtract)[0]
+            for engine, points in zip(self.engines, data.terms, strict=True)
+        ]
+
+    def on_batches(self, data: Data, batches: Sequence[Batch | None]) -> Data:
+        """Some points of each term, or all of those that have None. To be traced."""
+        terms = list(data.terms)
+        for i, batch in enumerate(batches):
+            if batch is not None:
+                rows = jax.tree.map(functools.partial(_rows, indices=batch.indices), terms[i])
+                terms[i] = rows._replace(weights=batch.weights)
+        chosen = data._replace(terms=terms)
+        # If a point's output depends on its batch, so does its initial output.
+        is_sampled = any(batch is not None for batch in batches)
+        if is_sampled and self.objective.recipe.center and not self.objective.network.is_pointwise:
+            (offset,) = self._initial_outputs(chosen)
+            chosen = data._replace(terms=[terms[0]._replace(offset=offset)])
+        return chosen
+
+    def at(self, data: Data, trained: Leaves) -> tuple[jax.Array, Leaves]:
+        """A record, and the gradient. To be traced; the compiler drops whichever is not used.
+
+        The record holds the loss, then each term's if there are several, and then the projections.
+        """
+        losses, gradients, projections = [], [], []
+        for engine, term, points in zip(
+            self.engines, self.objective.terms, data.terms, strict=True
+        ):
+            total = functools.partial(_total, term.loss)
+            arrays = points._replace(inputs=None, probes=None)
+            outputs, gradient = engine.run(
+                trained, data.fixed, points.inputs, arrays, jax.grad(total)
+            )
+            losses.append(total(outputs, arrays))
+            gradients.append(gradient)
+            if points.probes is not None:
+                residual = points.y - _centred(outputs, points)
+                found = jnp.tensordot(residual, points.probes, outputs.ndim, precision="highest")
+                projections.append(found)
+        shown = [sum(losses), *losses] if len(losses) > 1 else losses
+        record = jnp.concatenate([jnp.stack(shown), *projections])
+        return record, [
+            functools.reduce(jnp.add, leaves) for leaves in zip(*gradients, strict=True)
+        ]
+
+    @property
+    def _losses_recorded(self) -> int:
+        return 1 if len(self.engines) == 1 else 1 + len(self.engines)
+
+    def record_length(self, data: Data) -> int:
+        """How many numbers a record has."""
+        probes = data.terms[0].probes
+        return self._losses_recorded + (0 if probes is None else probes.shape[-1])
+
+    def split(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The losses, those of the terms, and the projections, from a record on each row."""
+        losses, projections = np.hsplit(records, [self._losses_recorded])
+        return losses[:, 0], losses[:, -len(self.engines) :], projections
+
+
+def _in_slots(array: np.ndarray, slots: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    arranged = array[slots].astype(dtype)
+    arranged[slots < 0] = 0
+    return arranged
+
+
+def _rows(array: jax.Array, indices: Array) -> jax.Array:
+    """Some points of an array that the dense engine has arranged, in blocks and in their order."""
+    by_point = array.reshape(-1, *array.shape[2:])
+    return by_point.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _centred(outputs: jax.Array, points: Points) -> jax.Array:
+    return outputs if points.offset is None else outputs - points.offset
+
+
+def _total(loss: Loss, outputs: jax.Array, points: Points) -> jax.Array:
+    return jnp.sum(points.weights * loss.at_points(_centred(outputs, points), points.y))
