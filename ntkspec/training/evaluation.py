@@ -1,7 +1,7 @@
 """An objective's arrays as its engines want them, and its loss and gradient at any parameters."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -43,8 +43,14 @@ class Data(NamedTuple):
 class Evaluation:
     """Passes over the arrays of one objective, or of any other with the same program."""
 
-    def __init__(self, objective: Objective, engines: Sequence[Engine]) -> None:
-        self.objective, self.engines = objective, engines
+    def __init__(
+        self, objective: Objective, engines: Sequence[Engine], has_minibatches: bool = False
+    ) -> None:
+        self.objective, self.engines, self.has_minibatches = objective, engines, has_minibatches
+        # If a point's output depends on its batch, so does its initial output.
+        self._centres_each_batch = (
+            has_minibatches and objective.recipe.center and not objective.network.is_pointwise
+        )
         self._offsets = programs.reusable(self._initial_outputs)
         self.loss = programs.reusable(lambda data, trained: self.at(data, trained)[0][0])
 
@@ -60,9 +66,11 @@ class Evaluation:
 
     def centred(self, data: Data) -> Data:
         """With the offsets, if the objective has any. They are the engines' own, and so cancel."""
-        if not self.objective.recipe.center:
-            return data
-        pairs = zip(data.terms, self._offsets(data), strict=True)
+        return self._with_offsets(data, self._offsets) if self.objective.recipe.center else data
+
+    @staticmethod
+    def _with_offsets(data: Data, outputs: Callable[[Data], list[jax.Array]]) -> Data:
+        pairs = zip(data.terms, outputs(data), strict=True)
         return data._replace(terms=[points._replace(offset=offset) for points, offset in pairs])
 
     def _initial_outputs(self, data: Data) -> list[jax.Array]:
@@ -79,12 +87,11 @@ class Evaluation:
                 rows = jax.tree.map(functools.partial(_rows, indices=batch.indices), terms[i])
                 terms[i] = rows._replace(weights=batch.weights)
         chosen = data._replace(terms=terms)
-        # If a point's output depends on its batch, so does its initial output.
-        is_sampled = any(batch is not None for batch in batches)
-        if is_sampled and self.objective.recipe.center and not self.objective.network.is_pointwise:
-            (offset,) = self._initial_outputs(chosen)
-            chosen = data._replace(terms=[terms[0]._replace(offset=offset)])
-        return chosen
+        return (
+            self._with_offsets(chosen, self._initial_outputs)
+            if self._centres_each_batch
+            else chosen
+        )
 
     def at(self, data: Data, trained: Leaves) -> tuple[jax.Array, Leaves]:
         """A record, and the gradient. To be traced; the compiler drops whichever is not used.

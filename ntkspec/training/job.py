@@ -59,7 +59,8 @@ class Job:
             self.network.block_size(self.network.points),
         )
         probes = None if self._probes is None else self._probes.shape
-        return program, block, self.plan.identity, self.objective.recipe, probes
+        settings = self.plan.identity, self.objective.recipe, self.loop.keeps_change
+        return program, block, probes, settings
 
     @functools.cached_property
     def loop(self) -> Loop:
@@ -67,7 +68,7 @@ class Job:
         name, minibatches = self.engine_name, self.plan.has_minibatches(self.objective)
         with hardware.on_one_of(self.devices):
             chosen = [engines.choose(name, each, minibatches) for each in self.objective.networks]
-        return Loop(Evaluation(self.objective, chosen), self.plan)
+        return Loop(Evaluation(self.objective, chosen, minibatches), self.plan)
 
     @property
     def engine(self) -> Engine:

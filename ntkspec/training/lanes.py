@@ -18,6 +18,8 @@ from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.training.loop import Chunk, Loop, Problem, State
 from ntkspec.training.outcome import Outcome
 
+MOST_TURNS = 1024  # in one call, since all its records come back whenever a run ends
+
 
 class _Stack(NamedTuple):
     """The arrays of one lane, or of all."""
@@ -59,9 +61,12 @@ class Lanes:
         self.histories[lane] = []
 
     def advance(self, count: int) -> tuple[int, list[int]]:
-        """Takes `count` turns, unless a run ends. Gives those taken, and the lanes that ended."""
+        """Takes up to `count` turns, until a run ends. Gives their number, and the ended lanes."""
         assert self._stack is not None
-        limits = np.isin(np.arange(self.size), self.live), np.full(self.size, count, np.uint32)
+        limits = (
+            np.isin(np.arange(self.size), self.live),
+            np.full(self.size, min(count, MOST_TURNS), np.uint32),
+        )
         with self.loop.working():
             state, *rest = self._advance(self._stack, *placement.put(limits, self.mesh, axis=0))
         self._stack = self._stack._replace(state=state)
@@ -101,7 +106,9 @@ class Lanes:
             own = (live & now.state.has_ended).sum()
             return (own if self.mesh.size == 1 else jax.lax.psum(own, placement.AXIS)) == 0
 
-        last = self.loop.empty_chunk(*stack).fill(turn, none_ended, count[0])
+        last = self.loop.empty_chunk(stack.problem, stack.state, MOST_TURNS).fill(
+            turn, none_ended, count[0]
+        )
         return (
             last.state,
             last.records.swapaxes(0, 1),

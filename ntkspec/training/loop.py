@@ -20,13 +20,17 @@ from ntkspec.training.evaluation import Data, Evaluation
 from ntkspec.training.plan import Plan
 from ntkspec.training.stepper import Stepper
 
-CHUNK = 1024  # the most steps between two returns to Python
+CHUNK = 8192  # the most steps between two returns to Python
 INDICES_PER_CHUNK = 2**18
 STRIDE = 16  # brief steps, which a GPU takes without asking the host whether to go on
 # A spike that recovers reaches a loss of about the width, however small the target.
 RUNAWAY = 1e12
 # A loop holds the state that it was given and the one that it makes, and temporaries as large.
 STATES_HELD = 3
+# To keep the parameters' change apart takes one more pass over them. That shows beside the passes
+# of fewer points than this, and is then done only for a target within so many roundings of zero.
+FEW_POINTS = 512
+SMALL_TARGET_ROUNDINGS = 1e6
 
 
 class Problem(NamedTuple):
@@ -52,7 +56,7 @@ class State(NamedTuple):
         moved: The trained leaves, or their change if the loop `keeps_change`.
         optimizer: Its state.
         ceiling: The loss from which the run has diverged, once the first is known.
-        has_ended: Whether the last loss has been taken. The state then stays as it is.
+        has_ended: Whether the last loss has been taken. The parameters then stay as they are.
     """
 
     step: jax.Array
@@ -108,8 +112,8 @@ class Loop:
         objective = evaluation.objective
         self.evaluation, self.plan, self.dtype = evaluation, plan, objective.network.dtype
         self.stepper = Stepper(plan.optimizer, objective.network.for_optimizer)
-        self.has_minibatches = plan.has_minibatches(objective)
-        self.keeps_change = objective.recipe.center and not self.has_minibatches
+        self.has_minibatches = evaluation.has_minibatches
+        self.keeps_change = _keeps_change(evaluation)
         indices = plan.batch_size if plan.batch_size and self.has_minibatches else 1
         self.chunk = int(np.clip(INDICES_PER_CHUNK // indices, 1, CHUNK))
         self._first_state = programs.reusable(self._state_at)
@@ -181,11 +185,11 @@ class Loop:
         ceiling = jnp.where(now.step == 0, first_ceiling, now.ceiling)
         goes_on = (now.step < problem.cap) & (problem.threshold < loss) & (loss < ceiling)
         goes_on &= ~now.has_ended
-        step, moved, optimizer = jax.tree.map(
-            functools.partial(jnp.where, goes_on),
-            (now.step + 1, optax.apply_updates(now.moved, updates), optimizer),
-            (now.step, now.moved, now.optimizer),
-        )
+        # To hold the optimiser's state still would have XLA copy it at every step.
+        if self.stepper.evaluates_elsewhere(optimizer):
+            optimizer = optax.tree.where(goes_on, optimizer, now.optimizer)
+        updates = [jnp.where(goes_on, update, 0) for update in updates]
+        moved, step = optax.apply_updates(now.moved, updates), now.step + goes_on.astype(jnp.int32)
         return State(step, moved, optimizer, ceiling, has_ended=~goes_on), record
 
     def _advance(
@@ -197,12 +201,21 @@ class Loop:
         def going(now: Chunk) -> jax.Array:
             return ~now.state.has_ended
 
-        chunk = self.empty_chunk(problem, state)
+        chunk = self.empty_chunk(problem, state, self.chunk)
         if all(engine.is_brief() for engine in self.evaluation.engines):
             chunk = chunk.fill(turn, going, count, stride=STRIDE)
         return chunk.fill(turn, going, count)
 
-    def empty_chunk(self, problem: Problem, state: State) -> Chunk:
+    def empty_chunk(self, problem: Problem, state: State, rows: int) -> Chunk:
         """One that starts from a run's state, or from those of several lanes."""
-        shape = self.chunk, *state.step.shape, self.evaluation.record_length(problem.data)
+        shape = rows, *state.step.shape, self.evaluation.record_length(problem.data)
         return Chunk(state, jnp.zeros(shape, self.dtype), turns=jnp.uint32(0))
+
+
+def _keeps_change(evaluation: Evaluation) -> bool:
+    objective = evaluation.objective
+    if evaluation.has_minibatches or not objective.recipe.center:
+        return False
+    is_costly = objective.network.points < FEW_POINTS and evaluation.engines[0].name == "dense"
+    is_needed = objective.target_size < SMALL_TARGET_ROUNDINGS * objective.network.rounding
+    return is_needed or not is_costly

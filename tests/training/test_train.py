@@ -79,6 +79,15 @@ def test_a_spike_within_rounding_is_no_divergence(jump, status, batch_size):
     assert run.losses[-1] > 1000 * run.losses[0] and run.status == status
 
 
+@pytest.mark.parametrize(("points", "size"), [(8, 1e-3), (600, 1.0)])
+def test_a_centred_run_keeps_steps_below_the_parameters_rounding(points, size):
+    """Each step is a tenth of float32's spacing at the start, and would be lost if added to it."""
+    network, ones = (np.full(1, 1024 * size), lambda w, x: x @ w), np.ones((points, 1))
+    settings = {"optimizer": optax.sgd(1e-5), "steps": 1000, "dtype": "float32"}
+    run = ns.train(network, ones, np.full(points, size), **settings)
+    assert run.predict(ones)[0] == pytest.approx(size * (1 - (1 - 1e-5) ** 1000), rel=0.02)
+
+
 def test_a_spike_that_recovers_is_no_divergence():
     run = ns.train(NET, X, 3e-3 * Y, width=2000, optimizer=optax.sgd(14.0), steps=4000)
     assert run.losses.max() > 1e6 * run.losses[0] and run.losses[-1] < 0.1 * run.losses[0]
