@@ -23,6 +23,7 @@ from .networks.fourier_features import FourierFeatures as FourierFeatures
 from .networks.mlp import MLP as MLP
 from .networks.standard import standard_mlp as standard_mlp
 from .networks.two_layer import TwoLayerReLU as TwoLayerReLU
+from .objective.terms import Term as Term
 from .spectral.asymptotic import Asymptotics as Asymptotics
 from .spectral.asymptotic import asymptotics as asymptotics
 from .spectral.dispatch import spectrum as spectrum

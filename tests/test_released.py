@@ -22,14 +22,7 @@ INTERNAL_FIELDS = {
     *("Kernel.profile", "TorusKernel.base", "TorusKernel.encoding", "Run.trajectory"),
     *("Spectrum.log_estimate", "Spectrum.log_beyond"),
     *("SampleSpectrum.vectors", "SampleSpectrum.origin"),
-    *(
-        "Forecast.dynamics",
-        "Forecast.rtol",
-        "Forecast.krylov",
-        "Forecast.is_kernel",
-        "Forecast.real",
-    ),
-    "Forecast.saved_nonlinearity",
+    *("Forecast.dynamics", "Forecast.solution", "Forecast.saved_nonlinearity"),
 }
 
 

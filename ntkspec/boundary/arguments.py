@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,31 @@ import numpy as np
 MAX_DEGREE = 10**6
 MAX_NUMERICAL_DEGREE = 20_000  # for whatever goes through the degrees one by one
 MAX_SEED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Default:
+    """An argument's default, where it matters whether the user passed that same value."""
+
+    value: Any
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+def said(value: Any) -> Any:
+    """The user's value; None for a `Default`."""
+    return None if isinstance(value, Default) else value
+
+
+def refuse(why: str, **given: object) -> None:
+    """Refuses the first of some arguments that is not None, since it `why`."""
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(f"{name} {why}")
 
 
 def _scalar(name: str, value: Any, wanted: str) -> float:
@@ -152,7 +178,13 @@ def sample_weights(weights: object, size: int) -> np.ndarray:
     array = vector("weights", weights, size)
     if array.min() < 0 or array.max() == 0:
         raise ValueError("weights must be non-negative, and not all zero")
+    array = array / array.max()  # Their sum might overflow.
     return array / array.sum()
+
+
+def weights_sum(weights: object, scaled: np.ndarray) -> float:
+    """How many times larger the loss under the user's `weights` is than under the `scaled` ones."""
+    return 1.0 if weights is None else float(real_array("weights", weights).sum() / scaled.sum())
 
 
 def _memory() -> float:

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+SAME_SUM_WITHIN = 1e-4
+
 
 class SpectrumWarning(UserWarning):
     """A spectrum has unresolved or negative degrees, a target lies in its null space, or a
@@ -32,6 +34,16 @@ def listed(degrees: np.ndarray) -> str:
     if len(words) > 8:
         return f"degrees {', '.join(words[:5])}, …, {words[-1]} ({len(words)} in all)"
     return f"degree{'s' * (len(words) != 1)} {', '.join(words)}"
+
+
+def rescaling(weights_sum: float) -> str:
+    """What a rate must be followed by, if the user's weights were divided by that number."""
+    if abs(weights_sum - 1) < SAME_SUM_WITHIN:
+        return ""
+    return (
+        f" Rates are for the weights divided by {weights_sum:.4g}: divide them by that for a loop "
+        "with the weights as they are, or give the weights to an ns.Term."
+    )
 
 
 def progress_bar(total: int | None, label: str, unit: str, show: bool | None) -> tqdm:

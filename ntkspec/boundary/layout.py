@@ -2,13 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, warn
+
+# What the user calls a term of a loss.
+Name: TypeAlias = str | int
 
 
 @dataclass(frozen=True)
@@ -18,10 +22,12 @@ class Layout:
     Attributes:
         points: n.
         shape: That of one point's output; () for a single number.
+        term: Its name, if it is one of the terms of a loss.
     """
 
     points: int
     shape: tuple[int, ...] = ()
+    term: Name | None = None
 
     @property
     def outputs(self) -> int:
@@ -53,13 +59,27 @@ class Layout:
         """The user's targets, as (points, outputs) floats.
 
         With several outputs, whole numbers in place of the last axis are labels, made one-hot.
+        A term has no labels, and its targets are broadcast.
         """
+        if self.term is not None:
+            return self._broadcast(name, arguments.real_array(name, y))
         if not self.shape:
             return arguments.vector(name, y, self.points)[:, None]
         array, wanted = arguments.real_array(name, y), (self.points, *self.shape)
         if array.shape != wanted and (self.shape[-1] > 1 or array.shape != wanted[:-1]):
             array = _one_hot(name, array, wanted)
         return array.reshape(self.points, self.outputs)
+
+    def _broadcast(self, name: str, array: np.ndarray) -> np.ndarray:
+        wanted = (self.points, *self.shape)
+        try:
+            is_column = not self.shape and array.shape[1:] == (1,)
+            whole = np.broadcast_to(array[:, 0] if is_column else array, wanted)
+        except ValueError:
+            raise ValueError(
+                f"{name} has shape {array.shape}, and the function's outputs have {wanted}"
+            ) from None
+        return whole.reshape(self.points, self.outputs)
 
     def restore(self, rows: np.ndarray) -> np.ndarray:
         """Values whose last axis runs over the rows, in the shape that the user knows."""
@@ -70,6 +90,38 @@ def row_ranges(layouts: Sequence[Layout]) -> list[slice]:
     """Each layout's rows, when they stand one after another."""
     ends = itertools.accumulate((layout.size for layout in layouts), initial=0)
     return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def restore(rows: np.ndarray, layouts: Sequence[Layout]) -> Any:
+    """`Layout.restore`; for terms, a dict of that by name."""
+    if layouts[0].term is None:
+        return layouts[0].restore(rows)
+    parts = zip(layouts, row_ranges(layouts), strict=True)
+    return {layout.term: layout.restore(rows[..., own]) for layout, own in parts}
+
+
+def read(y: Any, layouts: Sequence[Layout]) -> np.ndarray:
+    """The user's values as one vector. Those of terms come by name, or are that vector already."""
+    names = [layout.term for layout in layouts]
+    if not isinstance(y, Mapping):
+        size = sum(layout.size for layout in layouts)
+        return (
+            layouts[0].read("y", y).ravel()
+            if len(names) == 1
+            else arguments.vector("y", y, size, "row")
+        )
+    if names == [None]:
+        raise TypeError("a sample's spectrum takes the values y at its points, and not powers")
+    if y.keys() != set(names):
+        raise ValueError(f"y has values for {list(y)}, and the terms are {names}")
+    return np.concatenate([own.read(f"y[{own.term!r}]", y[own.term]).ravel() for own in layouts])
+
+
+def by_term(values: Iterable[np.ndarray], layouts: Sequence[Layout]) -> dict[Name, np.ndarray]:
+    """A value for each layout, by its term's name; empty if there are no terms."""
+    return {
+        own.term: value for own, value in zip(layouts, values, strict=False) if own.term is not None
+    }
 
 
 def by_row(by_point: np.ndarray, layouts: Sequence[Layout]) -> np.ndarray:

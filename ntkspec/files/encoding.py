@@ -31,6 +31,10 @@ class Encoder:
             return {"array" if is_array(value) else "number": path}
         if isinstance(value, list):
             return [self.encode(item, f"{path}.{i}") for i, item in enumerate(value)]
+        if type(value) is tuple:
+            return {"tuple": self.encode(list(value), path)}
+        if type(value) is dict:  # As a pytree, it would lose its order.
+            return {"dict": self.encode(list(value.values()), path), "keys": list(value)}
         if type(value) in _NAMES:
             name = _NAMES[type(value)]
             own = {key: getattr(value, field) for key, field in RECORDS[name].fields.items()}

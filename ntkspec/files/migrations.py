@@ -34,35 +34,39 @@ def _run_1(old: Fields) -> dict[str, Any]:
 def _forecast_2(old: Fields) -> dict[str, Any]:
     """Format 2 had the products of the mean loss, and a rule that scaled them to the user's."""
     rule, krylov = old["rule"], old["krylov"]
-    scale, targets = rule["scale"], krylov["test_targets"]
+    scale, targets, pushed = rule["scale"], krylov["test_targets"], krylov["pushed"]
+    layout = _record("Layout", points=len(targets), shape=targets.shape[1:], term=None)
     held_out = _record(
         "HeldOut",
-        layouts=[_record("Layout", points=len(targets), shape=targets.shape[1:])]
-        if targets.size
-        else [],
+        layouts=[layout] if targets.size else [],
         weights=np.full(targets.size, rule["test_scale"] / max(len(targets), 1)),
         targets=targets.ravel(),
         offsets=krylov["test_offsets"].ravel(),
     )
     diagonals = {"diagonal": scale * krylov["diagonal"], "off_diagonal": scale * krylov["links"]}
+    scaled = _record(
+        "Krylov",
+        tridiagonal=_record("Tridiagonal", **diagonals),
+        norm=math.sqrt(scale) * krylov["norm"],
+        largest=scale * krylov["largest"],
+        rounding=krylov["rounding"],
+        entry_error=scale * krylov["entry_error"],
+        held_out=held_out,
+        held_out_products=math.sqrt(scale) * pushed.reshape(len(pushed), -1),
+        terms=[],
+    )
+    optimizer = {key: rule[key] for key in ("learning_rate", "momentum", "nesterov")}
+    kind, kept = "Momentum" if rule["momentum"] else "Descent", ("name", "is_kernel")
     return {
-        "dynamics": _record(
-            "Momentum" if rule["momentum"] else "Descent",
-            **{key: rule[key] for key in ("learning_rate", "momentum", "nesterov")},
-            scale=1,
-            is_averaged=rule["is_adam"],
-        ),
-        "rtol": rule["rtol"],
-        "krylov": _record(
-            "Krylov",
-            tridiagonal=_record("Tridiagonal", **diagonals),
-            norm=math.sqrt(scale) * krylov["norm"],
-            largest=scale * krylov["largest"],
-            rounding=krylov["rounding"],
-            entry_error=scale * krylov["entry_error"],
-            held_out=held_out,
-            held_out_products=math.sqrt(scale)
-            * krylov["pushed"].reshape(len(krylov["pushed"]), -1),
+        "term_losses": {},
+        "dynamics": _record(kind, **optimizer, scale=1, is_averaged=rule["is_adam"]),
+        "solution": _record(
+            "Solution",
+            **{key: old[key] for key in kept},
+            layouts=[],
+            krylov=scaled,
+            rtol=rule["rtol"],
+            weights_sum=1.0,
         ),
     }
 
@@ -76,7 +80,8 @@ _STEPS: dict[int, dict[str, Callable[[Fields], dict[str, Any]]]] = {
         "Decay": lambda _: {"momentum": 0.0, "nesterov": False},
     },
     2: {
-        "Trajectory": lambda old: {"samples": [old["start"]["sample"]]},
+        "Trajectory": lambda old: {"samples": [old["start"]["sample"]], "outputs": None},
+        "Run": lambda _: {"term_losses": {}},
         "Forecast": _forecast_2,
     },
 }

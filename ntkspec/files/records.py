@@ -12,7 +12,8 @@ from ntkspec.boundary.layout import Layout
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
 from ntkspec.forecasting.krylov import HeldOut, Krylov
-from ntkspec.forecasting.result import Forecast
+from ntkspec.forecasting.result import Forecast, Solution
+from ntkspec.kernels.formula import Powers
 from ntkspec.linalg.lanczos import Tridiagonal
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.monitor import SavedMonitor
@@ -23,6 +24,8 @@ from ntkspec.networks.network import Variables
 from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.result import Spectrum
+from ntkspec.spectral.sample_result import Origin, SampleSpectrum
+from ntkspec.spectral.vectors import Columns, Waves
 from ntkspec.theory.dynamics import Descent
 from ntkspec.theory.momentum import Momentum
 from ntkspec.training.run import Run, Trajectory
@@ -63,11 +66,19 @@ RECORDS = {
         "name domain method degrees null trace estimate log_beyond",
         {"estimate": "log_estimate"},
     ),
+    "Columns": Record(Columns, "columns"),
+    "Waves": Record(Waves, "frequencies places"),
+    "Powers": Record(Powers, "constant linear square higher_odd higher_even"),
+    "Origin": Record(Origin, "layouts max_rank directions powers weights_sum"),
+    "SampleSpectrum": Record(
+        SampleSpectrum, "name method estimates residuals weights vectors origin"
+    ),
     "Variables": Record(Variables, "leaves trained_at seed width"),
-    "Trajectory": Record(Trajectory, "name start end samples floats_only"),
+    "Trajectory": Record(Trajectory, "name start end samples floats_only outputs"),
     "Run": Record(
         Run,
-        "network width losses projections status engine centered trajectory test_steps test_losses",
+        "network width losses projections status engine centered trajectory test_steps test_losses "
+        "term_losses",
     ),
     "Decay": Record(
         Decay,
@@ -78,16 +89,16 @@ RECORDS = {
     "Monitor": Record(SavedMonitor, "domain x y weights steps power remainder"),
     "Descent": Record(Descent, _DYNAMICS),
     "Momentum": Record(Momentum, _DYNAMICS),
-    "Layout": Record(Layout, "points shape"),
+    "Layout": Record(Layout, "points shape term"),
     "Tridiagonal": Record(Tridiagonal, "diagonal off_diagonal"),
     "HeldOut": Record(HeldOut, "layouts weights targets offsets"),
     "Krylov": Record(
-        Krylov, "tridiagonal norm largest rounding entry_error held_out held_out_products"
+        Krylov, "tridiagonal norm largest rounding entry_error held_out held_out_products terms"
     ),
+    "Solution": Record(Solution, "name layouts krylov rtol is_kernel weights_sum"),
     "Forecast": Record(
         Forecast,
-        "name steps losses test_losses errors best_step dynamics rtol krylov is_kernel "
-        "nonlinearity",
+        "name steps losses test_losses errors best_step term_losses dynamics solution nonlinearity",
         {"nonlinearity": "saved_nonlinearity"},
     ),
 }

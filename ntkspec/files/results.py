@@ -2,13 +2,15 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ntkspec.boundary import storage
+from ntkspec.boundary import arguments, storage
 from ntkspec.boundary.feedback import TrainingWarning, warn
+from ntkspec.boundary.layout import Name
 from ntkspec.files.encoding import Encoder, decode
 from ntkspec.files.records import built
 from ntkspec.forecasting.result import Forecast
@@ -23,19 +25,21 @@ from ntkspec.networks.model import Model, Options
 from ntkspec.networks.network import Network
 from ntkspec.networks.trainable import is_array, paths
 from ntkspec.networks.two_layer import TwoLayerReLU
+from ntkspec.objective import terms
 from ntkspec.spectral.result import Spectrum
+from ntkspec.spectral.sample_result import SampleSpectrum
 from ntkspec.training.run import Run, Trajectory
 
-Result = Spectrum | Run | Decay | Sweep | Forecast | Monitor
+Result = Spectrum | SampleSpectrum | Run | Decay | Sweep | Forecast | Monitor
 
 
 def save(result: Result, path: str | os.PathLike) -> None:
-    """Writes a `Spectrum`, `Run`, `Decay`, `Sweep`, `Forecast` or `Monitor` to a .npz file.
+    """Writes a `Spectrum`, `SampleSpectrum`, `Run`, `Decay`, `Sweep`, `Forecast` or `Monitor`.
 
-    It does so atomically, and without pickle. A run keeps all its variables, trained or not, and a
-    built-in network's description, but none of your own code. A forecast keeps what `predict` and
-    `at` need, and its `nonlinearity`, which is computed now if it has not been. A monitor keeps its
-    points and targets too, and can go on recording.
+    The file is a .npz archive, written atomically and without pickle. A run keeps all its
+    variables, trained or not, and a built-in network's description, but none of your own code. A
+    forecast keeps what `predict` and `at` need, and its `nonlinearity`, which is computed now if it
+    has not been. A monitor keeps its points and targets too, and can go on recording.
 
     Example:
         >>> import tempfile
@@ -47,11 +51,13 @@ def save(result: Result, path: str | os.PathLike) -> None:
     """
     if not isinstance(result, Result):
         raise TypeError(
-            "save(result, path) takes a Spectrum, Run, Decay, Sweep, Forecast or Monitor, "
-            f"not a {type(result).__name__}"
+            "save(result, path) takes a Spectrum, SampleSpectrum, Run, Decay, Sweep, Forecast or "
+            f"Monitor, not a {type(result).__name__}"
         )
     if isinstance(result, Run) and not _is_data(result.network):
         result = dataclasses.replace(result, network=None)
+    if isinstance(result, Run):
+        result = dataclasses.replace(result, trajectory=result.trajectory.with_outputs())
     if isinstance(result, Forecast):
         result = dataclasses.replace(result, saved_nonlinearity=result.nonlinearity)
     encoder, kept = Encoder(), result.saved() if isinstance(result, Monitor) else result
@@ -71,14 +77,15 @@ def load(path: str | os.PathLike, *, network: object = None) -> Any:
 
     Args:
         path: The file.
-        network: For a run of your own network or activation, that network. Without it the run has
-            its history and its parameters' leaves, but cannot predict.
+        network: For a run of your own network or activation, that network; for one of terms, the
+            pair `(params, terms)`. Without it the run has its history and its parameters' leaves,
+            but cannot predict.
 
     Returns:
-        The `Spectrum`, `Run`, `Decay`, `Sweep`, `Forecast` or `Monitor` that was saved.
+        The result that was saved.
 
     Raises:
-        ValueError: If the file is damaged, or comes from a newer release.
+        ValueError: If the file is damaged, comes from a newer release, or is not of that network.
     """
     header, arrays = storage.read_arrays(path, "result")
     try:
@@ -88,28 +95,48 @@ def load(path: str | os.PathLike, *, network: object = None) -> Any:
     except (LookupError, TypeError, ValueError) as error:
         raise storage.damaged(path, error) from None
     if not isinstance(result, Run):
+        arguments.refuse(
+            f"applies to a Run, and {path} holds a {type(result).__name__}", network=network
+        )
         return result
     network = result.network if network is None else network
     if network is None:
         return result
-    model, saved = libraries.adopt(network), result.trajectory
-    join = _join_floats if saved.floats_only else _join
-    joined = join(model, saved)
+    models, saved = _models_of(network, list(result.term_losses)), result.trajectory
+    joined = _join_floats(models[0], saved) if saved.floats_only else _join(models, saved)
     if joined is None:
         raise ValueError(f"the parameters in {path} do not have the shapes of this network's")
+    if not joined.gives(saved.outputs):
+        raise ValueError(
+            f"this network is not the one that {path} was trained with: on the file's parameters "
+            "and points it gives other outputs"
+        )
+    joined = dataclasses.replace(joined, outputs=saved.outputs)
     return dataclasses.replace(result, network=network, trajectory=joined)
 
 
-def _join(model: Model, saved: Trajectory) -> Trajectory | None:
+def _models_of(network: object, names: list[Name]) -> Sequence[Model]:
+    """The code behind a run, which had terms of these names, or none."""
+    if not names:
+        return [libraries.adopt(network)]
+    params, given = network if isinstance(network, tuple) and len(network) == 2 else (None, None)
+    found = terms.find(given) or {}
+    if found.keys() != set(names):
+        raise ValueError(f"this run needs network=(params, terms), with the terms {names}")
+    return terms.models_of(params, {name: found[name] for name in names})
+
+
+def _join(models: Sequence[Model], saved: Trajectory) -> Trajectory | None:
     """The file's variables in the model's pytree, which supplies only what is code."""
-    start, (sample,) = saved.start, saved.samples
+    start = saved.start
     options = Options(width=start.width, seed=start.seed, dtype=start.dtype)
-    fresh, structure = jax.tree.flatten(draw(model, sample, options))
+    fresh, structure = jax.tree.flatten(draw(models[0], saved.samples[0], options))
     if _shapes(fresh) != _shapes(start.leaves):
         return None
     leaves = [new if old is None else old for old, new in zip(start.leaves, fresh, strict=True)]
-    network = Network(model, structure, dataclasses.replace(start, leaves=leaves), sample)
-    return Trajectory.of([network], saved.end)
+    variables = dataclasses.replace(start, leaves=leaves)
+    pairs = zip(models, saved.samples, strict=True)
+    return Trajectory.of([Network(own, structure, variables, x) for own, x in pairs], saved.end)
 
 
 def _join_floats(model: Model, saved: Trajectory) -> Trajectory | None:

@@ -7,6 +7,9 @@ from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.boundary import arguments
 from ntkspec.networks.network import Network
 
+DEFAULT_B2 = 0.999
+DEFAULT_EPS = 1e-8
+
 
 def frozen_adam(network: Network, state: PyTree, b2: float, eps: float) -> Leaves:
     """1 / (√v̂ + ε) for each trained leaf, from the second moments in an optax state."""

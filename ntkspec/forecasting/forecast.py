@@ -1,7 +1,7 @@
 """`forecast`: training and held-out losses from the tangent kernel, without training."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -12,16 +12,16 @@ from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import progress_bar
 from ntkspec.forecasting import search
-from ntkspec.forecasting.adam import frozen_adam
+from ntkspec.forecasting.adam import DEFAULT_B2, DEFAULT_EPS, frozen_adam
 from ntkspec.forecasting.nonlinearity import RealNetwork
 from ntkspec.forecasting.problem import Problem
-from ntkspec.forecasting.result import Forecast
+from ntkspec.forecasting.result import Forecast, Solution
 from ntkspec.forecasting.solver import Solver
-from ntkspec.networks import libraries
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
-from ntkspec.objective.objective import Objective, Recipe
-from ntkspec.spectral.operators import gram_of
+from ntkspec.objective.objective import CENTRED, Recipe, objective_of
+from ntkspec.objective.terms import Term
+from ntkspec.spectral.operators import NTK, gram_of, is_finite, require_get
 from ntkspec.theory.dynamics import log_of
 from ntkspec.theory.momentum import dynamics_of
 
@@ -31,15 +31,15 @@ ADAM_MOMENTUM = 0.9
 def forecast(
     network: object,
     x: PyTree,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     steps: int,
     learning_rate: float | None = None,
     momentum: float | None = None,
     nesterov: bool = False,
-    test: tuple[PyTree, ArrayLike] | None = None,
+    test: tuple[PyTree, ArrayLike] | Mapping[str, Term] | None = None,
     weights: ArrayLike | None = None,
-    center: bool = True,
+    center: bool = CENTRED,
     loss: str = "squared",
     reduction: str = "mean",
     batch_size: int | None = None,
@@ -47,10 +47,10 @@ def forecast(
     seed: int = 0,
     dtype: DTypeLike | None = None,
     trainable: Filter | None = None,
-    get: str = "ntk",
+    get: str = NTK,
     adam_state: PyTree = None,
-    b2: float = 0.999,
-    eps: float = 1e-8,
+    b2: float = DEFAULT_B2,
+    eps: float = DEFAULT_EPS,
     rtol: float = 1e-3,
     devices: Sequence[jax.Device] | None = None,
     progress: bool | None = None,
@@ -63,7 +63,8 @@ def forecast(
 
     The loss is ½ mean((y − f)²), summed over the outputs. In a loop whose loss lacks the ½, halve
     every rate. With `center=False`, the forecast is that of a plain optax loop from
-    `model.init(jax.random.key(seed), x)`.
+    `model.init(jax.random.key(seed), x)`. `weights` are scaled to sum to 1, and every rate is for
+    that loss. For one in your own units, or of several parts, pass `(params, terms)`: see `Term`.
 
     Args:
         network: A finite network, as for `train`; or a kernel, as for `sample_spectrum`, such as
@@ -109,7 +110,10 @@ def forecast(
         (True, True)
     """
     hint = ". A forecast is for ½ mean((y − f)²), under which labels become one-hot"
-    recipe = Recipe(arguments.choice("loss", loss, ("squared",), hint), reduction, center)
+    arguments.choice("loss", loss, ("squared",), hint)
+    if adam_state is None:
+        own = {"b2": None if b2 == DEFAULT_B2 else b2, "eps": None if eps == DEFAULT_EPS else eps}
+        arguments.refuse("describes an adam_state, and there is none", **own)
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     last_step = arguments.integer("steps", steps, 0, search.MAX_STEPS)
     rtol, is_adam = arguments.number("rtol", rtol, below=1), adam_state is not None
@@ -123,13 +127,16 @@ def forecast(
     placing = contextlib.nullcontext() if mesh is None else placement.own_placement()
 
     with placing, hardware.on_one_of(devices):
-        if (model := libraries.find(network)) is not None:
-            objective = Objective.of_model(model, x, y, weights, recipe, options)
+        if is_finite(network, x):
+            require_get(get, "ntk", "a finite network")
+            objective = objective_of(
+                network, x, y, options, weights=weights, reduction=reduction, center=center
+            )
             preconditioner = (
                 frozen_adam(objective.network, adam_state, b2, eps) if is_adam else None
             )
             problem = Problem.of_objective(objective, test, preconditioner, mesh)
-        elif is_adam or not recipe.center:
+        elif is_adam or not (recipe := Recipe(reduction=reduction, center=center)).center:
             raise ValueError("adam_state and center=False need a finite network, and not a kernel")
         else:
             problem = Problem.of_kernel(
@@ -145,4 +152,13 @@ def forecast(
                 dynamics = dynamics.at_half_the_limit(log_of(solver.largest))
             krylov, basis = solver.solve(dynamics, last_step, rtol)
         real = RealNetwork(problem.real, basis, np.sqrt(problem.weights)) if problem.real else None
-        return Forecast.of(problem.gram.name, dynamics, last_step, rtol, krylov, real is None, real)
+        solution = Solution(
+            name=problem.gram.name,
+            layouts=problem.layouts,
+            krylov=krylov,
+            rtol=rtol,
+            is_kernel=real is None,
+            weights_sum=arguments.weights_sum(weights, problem.point_weights),
+            real=real,
+        )
+        return Forecast.of(solution, dynamics, last_step)

@@ -6,6 +6,7 @@ the tridiagonal matrix in place of H.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ SMALLEST_EIGENVALUE = 1e-200  # stands for 0, at which q_t is a limit
 class Curves(NamedTuple):
     """Losses at some steps, and their absolute errors from too few products and rounding.
 
-    Each has the shape (2, steps): for the training points, and then for the held-out ones.
+    Each has a row for the training loss, one for the held-out loss, and one for each term's.
     """
 
     losses: np.ndarray
@@ -63,6 +64,15 @@ class HeldOut(NamedTuple):
         return cls([], *np.zeros((3, 0)))
 
 
+def reduced(products: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """A matrix [R z] of few rows, such that ‖R c − z‖ = ‖c · products − wanted‖ for every c."""
+    return np.asarray(np.linalg.qr(np.vstack([products, wanted]).T, mode="r"))
+
+
+def _losses(triangle: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+    return ((coefficients @ triangle[:, :-1].T - triangle[:, -1]) ** 2).sum(axis=1) / 2
+
+
 class _Path(NamedTuple):
     """The training loss at some steps, and q_t(H) b as (steps, directions)."""
 
@@ -82,6 +92,7 @@ class Krylov:
         entry_error: How far the kernel's own error can move an eigenvalue.
         held_out: The held-out points.
         held_out_products: K √w times each direction at those, (directions, rows).
+        terms: The `reduced` loss of each term, if there are several.
     """
 
     tridiagonal: Tridiagonal
@@ -91,6 +102,7 @@ class Krylov:
     entry_error: float
     held_out: HeldOut
     held_out_products: np.ndarray
+    terms: Sequence[np.ndarray] = ()
 
     @property
     def products(self) -> int:
@@ -110,11 +122,9 @@ class Krylov:
         return [fewer.eigenpairs(), self.tridiagonal.through_zero().eigenpairs()]
 
     @functools.cached_property
-    def _reduced(self) -> tuple[np.ndarray, np.ndarray]:
-        """R and z, such that the held-out loss is ½ ‖R c − z‖², in few rows."""
-        rows = np.vstack([self.held_out_products, self.held_out.targets - self.held_out.offsets])
-        triangle = np.asarray(np.linalg.qr((rows * np.sqrt(self.held_out.weights)).T, mode="r"))
-        return triangle[:, :-1], triangle[:, -1]
+    def _reduced_held_out(self) -> np.ndarray:
+        root, wanted = np.sqrt(self.held_out.weights), self.held_out.targets - self.held_out.offsets
+        return reduced(self.held_out_products * root, wanted * root)
 
     def _path(
         self, eigenpairs: tuple[np.ndarray, np.ndarray], dynamics: Dynamics, steps: np.ndarray
@@ -136,16 +146,13 @@ class Krylov:
 
     def test_losses(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
         """The held-out loss."""
-        return self._test_losses(self.coefficients(dynamics, steps))
-
-    def _test_losses(self, coefficients: np.ndarray) -> np.ndarray:
-        triangle, wanted = self._reduced
-        return ((coefficients @ triangle.T - wanted) ** 2).sum(axis=1) / 2
+        return _losses(self._reduced_held_out, self.coefficients(dynamics, steps))
 
     def curves(self, dynamics: Dynamics, steps: np.ndarray) -> Curves:
-        """Both losses, with their errors, at steps that rise by a ratio."""
-        own, triangle = self._path(self._eigenpairs, dynamics, steps), self._reduced[0]
-        losses = np.array([own.losses, self._test_losses(own.coefficients)])
+        """All the losses, with their errors, at steps that rise by a ratio."""
+        own = self._path(self._eigenpairs, dynamics, steps)
+        triangles = [self._reduced_held_out, *self.terms]
+        losses = np.array([own.losses, *(_losses(each, own.coefficients) for each in triangles)])
 
         def moved_by(distance: np.ndarray) -> np.ndarray:
             """The most that each loss changes if the outputs move that far."""
@@ -153,8 +160,11 @@ class Krylov:
 
         def gap_to(eigenpairs: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
             other = self._path(eigenpairs, dynamics, steps)
-            apart = np.linalg.norm((other.coefficients - own.coefficients) @ triangle.T, axis=1)
-            return np.array([np.abs(other.losses - own.losses), moved_by(apart)[1]])
+            change = other.coefficients - own.coefficients
+            apart = [np.linalg.norm(change @ each[:, :-1].T, axis=1) for each in triangles]
+            gaps = moved_by(np.array([0 * steps, *apart]))
+            gaps[0] = np.abs(other.losses - own.losses)
+            return gaps
 
         solver = MARGIN * np.max([0 * losses, *map(gap_to, self._rivals)], axis=0)
         solver = ndimage.maximum_filter1d(solver, size=2 * NEIGHBOURING_STEPS + 1, mode="nearest")
@@ -162,7 +172,7 @@ class Krylov:
         # An error E in the operator moves the outputs by about E q_t(H) b, and a mode that
         # oscillates also by the shift of its phase.
         relative, (values, vectors) = ROUNDINGS * self.rounding, self._eigenpairs
-        size = max(self.largest, np.linalg.norm(triangle, axis=0).max())
+        size = max(self.largest, np.linalg.norm(triangles[0][:, :-1], axis=0).max())
         distance = (relative * size + self.entry_error) * np.linalg.norm(own.coefficients, axis=1)
         distance += ROUNDINGS * EPS * np.sqrt(2 * losses.max())
         rounding = moved_by(distance) + gap_to((values - relative * self.largest, vectors))

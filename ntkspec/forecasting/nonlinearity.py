@@ -34,7 +34,7 @@ class RealNetwork:
         if not coefficients.any():
             return 0.0
         change = self.gram.real_change(self.root * self.basis.combined(np.append(coefficients, 0)))
-        linear = self.basis.combined(krylov.tridiagonal.matvec(coefficients))
+        linear = self.basis.combined(krylov.tridiagonal.extended() @ coefficients)
         with np.errstate(all="ignore"):
             distance = float(np.linalg.norm(self.root * change - linear) / krylov.norm)
         return math.inf if math.isnan(distance) else distance

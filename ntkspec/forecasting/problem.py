@@ -76,6 +76,8 @@ class Problem:
         cls, gram: Gram, y: object, weights: object, test: object, recipe: Recipe, mesh: Mesh | None
     ) -> "Problem":
         """That of a kernel, whose outputs start at zero."""
+        if y is None:
+            raise TypeError("y is missing: a kernel needs targets")
         layout = gram.layouts[0].for_targets(y)
         residual, point_weights = layout.read("y", y).ravel(), recipe.weights(weights, gram.points)
         cross, held_out = None, HeldOut.none()

@@ -1,13 +1,15 @@
 """`Forecast`: the losses that training will give, and how far to trust them."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ntkspec.boundary import arguments
-from ntkspec.boundary.feedback import SpectrumWarning, TrainingWarning, warn
+from ntkspec.boundary.feedback import SpectrumWarning, TrainingWarning, rescaling, warn
+from ntkspec.boundary.layout import Layout, Name, by_term, restore
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.forecasting import search
 from ntkspec.forecasting.krylov import Curves, Krylov
@@ -24,6 +26,29 @@ ADAM_NOTE = (
 )
 
 
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """What the forecasts of one problem share, whatever their rule.
+
+    Attributes:
+        name: The network's or the kernel's.
+        layouts: Those of the training points.
+        krylov: The products.
+        rtol: The solver's error that is wanted, as a share of each loss.
+        is_kernel: Whether there is no network behind it.
+        weights_sum: What the user's weights were divided by.
+        real: That network, unless a file has lost it.
+    """
+
+    name: str
+    layouts: list[Layout]
+    krylov: Krylov
+    rtol: float
+    is_kernel: bool
+    weights_sum: float
+    real: RealNetwork | None = None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Forecast(Tabular):
     """What training will give, if the network stays linear in its parameters.
@@ -33,9 +58,10 @@ class Forecast(Tabular):
         steps: About 100 steps, spaced by ratio from 0 to the last, with `best_step` among them.
         losses: The training loss at those steps, as `train` would give it.
         test_losses: The held-out loss. Empty without `test=`.
-        errors: An estimate of the solver's absolute error, in either loss.
+        errors: An estimate of the solver's absolute error, in any of the losses.
         best_step: The step with the lowest held-out loss, among all up to the last; None without
             `test=`.
+        term_losses: With terms, each one's part of `losses` by its name, weight included.
     """
 
     name: str
@@ -45,46 +71,38 @@ class Forecast(Tabular):
     errors: np.ndarray
     best_step: int | None
     dynamics: Dynamics
-    rtol: float
-    krylov: Krylov
-    is_kernel: bool
-    real: RealNetwork | None = None
+    solution: Solution
     saved_nonlinearity: np.ndarray | None = None
+    term_losses: dict[Name, np.ndarray] = field(default_factory=dict)
 
     @classmethod
-    def of(
-        cls,
-        name: str,
-        dynamics: Dynamics,
-        last_step: int,
-        rtol: float,
-        krylov: Krylov,
-        is_kernel: bool,
-        real: RealNetwork | None,
-    ) -> "Forecast":
+    def of(cls, solution: Solution, dynamics: Dynamics, last_step: int) -> "Forecast":
         """The curves of one rule, with a warning for each reason to distrust them.
 
         :meta private:
         """
-        dynamics.require_stable(log_of(krylov.largest), "this kernel")
+        krylov, real = solution.krylov, solution.real
+        dynamics.require_stable(
+            log_of(krylov.largest), "this kernel", rescaling(solution.weights_sum)
+        )
         best = search.best_step(krylov, dynamics, last_step)
         steps = search.reported_steps(last_step, best)
         curves = krylov.curves(dynamics, steps)
-        _warn_of_errors(curves, steps, rtol, krylov.products)
+        _warn_of_errors(curves, steps, solution.rtol, krylov.products)
         if real and (far := real.first_far(krylov, krylov.coefficients(dynamics, steps))):
             warn(_far_from_lazy(steps[far], best), TrainingWarning)
         return cls(
-            name=name,
+            name=solution.name,
             steps=steps,
             losses=curves.losses[0],
             test_losses=np.zeros(0) if best is None else curves.losses[1],
             errors=(curves.solver_errors + curves.rounding_errors).max(axis=0),
             best_step=best,
+            term_losses=by_term(
+                curves.losses[2:] if krylov.terms else curves.losses, solution.layouts
+            ),
             dynamics=dynamics,
-            rtol=rtol,
-            krylov=krylov,
-            is_kernel=is_kernel,
-            real=real,
+            solution=solution,
         )
 
     @property
@@ -99,13 +117,16 @@ class Forecast(Tabular):
 
     @property
     def max_learning_rate(self) -> float:
-        """The rate at and above which the linearised network diverges, under this momentum."""
-        return self.dynamics.limit(log_of(self.krylov.largest))
+        """The rate at and above which the linearised network diverges, under this momentum.
+
+        It is for `weights` that are scaled to sum to 1. Those of a `Term` stay as they are.
+        """
+        return self.dynamics.limit(log_of(self.solution.krylov.largest))
 
     @property
     def products(self) -> int:
         """How many products with the kernel the curves rest on."""
-        return self.krylov.products
+        return self.solution.krylov.products
 
     @functools.cached_property
     def nonlinearity(self) -> np.ndarray:
@@ -118,24 +139,25 @@ class Forecast(Tabular):
         """
         if self.saved_nonlinearity is not None:
             return self.saved_nonlinearity
-        if self.real is None:
-            return np.full(len(self.steps), 0.0 if self.is_kernel else np.nan)
-        coefficients = self.krylov.coefficients(self.dynamics, self.steps)
-        return np.array([self.real.distance(self.krylov, own) for own in coefficients])
+        krylov, real = self.solution.krylov, self.solution.real
+        if real is None:
+            return np.full(len(self.steps), 0.0 if self.solution.is_kernel else np.nan)
+        coefficients = krylov.coefficients(self.dynamics, self.steps)
+        return np.array([real.distance(krylov, own) for own in coefficients])
 
-    def predict(self, step: ArrayLike | None = None) -> np.ndarray:
+    def predict(self, step: ArrayLike | None = None) -> Any:
         """The held-out outputs after any step up to the last; by default, `best_step`.
 
         Returns:
             An array of the held-out targets' shape, one-hot for labels. For several steps, their
-            axes come first.
+            axes come first. For held-out terms, a dict of those by name.
         """
         if self.best_step is None:
             raise ValueError("predict gives the held-out outputs: pass test=(x, y) to forecast")
         step = self.best_step if step is None else step
         steps = arguments.integers("step", np.ravel(step), 0, self.steps[-1])
-        outputs = self.krylov.test_outputs(self.dynamics, steps)
-        return self.krylov.held_out.layouts[0].restore(outputs.reshape(*np.shape(step), -1))
+        outputs = self.solution.krylov.test_outputs(self.dynamics, steps)
+        return restore(outputs.reshape(*np.shape(step), -1), self.solution.krylov.held_out.layouts)
 
     def at(
         self,
@@ -162,7 +184,7 @@ class Forecast(Tabular):
         last = arguments.integer(
             "steps", self.steps[-1] if steps is None else steps, 0, search.MAX_STEPS
         )
-        return self.of(self.name, dynamics, last, self.rtol, self.krylov, self.is_kernel, self.real)
+        return self.of(self.solution, dynamics, last)
 
     def table(self) -> Table:
         """The table that it prints as.
@@ -175,7 +197,7 @@ class Forecast(Tabular):
         columns = {"step": self.steps, "loss": self.losses}
         notes = [
             f"Stable below the rate {self.max_learning_rate:.4g}. The loss has a factor ½: "
-            "for one without it, halve the rates."
+            "for one without it, halve the rates." + rescaling(self.solution.weights_sum)
         ]
         if self.best_step is not None:
             columns["held-out loss"] = self.test_losses
@@ -183,6 +205,7 @@ class Forecast(Tabular):
                 ", the last, so more steps may lower it" if self.best_step == self.steps[-1] else ""
             )
             notes.append(f"The held-out loss is lowest at step {self.best_step:,}{end}.")
+        columns |= {f"of {name}": losses for name, losses in self.term_losses.items()}
         columns["solver error"] = np.array([f"{error:.0e}" for error in self.errors])
         rows = list(zip(*(column[shown].tolist() for column in columns.values()), strict=True))
         rule = describe_rule(self.learning_rate, self.momentum, self.dynamics.nesterov)

@@ -7,8 +7,9 @@ import numpy as np
 from scipy import linalg
 from tqdm import tqdm
 
+from ntkspec.boundary.layout import row_ranges
 from ntkspec.forecasting import search
-from ntkspec.forecasting.krylov import ROUNDINGS, HeldOut, Krylov
+from ntkspec.forecasting.krylov import ROUNDINGS, HeldOut, Krylov, reduced
 from ntkspec.forecasting.problem import Problem
 from ntkspec.kernels.gram import Gram
 from ntkspec.linalg.lanczos import Lanczos, Rows, extreme_eigenvalues
@@ -73,14 +74,13 @@ class Solver:
             start / norm if norm else np.eye(1, start.size)[0],
         )
         while True:
-            dynamics.require_stable(log_of(self.largest), "this kernel")
             while lanczos.products < wanted and not lanczos.is_exhausted:
                 lanczos.step()
             values, _ = lanczos.tridiagonal.eigenpairs()
             self._require_positive(values[0])
             self.largest = max(self.largest, float(values[-1]))
             is_last = lanczos.products == MOST_PRODUCTS
-            # The training loss alone is cheap to check, so the held-out points wait for it.
+            # The training loss alone is cheap to check, so the other losses wait for it.
             krylov = Krylov(
                 tridiagonal=lanczos.tridiagonal,
                 norm=norm,
@@ -90,13 +90,25 @@ class Solver:
                 held_out=HeldOut.none(),
                 held_out_products=np.zeros((lanczos.products, 0)),
             )
+            if dynamics.learning_rate >= dynamics.limit(log_of(self.largest)):
+                return krylov, lanczos.basis  # The forecast refuses such a rate.
             step = search.first_unmet(krylov, dynamics, last_step, rtol)
-            if (step is None or is_last) and problem.held_out.layouts:
+            if (step is None or is_last) and (problem.held_out.layouts or len(problem.layouts) > 1):
                 krylov = dataclasses.replace(
-                    krylov, held_out=problem.held_out, held_out_products=kept.matrix()
+                    krylov,
+                    held_out=problem.held_out,
+                    held_out_products=kept.matrix(),
+                    terms=self._terms(lanczos, start),
                 )
                 step = search.first_unmet(krylov, dynamics, last_step, rtol)
             if step is None or is_last:
                 return krylov, lanczos.basis
             self.bar.set_postfix_str(f"good before step {step:,}")
             wanted = min(math.ceil(CHECK_GROWTH * wanted) + 1, MOST_PRODUCTS)
+
+    def _terms(self, lanczos: Lanczos, start: np.ndarray) -> list[np.ndarray]:
+        """Each term's loss, reduced, from its rows of H V. That needs no further product."""
+        if len(self.problem.layouts) == 1:
+            return []
+        images = lanczos.tridiagonal.extended()[: lanczos.basis.count].T @ lanczos.basis.matrix()
+        return [reduced(images[:, rows], start[rows]) for rows in row_ranges(self.problem.layouts)]

@@ -69,8 +69,7 @@ class FunctionGram(Gram):
         if self.x.ndim < 1 + takes_get or not self.x.size:
             raise ValueError(f"x has shape {self.x.shape}: it needs an input per row")
         if takes_get:
-            get = arguments.choice("get", get, GETS)
-            name = f"stax {get}"
+            name, self.get = f"stax {get}", get
             self._function = programs.reusable(lambda a, b: function(a, b, get))
             # Pooling keeps a covariance for every pair of pixels in every pair of images.
             self.side = int(np.clip(2**12 // np.prod(self.x.shape[1:-1]), 4, 512))

@@ -45,6 +45,7 @@ class Gram(Operator):
         inputs: A row per point, such that equal rows make equal rows of the matrix; if known.
         directions: The points as unit vectors, if they lie on a sphere.
         profile: The kernel, if it is a function of those vectors' cosine.
+        get: "ntk" or "nngp", if it is known to be one of them.
         must_be_positive: Whether a negative eigenvalue is the user's mistake.
     """
 
@@ -52,6 +53,7 @@ class Gram(Operator):
     inputs: np.ndarray | None = None
     directions: np.ndarray | None = None
     profile: Profile | None = None
+    get: str | None = None
     must_be_positive: bool = False
 
     def __init__(self, name: str, layouts: Sequence[Layout]) -> None:

@@ -127,7 +127,7 @@ class KernelGram(gram.Gram):
         """`features` made the rows, if they are not the user's own points."""
         profile, x = pairs.profile, pairs.x1
         super().__init__(name or profile.name, [Layout(len(x))])
-        self.side = TILE
+        self.side, self.get = TILE, profile.get
         self.pairs, self.inputs, self._features = pairs, x, features
         if pairs.on_sphere and features is None:
             self.directions, self.profile = x, profile

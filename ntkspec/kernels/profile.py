@@ -51,6 +51,7 @@ class Profile:
         uncertainty: Bounds the error of `function`, if that is more than rounding.
         input_dim: The only dimension in which its scale is right.
         any_rows: Its extension off the sphere.
+        get: "ntk" or "nngp", if it is a network's.
     """
 
     name: str
@@ -64,6 +65,7 @@ class Profile:
     uncertainty: Callable[[np.ndarray], np.ndarray] | None = None
     input_dim: int | None = None
     any_rows: AnyRows | None = None
+    get: str | None = None
 
     def __repr__(self) -> str:
         return f"Kernel({self.name})"

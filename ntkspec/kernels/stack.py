@@ -69,6 +69,7 @@ class Stack:
             positive=True,
             uncertainty=self._uncertainty if is_numerical else None,
             any_rows=self,
+            get=self.get,
         )
 
     def _compiled(self, jitted: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

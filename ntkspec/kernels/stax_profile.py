@@ -79,6 +79,7 @@ def profile(source: Source, name: str, uncertainty: float) -> Profile:
         positive=True,
         uncertainty=bound if uncertainty or limit_error else None,
         input_dim=source.input_dim,
+        get=source.get,
     )
 
 

@@ -78,12 +78,10 @@ class Tridiagonal(NamedTuple):
         """The eigenvalues, lowest first, and the vectors as columns."""
         return np.linalg.eigh(np.diag(self.diagonal) + np.diag(self.off_diagonal[:-1], -1))
 
-    def matvec(self, coefficients: np.ndarray) -> np.ndarray:
-        """H V c, in the basis of V and then the next direction."""
-        product = np.append(self.diagonal * coefficients, 0)
-        product[1:] += self.off_diagonal * coefficients
-        product[:-2] += self.off_diagonal[:-1] * coefficients[1:]
-        return product
+    def extended(self) -> np.ndarray:
+        """H V, in the basis of V and then the next direction: T with one more row."""
+        below = np.diag(self.off_diagonal, -1)
+        return (np.diag(np.append(self.diagonal, 0)) + below + below.T)[:, :-1]
 
     def first(self, count: int) -> "Tridiagonal":
         """What fewer products gave."""

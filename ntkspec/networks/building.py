@@ -1,6 +1,7 @@
 """From what the user passed to a `Network`, once, at the public call."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -34,6 +35,14 @@ def build(model: Model, x: object, options: Options, points: int | None = None) 
         else:
             return _as_the_user_means_it(network, options)
     raise failures[0]
+
+
+def sharing(networks: Sequence[Network]) -> list[Network]:
+    """Networks of one precision with the first's variables, trained where all would train them."""
+    first = networks[0].variables
+    trained_at = [i for i in first.trained_at if all(i in n.variables.trained_at for n in networks)]
+    shared = dataclasses.replace(first, trained_at=trained_at)
+    return [dataclasses.replace(network, variables=shared) for network in networks]
 
 
 def draw(model: Model, x: PyTree, options: Options) -> PyTree:

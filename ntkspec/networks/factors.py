@@ -8,8 +8,9 @@ mistaken for one. Any other leaf keeps its whole gradient.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,9 +69,18 @@ class Jacobian(NamedTuple):
 
 
 def jacobians_of(networks: Sequence[Network]) -> list[Jacobian]:
-    """For networks whose points do not interact. Call the results in the networks' precision."""
+    """For networks that share their variables, and whose points do not interact.
+
+    Call the results in the networks' precision.
+    """
     with working_in(networks[0].dtype):
-        return [_from_gradient(_gradient_at_a_point(network)) for network in networks]
+        gradients = [_gradient_at_a_point(network) for network in networks]
+        if len(set(gradients)) == 1:
+            return [_from_gradient(gradients[0], shared=None)] * len(networks)
+        # The factors of two programs meet only if both put a leaf's entries in the same order.
+        by_leaf = zip(*map(_orders, gradients), strict=True)
+        shared = tuple(None not in orders and len(set(orders)) == 1 for orders in by_leaf)
+        return [_from_gradient(gradient, shared) for gradient in gradients]
 
 
 def _gradient_at_a_point(network: Network) -> programs.Program:
@@ -83,16 +93,38 @@ def _gradient_at_a_point(network: Network) -> programs.Program:
     return programs.Program.of(programs.trace_of(gradient, *given)[0])
 
 
+def _arguments(gradient: programs.Program) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in gradient.trace.in_avals]
+
+
 @functools.lru_cache(maxsize=programs.EXECUTABLES_KEPT)
-def _from_gradient(gradient: programs.Program) -> Jacobian:
-    """`gradient` is that of a weighted sum of one point's outputs. The weights come last."""
-    given = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in gradient.trace.in_avals]
+def _orders(gradient: programs.Program) -> list[Hashable]:
+    """For each leaf, the order of its factors' entries; None if it is not worth factoring."""
+    orders: list[Hashable] = []
+
+    def note(*leaves: Array) -> None:
+        values = _evaluate(gradient.trace, [_Value(leaf) for leaf in leaves])
+        orders.extend(value.order if value.is_factored else None for value in values)
+
+    jax.eval_shape(note, *_arguments(gradient))
+    return orders
+
+
+@functools.lru_cache(maxsize=programs.EXECUTABLES_KEPT)
+def _from_gradient(gradient: programs.Program, shared: tuple[bool, ...] | None) -> Jacobian:
+    """`gradient` is that of a weighted sum of one point's outputs. The weights come last.
+
+    `shared` says which leaves to factor, if the result is to meet that of another program.
+    """
+    given = _arguments(gradient)
     dtype, outputs = given[-1].dtype, given[-1].size
 
     def one_row(*leaves: Array) -> Factors:
         values = _evaluate(gradient.trace, [_Value(leaf) for leaf in leaves])
-        others = [value for value in values if value.outer is None or not value.outer.pays]
-        outers = [_with_bias(value, others) for value in values if value.outer and value.outer.pays]
+        flags = shared or [value.is_factored for value in values]
+        others = [value for value, flag in zip(values, flags, strict=True) if not flag]
+        biases = others if shared is None else []
+        outers = [_with_bias(value, biases) for value in itertools.compress(values, flags)]
         whole = [jnp.zeros(0, dtype)]
         for array in (value.array for value in others):
             whole += map(
@@ -131,12 +163,18 @@ class _Value:
         outer: Its factors, if they are known.
         origins: The arrays that those two are mere rearrangements of, if they are.
         rearranges: The same for itself.
+        order: The factors' sizes, and each operation that has moved or flipped their product.
     """
 
     array: Array
     outer: Outer | None = None
     origins: tuple["_Value | None", "_Value | None"] = (None, None)
     rearranges: "_Value | None" = None
+    order: tuple[Hashable, ...] = ()
+
+    @property
+    def is_factored(self) -> bool:
+        return self.outer is not None and self.outer.pays
 
     @property
     def origin(self) -> "_Value":
@@ -190,21 +228,33 @@ def _followed(equation: core.JaxprEqn, operands: list[_Value], result: jax.Array
         if not first.size or not second.size or math.prod(first.shape[i] for i in batched[0]) > 1:
             return plain
         outer = Outer(_by_position(first, summed[0]), _by_position(second, summed[1]))
-        return _Value(result, outer, origins=(operands[0].origin, operands[1].origin))
+        return _Value(
+            result,
+            outer,
+            origins=(operands[0].origin, operands[1].origin),
+            order=(outer.left.shape[1], outer.right.shape[1]),
+        )
     own, *rest = operands[::-1] if name == "mul" and operands[0].outer is None else operands
     if result.size != np.size(own.array):
         return plain
     if name in _REARRANGING:
-        return _Value(result, own.outer, own.origins, rearranges=own.origin)
+        axes = equation.params.get("permutation") or equation.params.get("dimensions")
+        moves = name in ("transpose", "reshape") and axes is not None
+        step = [(np.shape(own.array), axes)] if moves else ["neg"] if name == "neg" else []
+        return _Value(result, own.outer, own.origins, own.origin, order=(*own.order, *step))
     if own.outer is None:
         return plain
     left, right = own.outer
     if name == "convert_element_type":
-        return _Value(result, Outer(left.astype(result.dtype), right.astype(result.dtype)))
+        return _Value(
+            result, Outer(left.astype(result.dtype), right.astype(result.dtype)), order=own.order
+        )
     if np.size(rest[0].array) > 1:
         return plain
     number = jnp.reshape(rest[0].array, ())
-    return _Value(result, Outer(left * number if name == "mul" else left / number, right))
+    return _Value(
+        result, Outer(left * number if name == "mul" else left / number, right), order=own.order
+    )
 
 
 def _by_position(array: jax.Array, summed: Sequence[int]) -> jax.Array:

@@ -62,8 +62,9 @@ def in_blocks(inputs: PyTree, most: int, multiple: int = 1) -> tuple[PyTree, np.
 
 
 def sample(inputs: PyTree) -> PyTree:
-    """A few of the points, always the same ones."""
-    return take(inputs, np.random.default_rng(0).permutation(count(inputs))[:SAMPLE_POINTS])
+    """A few of the points, always the same ones, in their order."""
+    chosen = np.random.default_rng(0).permutation(count(inputs))[:SAMPLE_POINTS]
+    return take(inputs, np.sort(chosen))
 
 
 def cast(inputs: PyTree, dtype: np.dtype) -> PyTree:

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import training_dtype
 from ntkspec.boundary import arguments
+from ntkspec.boundary.layout import Name
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
 from ntkspec.networks import inputs
@@ -50,6 +51,7 @@ class Model(abc.ABC):
         is_pointwise: Whether one point's output is known not to depend on the other points.
         embeds: Whether `apply` gets features of the user's points, and not the points.
         two_layer: The network, if the engines for `TwoLayerReLU` serve it.
+        term: Its name, if it is the function of a term.
     """
 
     package: ClassVar[str] = "jax"
@@ -57,6 +59,7 @@ class Model(abc.ABC):
     is_pointwise: ClassVar[bool] = False
     embeds: bool = False
     two_layer: TwoLayerReLU | None = None
+    term: Name | None = None
 
     def __init__(self, given: Any, name: str = "custom network") -> None:
         self.given, self.name = given, name
@@ -77,6 +80,13 @@ class Model(abc.ABC):
     def present(self, variables: PyTree) -> PyTree:
         """The variables in the form that the library's users work with."""
         return variables
+
+    def as_holder(self) -> "Model":
+        """The model whose `present` gives what the user passed, for the functions of terms."""
+        raise TypeError(
+            f"terms take parameters first, and {self.name} is an architecture: pass what its init "
+            "returns, and apply it in each term's function"
+        )
 
     def is_all_parameters(self, variables: PyTree) -> bool:
         """Whether it is known without tracing `apply` that none of the variables is state."""

@@ -134,7 +134,7 @@ class Network:
         if outputs.shape[:1] != (points,):
             if points > 1:
                 raise ValueError(
-                    f"apply(params, x) gave the shape {outputs.shape} for {points} points: it "
+                    f"the function gave the shape {outputs.shape} for {points} points: it "
                     "needs one output per point, or a row of them, so wrap a function of one "
                     "point in jax.vmap"
                 )
@@ -159,30 +159,47 @@ class Network:
         with working_in(self.dtype):
             return jax.tree.map(abstract, inputs.cast(inputs.take(self.x, slice(0)), self.dtype))
 
-    def _trace_on(self, points: int) -> core.ClosedJaxpr:
-        with working_in(self.dtype):
-            given = self.trained, self.fixed, self.input_shapes(points)
-            return programs.trace_of(self._outputs, *given)[0]
-
     @functools.cached_property
+    def _traces(self) -> dict[int, core.ClosedJaxpr]:
+        return {}
+
+    def trace_on(self, points: int) -> core.ClosedJaxpr:
+        """The model on that many inputs."""
+        if points not in self._traces:
+            with working_in(self.dtype):
+                given = self.trained, self.fixed, self.input_shapes(points)
+                self._traces[points] = programs.trace_of(self._outputs, *given)[0]
+        return self._traces[points]
+
+    @property
     def trace(self) -> core.ClosedJaxpr:
         """The model on all the inputs."""
-        return self._trace_on(self.points)
+        return self.trace_on(self.points)
 
-    @functools.cached_property
-    def _point_trace(self) -> core.ClosedJaxpr:
-        return self._trace_on(1)
+    def takes(self, points: int) -> bool:
+        """Whether the model runs on that many inputs. One of a graph, say, takes just its own."""
+        try:
+            self.trace_on(points)
+        except Exception:  # The user's code may raise anything on inputs that it dislikes.
+            return False
+        return True
+
+    def sample(self) -> "Network":
+        """The same network on a few of its points, or on all if it takes no fewer."""
+        few = dataclasses.replace(self, x=inputs.sample(self.x))
+        is_any_size = self.model.is_pointwise or few.points == self.points
+        return few if is_any_size or few.takes(few.points) else self
 
     def at_point(self, trained: Leaves, fixed: Leaves, point: PyTree) -> jax.Array:
         """The outputs for a batch of one point. The model's own code, often slow, runs once."""
-        (outputs,) = core.jaxpr_as_fun(self._point_trace)(*trained, *fixed, *jax.tree.leaves(point))
+        (outputs,) = core.jaxpr_as_fun(self.trace_on(1))(*trained, *fixed, *jax.tree.leaves(point))
         return outputs.ravel().astype(self.dtype)
 
     @functools.cached_property
     def layout(self) -> Layout:
         """That of the outputs."""
         shape = self.trace.out_avals[0].shape[1:]
-        return Layout(self.points, shape if math.prod(shape) > 1 else ())
+        return Layout(self.points, shape if math.prod(shape) > 1 else (), self.model.term)
 
     def require_one_output(self, call: str) -> None:
         """Refuses a network with several outputs."""

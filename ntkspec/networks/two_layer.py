@@ -90,6 +90,7 @@ class TwoLayerReLU:
             formula=None if traced else formula,
             powers=ALL_POWERS if self.bias and get == "ntk" else EVEN_AND_LINEAR,
             positive=True,
+            get=get,
         )
         return Kernel.of(profile)
 

@@ -1,17 +1,24 @@
 """`Objective`: what a run minimises, as a sum of terms that share their parameters."""
 
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
-from ntkspec.boundary.layout import by_row
-from ntkspec.networks import inputs
-from ntkspec.networks.building import build
+from ntkspec.boundary.layout import Name, by_row
+from ntkspec.networks import inputs, libraries
+from ntkspec.networks.building import FLOAT32, build, sharing
 from ntkspec.networks.model import Model, Options
 from ntkspec.networks.network import Network
-from ntkspec.objective import losses
+from ntkspec.objective import losses, terms
+from ntkspec.objective.terms import Term
+
+# A network is centred unless the user says otherwise, and terms never are.
+CENTRED: Any = arguments.Default(True)
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,8 @@ class Recipe:
     def __post_init__(self) -> None:
         for name, options in {"loss": losses.NAMES, "reduction": ("mean", "sum")}.items():
             object.__setattr__(self, name, arguments.choice(name, getattr(self, name), options))
-        object.__setattr__(self, "center", arguments.flag("center", self.center))
+        center = True if self.center is CENTRED else self.center
+        object.__setattr__(self, "center", arguments.flag("center", center))
 
     def weights(self, given: object, points: int) -> np.ndarray:
         """Each point's factor in the loss, from a `weights` argument."""
@@ -70,12 +78,56 @@ class Objective:
         """The same for a model that is still to be drawn."""
         return cls.of(build(model, x, options, inputs.count_targets(y)), y, weights, recipe)
 
+    @classmethod
+    def of_terms(cls, params: object, given: Mapping[Name, Term], options: Options) -> "Objective":
+        """That of the user's terms, in the widest precision in which they all run."""
+        networks = _built(params, given, options, kind="term")
+        if len({network.dtype for network in networks}) > 1:
+            networks = _built(
+                params, given, dataclasses.replace(options, dtype=FLOAT32), kind="term"
+            )
+        return cls._summed(sharing(networks), given, kind="term")
+
+    @classmethod
+    def _summed(
+        cls, networks: Sequence[Network], given: Mapping[Name, Term], kind: str
+    ) -> "Objective":
+        summands = []
+        for network, (name, term) in zip(networks, given.items(), strict=True):
+            with terms.naming(name, kind):
+                loss, weights = (
+                    losses.Squared(network.layout),
+                    terms.point_weights(term, network.points),
+                )
+                summands.append(Summand(network, loss.read("y", term.y), weights, loss))
+        if not any(summand.weights.any() for summand in summands):
+            raise ValueError(f"every {kind} has the weight 0: {list(given)}")
+        return cls(tuple(summands), Recipe(center=False))
+
     def held_out(self, test: object) -> "Objective | None":
         """The same loss on the points of a `test` argument, if it has any."""
+        given = terms.find(test)
+        if test is not None and (given is not None) != self.has_terms:
+            wanted = (
+                "a dict of terms, as the loss is" if self.has_terms else "a pair (x, y), not terms"
+            )
+            raise TypeError(f"test must be {wanted}")
+        if given is not None:
+            (params, _), variables = self.network.model.given, self.network.variables
+            built = _built(
+                params, given, Options(dtype=variables.dtype, trainable=True), "held-out term"
+            )
+            networks = [dataclasses.replace(network, variables=variables) for network in built]
+            return self._summed(networks, given, kind="held-out term")
         if (pair := inputs.held_out(test)) is None:
             return None
         network = self.network.on(pair[0], "the held-out x")
         return self.of(network, pair[1], None, self.recipe, name="the held-out y")
+
+    @property
+    def has_terms(self) -> bool:
+        """Whether the user wrote it as terms, which then have names."""
+        return self.network.model.term is not None
 
     @property
     def networks(self) -> list[Network]:
@@ -106,3 +158,45 @@ class Objective:
     def target_size(self) -> float:
         """The targets' root mean square."""
         return float(np.sqrt(np.average(self.targets**2, weights=self.row_weights)))
+
+
+def objective_of(
+    network: object,
+    x: PyTree,
+    y: object,
+    options: Options,
+    *,
+    weights: object = None,
+    loss: str = losses.SQUARED,
+    reduction: str = "mean",
+    center: bool = CENTRED,
+) -> Objective:
+    """From a public call's `(network, x, y)`, or from its `(params, terms)`."""
+    recipe = Recipe(loss=loss, reduction=reduction, center=center)
+    if (given := terms.find(x)) is None:
+        if y is None:
+            raise TypeError(
+                "y is missing: pass (network, x, y), or (params, terms) with an ns.Term"
+            )
+        return Objective.of_model(libraries.adopt(network), x, y, weights, recipe, options)
+    arguments.refuse(
+        "does not apply to terms. Each has its own y and weight, and is half a mean square that is "
+        "not centred",
+        y=y,
+        weights=weights,
+        width=options.width,
+        loss=None if recipe.loss == losses.SQUARED else loss,
+        reduction=None if recipe.reduction == "mean" else reduction,
+        center=arguments.said(center) or None,
+    )
+    return Objective.of_terms(network, given, options)
+
+
+def _built(
+    params: object, given: Mapping[Name, Term], options: Options, kind: str
+) -> list[Network]:
+    networks = []
+    for model, (name, term) in zip(terms.models_of(params, given), given.items(), strict=True):
+        with terms.naming(name, kind):
+            networks.append(build(model, term.x, options, inputs.count_targets(term.y)))
+    return networks

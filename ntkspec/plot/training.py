@@ -4,6 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ntkspec.boundary.feedback import listed
+from ntkspec.boundary.layout import Name
 from ntkspec.forecasting.result import Forecast
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.sweep_result import Sweep
@@ -53,7 +54,7 @@ def decay(result: Decay, *, ax: Axes | None = None) -> Axes:
 
 
 def run(result: Run, *, ax: Axes | None = None, label: str | None = None) -> Axes:
-    """The loss against the step, with the held-out loss dashed if there is one.
+    """The loss against the step, with the held-out loss dashed and each term's thin.
 
     Returns:
         The axes, which are new unless `ax` is given.
@@ -65,11 +66,19 @@ def run(result: Run, *, ax: Axes | None = None, label: str | None = None) -> Axe
     if has_test:
         name = f"{name}, held out" if label else "held out"
         ax.plot(result.test_steps, result.test_losses, "--", color=line.get_color(), label=name)
+    _draw_terms(ax, np.arange(result.steps + 1), result.term_losses)
     return canvas.finish(ax, "step t", "loss")
+
+
+def _draw_terms(ax: Axes, steps: np.ndarray, term_losses: dict[Name, np.ndarray]) -> None:
+    for name, losses in term_losses.items():
+        ax.plot(steps, losses, linewidth=0.8, label=canvas.literal(str(name)))
 
 
 def forecast(result: Forecast, *, ax: Axes | None = None, label: str | None = None) -> Axes:
     """The loss against the step, with the held-out loss dashed and a dot at its lowest.
+
+    Each term's loss is a thin line.
 
     Returns:
         The axes, which are new unless `ax` is given.
@@ -80,6 +89,7 @@ def forecast(result: Forecast, *, ax: Axes | None = None, label: str | None = No
         colour = line.get_color()
         ax.plot(result.steps, result.test_losses, "--", color=colour, label=f"{name}, held out")
         ax.plot(result.best_step, result.test_losses.min(), "o", color=colour, markersize=5)
+    _draw_terms(ax, result.steps, result.term_losses)
     ax.set_xscale("symlog", linthresh=1, linscale=0.3)
     ax.set_xlim(left=0)
     return canvas.finish(ax, "step t", "loss")

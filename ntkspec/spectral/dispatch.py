@@ -1,6 +1,7 @@
 """`spectrum`: the choice of a method, and the warnings about what it found."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -8,21 +9,34 @@ from ntkspec.backend.arrays import Scalar
 from ntkspec.backend.precision import is_traced
 from ntkspec.boundary import arguments
 from ntkspec.boundary.arguments import MAX_NUMERICAL_DEGREE
-from ntkspec.boundary.feedback import SpectrumWarning, listed, warn
 from ntkspec.domains import Domain, Hypercube, Sphere, Torus, require_domain
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.torus import TorusKernel
+from ntkspec.networks import libraries
 from ntkspec.spectral import closed_form, fourier, quadrature, relative, walsh
+from ntkspec.spectral.empirical import empirical_spectrum
 from ntkspec.spectral.estimate import Estimate
+from ntkspec.spectral.operators import is_stax
 from ntkspec.spectral.relative import Request
-from ntkspec.spectral.result import Spectrum
+from ntkspec.spectral.result import Spectrum, warn_about
 
 SPHERE_METHODS = ("closed_form", "series", "extended", "quadrature", "gegenbauer")
 
 
+def _is_own_model(kernel: object) -> bool:
+    """Whether it is a finite network that is whole without a width."""
+    model = libraries.find(kernel)
+    return model is not None and not model.has_width and not is_stax(kernel)
+
+
 def require_match(kernel: object, domain: Domain) -> Profile:
     """The kernel's function of the cosine, if the kernel and the domain belong together."""
+    if _is_own_model(kernel):
+        raise TypeError(
+            "this needs a kernel of infinite width, and your own model has none: for its finite "
+            "kernel use spectrum, or under jit and grad empirical_kernel"
+        )
     if not isinstance(kernel, Kernel | TorusKernel):
         raise TypeError(
             f"kernel={kernel!r} must be a Kernel: pass a network's .ntk or .nngp, "
@@ -43,7 +57,7 @@ def require_match(kernel: object, domain: Domain) -> Profile:
 
 
 def spectrum(
-    kernel: Kernel | TorusKernel,
+    kernel: Any,
     domain: Domain,
     max_degree: int,
     method: str = "auto",
@@ -57,7 +71,8 @@ def spectrum(
     Σ N_k λ_k = K(1), and `kernel.gram(x) / n` has eigenvalues near λ_k.
 
     Args:
-        kernel: A network's `ntk` or `nngp`, or any other `Kernel`.
+        kernel: A network's `ntk` or `nngp`, or any other `Kernel`. Your own finite model gets its
+            `empirical_spectrum`.
         domain: A `Sphere`, a `Hypercube`, or for Fourier features a `Torus`.
         max_degree: The highest degree: up to 20,000, or 10^6 in closed form.
         method: "auto" takes the most accurate one. The others on a sphere are "closed_form" (the
@@ -79,6 +94,10 @@ def spectrum(
         >>> s.method, round(float(s.log_eigenvalues[1000]), 6)
         ('series', -1228.160909)
     """
+    if _is_own_model(kernel):
+        arguments.choice("method", method, ("auto", "empirical"), hint=" for a finite model")
+        arguments.refuse("applies to a kernel, and not to a finite model", nodes=nodes)
+        return empirical_spectrum(kernel, domain, max_degree)  # type: ignore[arg-type]
     profile = require_match(kernel, domain)
     degrees = domain.degrees(max_degree)
     top = int(degrees.max())
@@ -149,26 +168,6 @@ def _on_sphere(kernel: Profile, request: Request, nodes: int | None) -> tuple[st
     raise ValueError(
         f"method={method!r} needs a formula, and {kernel} is known only by its values: "
         "use method='quadrature'"
-    )
-
-
-def warn_about(result: Spectrum, advice: str) -> None:
-    """Warns once of negative degrees, and once of unresolved ones."""
-    negative = result.resolved & (result.log_estimate.sign < 0)
-    if negative.any():
-        warn(
-            f"{result.name} is not positive definite on {result.domain}: its eigenvalues are "
-            f"negative at {listed(result.degrees[negative])}",
-            SpectrumWarning,
-        )
-    unresolved = ~result.resolved & ~result.null
-    if not unresolved.any():
-        return
-    warn(
-        f"{result.name} on {result.domain} is below what method {result.method!r} can resolve at "
-        f"{listed(result.degrees[unresolved])}. There the eigenvalue is NaN, and `errors` bounds "
-        f"it. Lower max_degree if you can; {advice}.",
-        SpectrumWarning,
     )
 
 

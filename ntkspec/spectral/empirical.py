@@ -14,9 +14,8 @@ from ntkspec.networks.building import build
 from ntkspec.networks.model import Options
 from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.networks.trainable import Filter
-from ntkspec.spectral.dispatch import warn_about
 from ntkspec.spectral.estimate import Estimate
-from ntkspec.spectral.result import Spectrum
+from ntkspec.spectral.result import Spectrum, warn_about
 
 GROUPS = 16
 SPARE_DEGREES = 4

@@ -1,9 +1,13 @@
 """From any of the things that stand for a kernel on points to a `Gram`, at the public call."""
 
+from typing import Any
+
 import numpy as np
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.kernels.foreign import FunctionGram, MatrixGram
+from ntkspec.backend.precision import training_dtype
+from ntkspec.boundary import arguments
+from ntkspec.kernels.foreign import GETS, FunctionGram, MatrixGram
 from ntkspec.kernels.gram import Gram
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.pairs import KernelGram, Pairs
@@ -12,33 +16,79 @@ from ntkspec.networks import libraries
 from ntkspec.networks.building import build
 from ntkspec.networks.model import Options
 from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.objective import terms
+
+# The defaults of `get`, which a kernel that is one of the two need not match.
+NTK: Any = arguments.Default("ntk")
+NNGP: Any = arguments.Default("nngp")
 
 
-def gram_of(kernel: object, x: PyTree, get: str = "ntk", options: Options | None = None) -> Gram:
-    """The operator. A finite network is taken only if there are `options` to build it with."""
-    if isinstance(kernel, tuple) and len(kernel) == 3 and callable(kernel[2]):
-        kernel = kernel[2]
+def is_stax(kernel: object) -> bool:
+    """Whether it is a triple of stax, which as a kernel stands for its `kernel_fn`."""
+    return isinstance(kernel, tuple) and len(kernel) == 3 and callable(kernel[2])
+
+
+def is_finite(network: object, x: object) -> bool:
+    """Whether a call's first two arguments are a finite network with points, or with terms."""
+    return terms.find(x) is not None or libraries.find(network) is not None
+
+
+def require_get(get: object, own: str, what: str) -> None:
+    """Refuses a `get` that asks for another kernel than the `own` one of `what`."""
+    if arguments.said(get) is not None and arguments.choice("get", get, GETS) != own:
+        raise ValueError(
+            f"get={get!r} chooses between the two kernels of a kernel_fn, and does not apply to "
+            f"{what}: leave it out, or pass the kernel that you mean"
+        )
+
+
+def gram_of(
+    kernel: Any,
+    x: PyTree,
+    get: object = NTK,
+    options: Options | None = None,
+    default: arguments.Default = NTK,
+) -> Gram:
+    """The operator of anything but terms. A finite network is built with the `options`.
+
+    `default` is the call's own for `get`. To spell it out contradicts no kernel of unknown kind.
+    """
+    options, wanted = options or Options(), arguments.choice("get", get, GETS)
+    kernel = kernel[2] if is_stax(kernel) else kernel
     model = libraries.find(kernel)
-    if model is None and not callable(kernel):
-        if np.ndim(kernel) < 2:  # type: ignore[arg-type]
-            raise TypeError(
-                f"kernel={kernel!r} must be a network's .ntk or .nngp, another Kernel, a kernel_fn "
-                "from ns.stax, a function k(x1, x2), or a matrix"
-            )
-        if x is not None:
-            raise TypeError("a matrix is the Gram matrix already: pass it without x")
-        return MatrixGram(kernel)  # type: ignore[arg-type]
-    if x is None:
+    is_matrix = model is None and not callable(kernel)
+    if is_matrix and np.ndim(kernel) < 2:
+        raise TypeError(
+            f"kernel={kernel!r} must be a network, its .ntk or .nngp, another Kernel, a kernel_fn "
+            "from ns.stax, a function k(x1, x2), or a matrix"
+        )
+    if is_matrix and x is not None:
+        raise TypeError("a matrix is the Gram matrix already: pass it without x")
+    if not is_matrix and x is None:
         raise TypeError("x is missing: only a matrix needs no points")
     if model is not None:
-        if options is None or (model.has_width and options.width is None):
-            finite = "" if options is None else ", or width=... for its empirical kernel"
-            raise TypeError(f"{model.name} is a network: pass its .ntk or .nngp{finite}")
+        if model.has_width and options.width is None:
+            raise TypeError(
+                f"{model.name} is a network: pass its .ntk or .nngp, or width=... for its "
+                "empirical kernel"
+            )
+        require_get(get, "ntk", "a finite network")
         return TangentGram([build(model, x, options)])
-    if options is not None and (options.width, options.trainable) != (None, None):
-        raise ValueError("width and trainable apply to a finite network, and not to a kernel")
-    if isinstance(kernel, Kernel):
-        return KernelGram(Pairs.of(kernel.profile(), x))
-    if isinstance(kernel, TorusKernel):
-        return KernelGram(kernel.pairs(x), name=kernel.name, features=kernel.encoding.features)
-    return FunctionGram(kernel, x, get)  # type: ignore[arg-type]
+    is_narrow = options.dtype is not None and training_dtype(options.dtype) != np.float64
+    arguments.refuse(
+        "applies to a finite network, and not to a kernel",
+        width=options.width,
+        trainable=options.trainable,
+        dtype=options.dtype if is_narrow else None,
+    )
+    gram: Gram
+    if is_matrix:
+        gram = MatrixGram(kernel)
+    elif isinstance(kernel, Kernel):
+        gram = KernelGram(Pairs.of(kernel.profile(), x))
+    elif isinstance(kernel, TorusKernel):
+        gram = KernelGram(kernel.pairs(x), name=kernel.name, features=kernel.encoding.features)
+    else:
+        gram = FunctionGram(kernel, x, wanted)
+    require_get(get, gram.get or default.value, gram.name)
+    return gram

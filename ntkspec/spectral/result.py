@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ntkspec.boundary import arguments
-from ntkspec.boundary.feedback import listed
+from ntkspec.boundary.feedback import SpectrumWarning, listed, warn
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Domain, Sphere, Torus
 from ntkspec.spectral.estimate import Estimate
@@ -175,3 +175,23 @@ class Spectrum(Tabular):
             rows.append((self.degrees[i].tolist(), value, error, count, str(status)))
         columns = ("degree", "eigenvalue", "rel. error", "multiplicity", "status")
         return Table(f"{self.name} on {self.domain} ({self.method})", columns, rows)
+
+
+def warn_about(result: Spectrum, advice: str) -> None:
+    """Warns once of negative degrees, and once of unresolved ones."""
+    negative = result.resolved & (result.log_estimate.sign < 0)
+    if negative.any():
+        warn(
+            f"{result.name} is not positive definite on {result.domain}: its eigenvalues are "
+            f"negative at {listed(result.degrees[negative])}",
+            SpectrumWarning,
+        )
+    unresolved = ~result.resolved & ~result.null
+    if not unresolved.any():
+        return
+    warn(
+        f"{result.name} on {result.domain} is below what method {result.method!r} can resolve at "
+        f"{listed(result.degrees[unresolved])}. There the eigenvalue is NaN, and `errors` bounds "
+        f"it. Lower max_degree if you can; {advice}.",
+        SpectrumWarning,
+    )

@@ -14,8 +14,11 @@ from ntkspec.kernels.gram import Gram
 from ntkspec.linalg import factorising, leading
 from ntkspec.linalg.operator import Weighted
 from ntkspec.networks.model import Options
+from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.networks.trainable import Filter
-from ntkspec.spectral.operators import gram_of
+from ntkspec.objective import terms
+from ntkspec.objective.objective import objective_of
+from ntkspec.spectral.operators import NTK, gram_of, require_get
 from ntkspec.spectral.sample_result import Origin, SampleSpectrum, solver_rounding
 from ntkspec.spectral.vectors import Columns, Eigenvectors, Waves
 
@@ -28,7 +31,7 @@ def sample_spectrum(
     *,
     top: int | None = None,
     weights: ArrayLike | None = None,
-    get: str = "ntk",
+    get: str = NTK,
     rtol: float = 1e-6,
     progress: bool | None = None,
     width: int | None = None,
@@ -42,6 +45,9 @@ def sample_spectrum(
     points are diagonalised whole. With `top`, larger ones go through SciPy's LOBPCG, which needs
     only products with the matrix, and never stores it.
 
+    With `(params, terms)` in place of `(kernel, x)`, they are those of the loss's own kernel: each
+    term's rows weigh its weight over its number of points. So rates are in that loss's units.
+
     Args:
         kernel: A `Kernel`; a neural-tangents `kernel_fn`, or a stax triple, which stands for its
             `kernel_fn`; a function `k(x1, x2)` that gives a matrix, as scikit-learn's do; the Gram
@@ -49,7 +55,8 @@ def sample_spectrum(
             and `trainable`, whose empirical kernel is meant.
         x: The points, a row each. A matrix needs none.
         top: How many leading pairs to find; all by default.
-        weights: The points' weights in the loss; equal by default.
+        weights: The points' weights in the loss; equal by default. They are scaled to sum to 1,
+            and the eigenvalues and rates are for that loss. A `Term` keeps its weights as they are.
         get: "ntk" or "nngp", for a `kernel_fn`.
         rtol: LOBPCG stops once every residual is below this share of the largest eigenvalue.
         progress: Whether LOBPCG shows a bar; by default it does in a terminal.
@@ -73,9 +80,14 @@ def sample_spectrum(
         array([0.5, 0.5])
     """
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
-    gram = gram_of(kernel, x, get, options)
+    if terms.find(x) is None:
+        gram = gram_of(kernel, x, get, options)
+        w = arguments.sample_weights(weights, gram.points)
+    else:
+        require_get(get, "ntk", "a finite network")
+        objective = objective_of(kernel, x, None, options, weights=weights)
+        gram, w = TangentGram(objective.networks), objective.point_weights
     count = gram.size if top is None else arguments.integer("top", top, 1, gram.size)
-    w = arguments.sample_weights(weights, gram.points)
     rtol = arguments.number("rtol", rtol, below=1)
     operator, places = Weighted(gram, by_row(w, gram.layouts)), _places_on_grid(gram, w)
     vectors: Eigenvectors
@@ -103,6 +115,7 @@ def sample_spectrum(
         max_rank=gram.max_rank(w > 0),
         directions=gram.directions,
         powers=gram.profile.powers if gram.profile else ALL_POWERS,
+        weights_sum=arguments.weights_sum(weights, w),
     )
     return SampleSpectrum(
         name=gram.name,

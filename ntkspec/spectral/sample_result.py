@@ -2,13 +2,15 @@
 
 import functools
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ntkspec.backend.precision import EPS
-from ntkspec.boundary.layout import Layout, by_row
+from ntkspec.boundary.feedback import rescaling
+from ntkspec.boundary.layout import Layout, Name, by_row, read
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.kernels.formula import Powers
 from ntkspec.spectral.vectors import Eigenvectors
@@ -27,6 +29,7 @@ class Origin:
     max_rank: int
     directions: np.ndarray | None
     powers: Powers
+    weights_sum: float  # what the user's weights were divided by
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,7 +44,8 @@ class SampleSpectrum(Tabular):
         estimates: The solver's raw eigenvalues.
         residuals: A bound on each eigenvalue's error: ‖Av − λv‖, or for "dense" and "fft" the size
             of their rounding, plus what the matrix's entries may be off by.
-        weights: The points' weights, which sum to 1.
+        weights: The points' weights, which sum to 1; for terms, those of each in turn, in the
+            loss's own units.
     """
 
     name: str
@@ -59,6 +63,14 @@ class SampleSpectrum(Tabular):
         :meta private:
         """
         return sum(layout.size for layout in self.origin.layouts)
+
+    def require_no_terms(self, what: str) -> None:
+        """Refuses `what` for the spectrum of terms, whose points are not one sample.
+
+        :meta private:
+        """
+        if self.origin.layouts[0].term is not None:
+            raise ValueError(f"{what} needs the spectrum of one sample, and not of terms")
 
     @property
     def resolved(self) -> np.ndarray:
@@ -109,23 +121,24 @@ class SampleSpectrum(Tabular):
             null |= (self.degrees >= 0) & self.origin.powers.null(self.degrees)
         return null
 
-    def alignment(self, y: ArrayLike) -> np.ndarray:
+    def alignment(self, y: ArrayLike | Mapping[Name, ArrayLike]) -> np.ndarray:
         """The target's mean square along each eigenvector. Over all pairs it sums to mean(y²).
 
-        With several outputs, that is summed over them, and whole numbers are labels.
+        With several outputs, that is summed over them, and whole numbers are labels. For terms, `y`
+        is a dict of values by name, such as what each has left to learn.
 
         Returns:
             An array of shape (pairs,).
         """
         return self.vectors.project(self.weighted(y)) ** 2
 
-    def weighted(self, y: ArrayLike) -> np.ndarray:
+    def weighted(self, y: ArrayLike | Mapping[Name, ArrayLike]) -> np.ndarray:
         """The vector √w y that a target stands for.
 
         :meta private:
         """
         layouts = self.origin.layouts
-        return np.sqrt(by_row(self.weights, layouts)) * layouts[0].read("y", y).ravel()
+        return np.sqrt(by_row(self.weights, layouts)) * read(y, layouts)
 
     def table(self) -> Table:
         """The table that it prints as.
@@ -135,4 +148,5 @@ class SampleSpectrum(Tabular):
         """
         rows = list(zip(itertools.count(1), self.eigenvalues, self.residuals))
         title = f"{self.name} on {len(self.weights):,} points ({self.method})"
-        return Table(title, ("rank", "eigenvalue", "residual"), rows)
+        note = rescaling(self.origin.weights_sum).strip()
+        return Table(title, ("rank", "eigenvalue", "residual"), rows, note)

@@ -3,7 +3,6 @@
 import numpy as np
 from scipy import special
 
-from ntkspec.boundary import arguments
 from ntkspec.theory.modes import AnySpectrum, modes_of
 
 
@@ -27,10 +26,7 @@ def generalization_bound(spectrum: AnySpectrum, target: object, n: int | None = 
     power, _ = modes.target(target, "generalization_bound")
     if not modes.is_whole:
         raise ValueError("the bound depends on the smallest eigenvalues: leave out top=...")
-    n = modes.points if n is None else n
-    if n is None:
-        raise ValueError("the bound needs n, the number of training points")
-    n, used = arguments.integer("n", n, 1), power > 0
+    n, used = modes.sample_size(n, "the bound"), power > 0
     modes.warn_if_unlearnable(power, "the bound is infinite")
     if not used.any():
         return 0.0

@@ -22,10 +22,7 @@ def _loss_scale(modes: Modes, reduction: str, n: int | None) -> int:
     """What the loss is multiplied by, against the mean."""
     if arguments.choice("reduction", reduction, ("mean", "sum")) == "mean":
         return 1
-    n = modes.points if n is None else n
-    if n is None:
-        raise ValueError("reduction='sum' needs n, the number of points that the loss sums over")
-    return arguments.integer("n", n, 1)
+    return modes.sample_size(n, "reduction='sum'")
 
 
 def warn_if_truncated(modes: Modes, dynamics: Dynamics, rate: float) -> None:
@@ -47,7 +44,7 @@ def _stable(
     modes = modes_of(spectrum)
     dynamics = dynamics_of(learning_rate, scale=_loss_scale(modes, reduction, n), **rule)
     if modes.log_largest > -math.inf:
-        dynamics.require_stable(modes.log_largest, modes.name_largest())
+        dynamics.require_stable(modes.log_largest, modes.name_largest(), modes.rate_note)
     warn_if_truncated(modes, dynamics, dynamics.learning_rate)
     return modes, dynamics
 
@@ -86,6 +83,9 @@ def max_learning_rate(
     λ_max is the largest eigenvalue in `spectrum`. For a network on a sphere or a cube that is λ_0
     or λ_1; on a torus, let `max_degree` reach the features' frequencies. If the kernel's trace
     leaves room for a larger one beyond `max_degree`, a warning gives the rate that is sure.
+
+    A sample's `weights` are scaled to sum to 1, and the rate is for that loss: divide it by their
+    sum for a loop that uses them as they are, or give them to a `Term`, which keeps them.
 
     Args:
         spectrum: From `spectrum` or `sample_spectrum`.

@@ -60,12 +60,13 @@ class Dynamics(abc.ABC):
         half = self.limit(log_eigenvalue) / 2
         return dataclasses.replace(self, learning_rate=half) if half < math.inf else self
 
-    def require_stable(self, log_eigenvalue: float, mode: str) -> None:
+    def require_stable(self, log_eigenvalue: float, mode: str, note: str = "") -> None:
         """Refuses a rate at which this eigenvalue's mode, named `mode`, does not decay."""
         limit = self.limit(log_eigenvalue)
         if self.learning_rate >= limit * (1 - 1e-14):
             raise ValueError(
                 f"learning_rate={self.learning_rate:g} diverges: {mode} needs less than {limit:.4g}"
+                + (note and f".{note}")
             )
 
     @abc.abstractmethod

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.linalg import factorising
-from ntkspec.spectral.operators import gram_of
+from ntkspec.networks.model import Options
+from ntkspec.networks.trainable import Filter
+from ntkspec.spectral.operators import NNGP, gram_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,13 +48,24 @@ class Evidence(Tabular):
 
 
 def log_evidence(
-    kernel: object, x: ArrayLike | None, y: ArrayLike, noise: float = 0.0, *, get: str = "nngp"
+    kernel: object,
+    x: PyTree,
+    y: ArrayLike,
+    noise: float = 0.0,
+    *,
+    get: str = NNGP,
+    width: int | None = None,
+    seed: int = 0,
+    dtype: DTypeLike | None = None,
+    trainable: Filter | None = None,
 ) -> Evidence:
     """The log density of the targets `y` at the points `x`, under a zero-mean Gaussian process.
 
     Args:
         kernel: A `Kernel`, usually a network's `nngp`; a neural-tangents `kernel_fn`; a
-            function `k(x1, x2)`; or the Gram matrix, with `x=None`.
+            function `k(x1, x2)`; the Gram matrix, with `x=None`; or a finite network as for
+            `train`, with its `width`, `seed`, `dtype` and `trainable`, whose empirical tangent
+            kernel is meant.
         x: The points, a row each; at most 12,000.
         y: The targets.
         noise: The variance of their noise.
@@ -67,7 +81,9 @@ def log_evidence(
         >>> ns.log_evidence(smooth, x, y, 0.01).total > ns.log_evidence(rough, x, y, 0.01).total
         True
     """
-    gram, noise = gram_of(kernel, x, get), arguments.number("noise", noise, zero=True)
+    noise = arguments.number("noise", noise, zero=True)
+    options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
+    gram = gram_of(kernel, x, get, options, default=NNGP)
     n, y = gram.size, gram.layouts[0].read("y", y).ravel()
     pivots, white, largest = factorising.whiten(gram, noise, y, fix="use a subsample")
     rounding = 4 * n * gram.rounding * largest

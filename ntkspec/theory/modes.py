@@ -2,12 +2,12 @@
 
 import abc
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from ntkspec.boundary.feedback import SpectrumWarning, listed, warn
+from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, listed, rescaling, warn
 from ntkspec.domains import Hypercube, Torus
 from ntkspec.spectral.result import Spectrum
 from ntkspec.spectral.sample_result import SampleSpectrum, solver_rounding
@@ -35,7 +35,7 @@ class Modes(abc.ABC):
         hidden: Which modes are only known to lie between zero and `log_ceilings`.
         log_ceilings: The most that each log λ may be.
         log_beyond: log of the most that an eigenvalue which was not computed may be.
-        points: The size of the sample, if there is one.
+        rate_note: What a rate must be followed by, in a message.
         is_whole: Whether a target always lies within these modes.
     """
 
@@ -44,8 +44,8 @@ class Modes(abc.ABC):
     hidden: np.ndarray
     log_ceilings: np.ndarray
     log_beyond: float = -math.inf
-    points: int | None = None
     is_whole: bool = True
+    rate_note: str = ""
 
     @property
     def log_largest(self) -> float:
@@ -67,6 +67,12 @@ class Modes(abc.ABC):
     @abc.abstractmethod
     def _require_known(self, used: np.ndarray, purpose: str) -> None:
         """Refuses to go on if nothing can be said of a mode that is used."""
+
+    def sample_size(self, n: int | None, purpose: str) -> int:
+        """The user's number of points, which a sample knows by itself."""
+        if n is None:
+            raise ValueError(f"{purpose} needs n, the number of training points")
+        return arguments.integer("n", n, 1)
 
     def target(self, target: object, purpose: str) -> Target:
         """The target by mode, without the traces that rounding leaves in the doubtful ones."""
@@ -139,8 +145,9 @@ class SampleModes(Modes):
     """The eigenpairs of a `SampleSpectrum`. One that is lost in rounding counts at its ceiling."""
 
     def __init__(self, spectrum: SampleSpectrum) -> None:
-        self.spectrum, self.name, self.points = spectrum, spectrum.name, len(spectrum.weights)
+        self.spectrum, self.name = spectrum, spectrum.name
         estimates, logs = spectrum.estimates, spectrum.log_eigenvalues
+        self.rate_note = rescaling(spectrum.origin.weights_sum)
         self.is_whole = len(estimates) == spectrum.size
         self.hidden = np.isnan(logs) & ~spectrum.resolved
         ceilings = np.abs(estimates) + spectrum.residuals
@@ -152,6 +159,10 @@ class SampleModes(Modes):
     def name_largest(self) -> str:
         return "the top mode"
 
+    def sample_size(self, n: int | None, purpose: str) -> int:
+        self.spectrum.require_no_terms(purpose)
+        return super().sample_size(len(self.spectrum.weights) if n is None else n, purpose)
+
     def name_null(self, chosen: np.ndarray) -> str:
         if not all(self.spectrum.origin.powers):
             degrees = np.unique(self.spectrum.degrees[chosen])
@@ -161,8 +172,6 @@ class SampleModes(Modes):
         return f"{chosen.sum()} of the Gram matrix's eigenvectors"
 
     def _split(self, target: object) -> Target:
-        if isinstance(target, Mapping):
-            raise TypeError("a sample's spectrum takes the values y at its points, and not powers")
         vector = self.spectrum.weighted(target)  # type: ignore[arg-type]
         power = self.spectrum.vectors.project(vector) ** 2
         return Target(power, rest=0.0 if self.is_whole else max(vector @ vector - power.sum(), 0))

@@ -35,6 +35,7 @@ def resampled_curve(
     spectrum: SampleSpectrum, y: object, sizes: np.ndarray, ridge: float, seed: int
 ) -> Resampled:
     """Measures the curve as far as the sample allows, and extrapolates the rest with a warning."""
+    spectrum.require_no_terms("a learning curve")
     points = len(spectrum.weights)
     if points < FEWEST_POINTS:
         raise ValueError(

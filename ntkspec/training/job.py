@@ -14,6 +14,7 @@ from ntkspec.backend.precision import FAST
 from ntkspec.backend.programs import Program
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import TrainingWarning, progress_bar, warn
+from ntkspec.boundary.layout import by_term
 from ntkspec.networks.network import Network
 from ntkspec.objective.objective import Objective
 from ntkspec.training import engines
@@ -80,6 +81,8 @@ class Job:
         """Times the weights that sum to 1, as (points, outputs, probes)."""
         if self.probes is None:
             return None
+        if self.objective.has_terms:
+            raise ValueError("probes does not apply to terms: pass a term as test=... instead")
         rows, layout = arguments.real_array("probes", self.probes), self.network.layout
         if rows.shape[1:] != (layout.points, *layout.shape):
             wanted = ", ".join(map(str, (layout.points, *layout.shape)))
@@ -155,6 +158,7 @@ class Job:
             trajectory=Trajectory.of(self.objective.networks, end),
             test_steps=np.array(list(tests), int),
             test_losses=np.array(list(tests.values()), float),
+            term_losses=by_term(outcome.term_losses.T, [n.layout for n in self.objective.networks]),
         )
 
     def warn_of_rounding(self, output_size: float, target_size: float) -> bool:

@@ -72,4 +72,8 @@ class Plan:
                 "tolerance is a ratio of residual norms, for loss='squared' without a "
                 "target_loss: pass target_loss alone"
             )
+        if objective.has_terms and not objective.target_size:
+            raise ValueError(
+                "tolerance is a share of the targets, which are all 0: pass target_loss"
+            )
         return self.tolerance**2 * float(objective.row_weights @ objective.targets**2) / 2

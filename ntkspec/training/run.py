@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.boundary.layout import Name
 from ntkspec.boundary.tables import Table, Tabular
-from ntkspec.networks import inputs
 from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.network import Network, Variables
 from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.networks.trainable import is_inexact
 from ntkspec.training.outcome import CONVERGED, DIVERGED
 
+OUTPUTS_KEPT = 4096
 CENTRED = (
     "Centred: predict(x) is apply(params, x) − apply(initial_params, x). "
     "Train with center=False for parameters that stand alone."
@@ -33,6 +35,7 @@ class Trajectory:
         end: Its trained leaves after the last step.
         samples: A few of each term's inputs.
         floats_only: Whether `start` lacks the leaves that are no real floats, as format 1 did.
+        outputs: Some at the start and at the end, by which a file knows its code; if it has them.
         networks: Each term's code, on its sample; none if a file has come without it.
     """
 
@@ -41,13 +44,14 @@ class Trajectory:
     end: Leaves
     samples: list[PyTree]
     floats_only: bool = False
+    outputs: np.ndarray | None = None
     networks: Sequence[Network] = ()
 
     @classmethod
     def of(cls, networks: Sequence[Network], end: Leaves) -> "Trajectory":
         """From networks at their start, which may be on a device."""
         start = networks[0].variables.on_host()
-        few = [dataclasses.replace(n, variables=start, x=inputs.sample(n.x)) for n in networks]
+        few = [dataclasses.replace(n, variables=start).sample() for n in networks]
         return cls(
             name=networks[0].model.name,
             start=start,
@@ -62,6 +66,29 @@ class Trajectory:
             return [leaf for leaf in self.start.after(trained).leaves if is_inexact(leaf)]
         return self.networks[0].model.present(self.networks[0].whole(trained))
 
+    def _some_outputs(self) -> np.ndarray:
+        at = Linearisation.of(self.networks).compiled(Linearisation.outputs)
+        both = np.array([at(self.start.trained), at(self.end)])
+        return both[:, :: math.ceil(both.shape[1] / OUTPUTS_KEPT)]
+
+    def with_outputs(self) -> "Trajectory":
+        """With its `outputs`, if its code can give them."""
+        can_run = self.networks and all(each.takes(each.points) for each in self.networks)
+        if self.outputs is not None or not can_run:
+            return self
+        return dataclasses.replace(self, outputs=self._some_outputs())
+
+    def gives(self, outputs: np.ndarray | None) -> bool:
+        """Whether its code gives a file's outputs, to half of their digits."""
+        if outputs is None:
+            return True
+        found = self.with_outputs().outputs
+        if found is None or found.shape != outputs.shape:
+            return False
+        sizes = np.abs(outputs).max(axis=1, keepdims=True, where=np.isfinite(outputs), initial=0)
+        within = math.sqrt(max(network.rounding for network in self.networks)) * sizes
+        return bool(np.isclose(found, outputs, rtol=0, atol=within, equal_nan=True).all())
+
     def require_networks(self) -> Sequence[Network]:
         """The networks, or the way to get them back."""
         if not self.networks:
@@ -74,7 +101,7 @@ class Run(Tabular):
     """A trained finite network, and its history.
 
     Attributes:
-        network: The network, as it was given.
+        network: The network, as it was given; or the pair `(params, terms)`.
         width: Its width, if it is built in.
         losses: `losses[t]` is the loss after t steps, from t = 0; with minibatches, on the batch
             that comes next.
@@ -85,6 +112,7 @@ class Run(Tabular):
         test_steps: The steps at which the held-out loss was taken, the first and the last among
             them. Empty without `test=`.
         test_losses: The held-out loss at those steps.
+        term_losses: With terms, each one's part of `losses` by its name, weight included.
     """
 
     network: Any
@@ -97,6 +125,7 @@ class Run(Tabular):
     trajectory: Trajectory
     test_steps: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     test_losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    term_losses: dict[Name, np.ndarray] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
@@ -129,13 +158,21 @@ class Run(Tabular):
         """The same at step 0."""
         return self.trajectory.params(self.trajectory.start.trained)
 
-    def predict(self, x: PyTree) -> np.ndarray:
+    def predict(self, x: PyTree, term: Name | None = None) -> np.ndarray:
         """The trained network's outputs at new points, less the initial ones if it is `centered`.
+
+        In a run of several terms, `term` names the one whose function is meant.
 
         Returns:
             An array of shape (points,) for one output, and else (points, outputs).
         """
-        network = self.trajectory.require_networks()[0].on(x)
+        by_name = {network.model.term: network for network in self.trajectory.require_networks()}
+        name = next(iter(by_name)) if term is None and len(by_name) == 1 else term
+        if name not in by_name:
+            raise ValueError(
+                f"term={term!r} must be one of the run's terms, {list(self.term_losses)}"
+            )
+        network = by_name[name].on(x)
         at = Linearisation.of([network]).compiled(Linearisation.outputs)
         outputs = at(self.trajectory.end)
         return network.layout.restore(outputs - at(network.trained) if self.centered else outputs)
@@ -178,4 +215,7 @@ class Run(Tabular):
             "dtype": self.trajectory.start.dtype,
         }
         title, note = f"Run of {self.trajectory.name}", CENTRED if self.centered else ""
+        if self.term_losses:
+            parts = (f"{name} {losses[-1]:.4g}" for name, losses in self.term_losses.items())
+            note = f"The last loss by term: {', '.join(parts)}."
         return Table(title, list(cells), [list(cells.values())], note)

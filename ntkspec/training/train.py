@@ -1,16 +1,18 @@
 """`train`: one run of any network."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import jax
 import optax
 from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.networks import libraries
+from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
-from ntkspec.objective.objective import Objective, Recipe
+from ntkspec.objective.objective import CENTRED, objective_of
+from ntkspec.objective.terms import Term
 from ntkspec.training.job import Job
 from ntkspec.training.plan import Plan
 from ntkspec.training.run import Run
@@ -19,7 +21,7 @@ from ntkspec.training.run import Run
 def train(
     network: object,
     x: PyTree,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     width: int | None = None,
     optimizer: optax.GradientTransformation,
@@ -31,18 +33,20 @@ def train(
     loss: str = "squared",
     reduction: str = "mean",
     weights: ArrayLike | None = None,
-    center: bool = True,
+    center: bool = CENTRED,
     probes: ArrayLike | None = None,
     engine: str = "auto",
     devices: Sequence[jax.Device] | None = None,
     progress: bool | None = None,
     batch_size: int | None = None,
-    test: tuple[PyTree, ArrayLike] | None = None,
+    test: tuple[PyTree, ArrayLike] | Mapping[str, Term] | None = None,
     test_every: int | None = None,
     trainable: Filter | None = None,
     precision: str = "full",
 ) -> Run:
     """Trains a finite network in a jitted loop, on JAX's default device.
+
+    For a loss of several parts, pass `(params, terms)` in place of `(network, x, y)`: see `Term`.
 
     Args:
         network: An `MLP`, a `TwoLayerReLU` or `FourierFeatures`; a Flax Linen, Flax NNX or Equinox
@@ -64,7 +68,8 @@ def train(
         loss: "squared" for ½ ‖y − f‖² at each point; or "cross_entropy", which is softmax for
             several outputs and log(1 + exp(−y f)) for one.
         reduction: "mean" over the points, or the paper's "sum".
-        weights: The points' weights, such as a quadrature grid's. They are scaled to sum to 1.
+        weights: The points' weights, such as a quadrature grid's. They are scaled to sum to 1,
+            and the rate is for that loss. A `Term` keeps its weights as they are.
         center: Whether to subtract the initial output, so that training starts from zero. Then
             `run.predict(x)` is `apply(run.params, x) - apply(run.initial_params, x)`. With
             `center=False` the steps are those of a plain optax loop.
@@ -73,8 +78,8 @@ def train(
         devices: Devices to split the network's width over, such as `jax.devices()`.
         progress: Whether to show a bar; by default it appears in a terminal.
         batch_size: The points per step; all by default. Each epoch is shuffled, and its last batch
-            holds what is left.
-        test: Held-out `(x, y)`.
+            holds what is left. Each term has its own batches, or is taken whole if it is smaller.
+        test: Held-out `(x, y)`; with terms, a dict of further terms.
         test_every: The steps between two held-out losses, and with minibatches between two checks
             of the stopping rule, which use all the points. By default a hundredth of `steps`.
         trainable: What to train, in place of what the network's library would: a function of
@@ -109,9 +114,13 @@ def train(
         precision=precision,
     )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
-    recipe = Recipe(loss=loss, reduction=reduction, center=center)
-    objective = Objective.of_model(libraries.adopt(network), x, y, weights, recipe, options)
+    objective = objective_of(
+        network, x, y, options, weights=weights, loss=loss, reduction=reduction, center=center
+    )
     job = Job(objective, plan, probes=probes, engine_name=engine, devices=devices)
+    stops_on_checks = plan.has_minibatches(objective) and plan.threshold(objective) > -math.inf
+    if test_every is not None and test is None and not stops_on_checks:
+        warn("test_every has no effect without held-out points: pass test=...", TrainingWarning)
     run, outcome = job.run(objective.held_out(test), progress)
     job.warn_of_rounding(outcome.offset_size, objective.target_size)
     return run

@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 import sys
 
+from ntkspec.networks.libraries.pair import Pair
 from ntkspec.networks.model import Model
 
 TRAINING_MODE = "the network's dropout and batch statistics must be in inference mode"
@@ -37,3 +38,9 @@ def adopt(given: object) -> Model:
             "Flax or Equinox module, or your own (init, apply)"
         )
     return model
+
+
+def holder_of(params: object) -> Model:
+    """The model that holds the `params` of terms: a module, or any pytree."""
+    model = find(params)
+    return Pair((params, None)) if model is None else model.as_holder()

@@ -57,6 +57,9 @@ class Equinox(Model):
     def present(self, variables: PyTree) -> PyTree:
         return jax.tree.map(lambda a: a.view(Weights) if type(a) is np.ndarray else a, variables)
 
+    def as_holder(self) -> Model:
+        return self
+
     def for_optimizer(self, trained: PyTree) -> PyTree:
         module, state = _split(trained)
         return trained if jax.tree.leaves(state) else module

@@ -39,6 +39,9 @@ class NNX(Model):
         # A layer that counts or caches must write to fresh variables, of the current trace.
         return nnx.merge(self.graph, jax.tree.map(lambda leaf: leaf, variables))
 
+    def as_holder(self) -> Model:
+        return self
+
     def for_optimizer(self, trained: PyTree) -> PyTree:
         from flax import nnx
 

@@ -33,6 +33,9 @@ class Pair(Model):
     def apply(self, variables: PyTree, x: PyTree) -> jax.Array:
         return self.given[1](variables, x)
 
+    def as_holder(self) -> Model:
+        return Pair((self.given, None))  # Two modules in a tuple pass for `(init, apply)`.
+
     def kernel(self, input_dim: int) -> Kernel | None:
         is_stax = len(self.given) == 3 and input_dim > 1
         return Kernel.from_stax(self.given[2], input_dim) if is_stax else None

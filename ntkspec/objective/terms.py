@@ -1,0 +1,102 @@
+"""`Term`: one part of a loss, as the user writes it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ntkspec.backend.arrays import PyTree
+from ntkspec.boundary import arguments
+from ntkspec.boundary.layout import Name
+from ntkspec.networks import libraries
+from ntkspec.networks.applied import Applied
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Term:
+    """One part of a loss: weight · ½ mean ‖function(params, x) − y‖², with the mean over `x`.
+
+    `train`, `forecast` and `sample_spectrum` take `(params, terms)` in place of a network and its
+    data, where `terms` is a dict of these by name. The loss is their sum, in your own units: no
+    weight is rescaled, and nothing is centred. Terms may differ in their points and outputs.
+
+    Args:
+        function: `function(params, x)` takes a batch of points, and gives a number or a row for
+            each. `params` is as you pass it: a pytree, or an Equinox or NNX module.
+        x: The points: an array, or a pytree of arrays, with a row per point.
+        y: The targets, in the outputs' shape or any that broadcasts to it.
+        weight: A number, or one for each point. It may be 0.
+
+    Example:
+        >>> import numpy as np, optax
+        >>> terms = {
+        ...     "line": ns.Term(lambda p, x: p[0] + p[1] * x, np.array([1.0, 2.0]), [3.0, 5.0]),
+        ...     "origin": ns.Term(lambda p, x: p[0] + 0 * x, np.zeros(1), 1.0, weight=4.0),
+        ... }
+        >>> run = ns.train(np.zeros(2), terms, optimizer=optax.sgd(0.2), steps=200)
+        >>> run.params.round(6), float(run.term_losses["origin"][0])
+        (array([1., 2.]), 2.0)
+    """
+
+    function: Callable[[Any, Any], Any]
+    x: PyTree
+    y: ArrayLike = 0
+    _: KW_ONLY
+    weight: ArrayLike = 1.0
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"a Term starts with function(params, x), not {self.function!r}")
+
+    def __repr__(self) -> str:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"Term({name}, weight={'by point' if np.ndim(self.weight) else self.weight})"
+
+
+def find(given: object) -> dict[Name, Term] | None:
+    """The terms by name, if `given` is terms. Those of a list are named by their positions."""
+    if isinstance(given, Mapping) and not given:
+        raise ValueError("an empty dict holds neither points nor terms")
+    if isinstance(given, Term | list | tuple):
+        given = dict(enumerate([given] if isinstance(given, Term) else given))
+    if not isinstance(given, Mapping) or not any(isinstance(t, Term) for t in given.values()):
+        return None
+    for name, term in given.items():
+        if not isinstance(name, str | int):
+            raise TypeError(f"the term {name!r} needs a string for its name")
+        if not isinstance(term, Term):
+            raise TypeError(f"term {name!r} is a {type(term).__name__}, and must be an ns.Term")
+    return dict(given)
+
+
+def models_of(params: object, terms: Mapping[Name, Term]) -> list[Applied]:
+    """Each term's function, as a model of those parameters."""
+    holder = libraries.holder_of(params)
+    title = f"{holder.name} under {len(terms)} term{'' if len(terms) == 1 else 's'}"
+    return [
+        Applied((params, terms), title, holder=holder, function=term.function, term=name)
+        for name, term in terms.items()
+    ]
+
+
+def point_weights(term: Term, points: int) -> np.ndarray:
+    """Each point's factor in the loss."""
+    if not np.ndim(term.weight):
+        return np.full(points, arguments.number("weight", term.weight, zero=True) / points)
+    weights = arguments.vector("weight", term.weight, points)
+    if weights.min() < 0:
+        raise ValueError(f"weight is negative in row {weights.argmin()}")
+    return weights / points
+
+
+@contextlib.contextmanager
+def naming(name: Name, kind: str = "term") -> Iterator[None]:
+    """Puts a term's name in front of any error, its function's own too."""
+    try:
+        yield
+    except Exception as error:
+        same = TypeError if isinstance(error, TypeError) else ValueError
+        raise same(f"{kind} {name!r}: {error}") from error
