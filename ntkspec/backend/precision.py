@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import jax
@@ -19,7 +20,10 @@ _JAX_NAMES = {
     "float32": FULL,
     "default": FAST,
     "high": FAST,
+    "fastest": FAST,
     "tensorfloat32": FAST,
+    "bfloat16": FAST,
+    "bfloat16_3x": FAST,
 }
 
 
@@ -27,7 +31,7 @@ _JAX_NAMES = {
 def float64() -> Iterator[None]:
     """Computes in float64: on the default device, or on the host if that device cannot."""
     place = contextlib.nullcontext() if hardware.current().has_float64 else hardware.on_host()
-    with jax.enable_x64(True), place:
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), place:
         yield
 
 
@@ -58,8 +62,18 @@ def training_dtype(dtype: DTypeLike | None) -> np.dtype:
 def working_in(dtype: np.dtype, products: str = FULL) -> Iterator[None]:
     """Makes `dtype` the default. Products are in its full precision, or in the device's own."""
     in_jax = "highest" if products == FULL else "default"
-    with jax.enable_x64(dtype == np.float64), jax.default_matmul_precision(in_jax):
+    with (
+        jax.enable_x64(dtype == np.float64),
+        jax.default_matmul_precision(in_jax),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         yield
+
+
+def has_float64_throughout() -> bool:
+    """Whether JAX has float64 in every thread, and not only within a scope of this one."""
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(jax.dtypes.canonicalize_dtype, np.float64).result() == np.float64
 
 
 def product_precision(precision: object) -> str:
@@ -85,3 +99,8 @@ def is_traced(*values: object) -> bool:
         except (TypeError, ValueError):
             continue
     return False
+
+
+def is_staging() -> bool:
+    """Whether a jit or a loop encloses the call, so that even arrays made here are traced."""
+    return is_traced(jnp.add(1, 1))

@@ -36,7 +36,7 @@ class Program:
 
     Attributes:
         digest: A hash of the trace, which is the same in every process.
-        handles: What the trace refers to and text cannot identify, such as devices and callbacks.
+        handles: What the trace refers to and text cannot identify, such as callbacks and settings.
         trace: The jaxpr.
     """
 
@@ -68,6 +68,41 @@ def _is_on_host(constant: object) -> bool:
 def closes_over_traced(trace: core.ClosedJaxpr) -> bool:
     """Whether a jaxpr depends on an argument of an enclosing jit, vmap or grad."""
     return is_traced(*trace.consts)
+
+
+def without_traced(trace: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[jax.Array]]:
+    """A jaxpr whose first arguments are the traced values that it closed over; and those."""
+    traced = {i: constant for i, constant in enumerate(trace.consts) if is_traced(constant)}
+    if not traced:
+        return trace, []
+
+    def opened(given: dict[int, jax.Array], *args: jax.Array) -> list[jax.Array]:
+        constants = [given.get(i, constant) for i, constant in enumerate(trace.consts)]
+        return core.jaxpr_as_fun(trace.replace(consts=constants))(*args)
+
+    return trace_of(opened, traced, *arguments_of(trace))[0], list(traced.values())
+
+
+def arguments_of(trace: core.ClosedJaxpr) -> list[jax.ShapeDtypeStruct]:
+    """The shapes and dtypes that a jaxpr takes."""
+    return [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in trace.in_avals]
+
+
+def parameters(equation: core.JaxprEqn) -> dict[str, Any]:
+    """Those of an operation that bear on its result."""
+    return {key: equation.params[key] for key in sorted(equation.params.keys() - _IMMATERIAL)}
+
+
+def are_equal(first: object, second: object) -> bool:
+    """Whether two constants or parameters of traces are. Traced ones must be the very same."""
+    if first is second:
+        return True
+    readers = _Reader(), _Reader()
+    try:
+        is_same_text = readers[0].text(first) == readers[1].text(second)
+    except jax.errors.TracerArrayConversionError:
+        return False
+    return is_same_text and readers[0].handles == readers[1].handles
 
 
 def equations(trace: core.ClosedJaxpr | core.Jaxpr) -> Iterator[core.JaxprEqn]:
@@ -126,13 +161,12 @@ class _Reader:
             if id(value) not in self._seen:
                 self._seen[id(value)] = _hash("\n".join(self._lines(value)).encode())
             return self._seen[id(value)]
-        if hasattr(value, "dtype") and hasattr(value, "shape"):
+        if hasattr(value, "dtype") and hasattr(value, "__array__"):  # An abstract value is none.
             return _array_text(value)
         self.handles.append(value)
         return _ADDRESS.sub("", repr(value))
 
-    def _lines(self, trace: Any) -> Iterator[str]:
-        jaxpr = trace.jaxpr if isinstance(trace, core.ClosedJaxpr) else trace
+    def _lines(self, jaxpr: Any) -> Iterator[str]:
         numbers: dict[core.Var, int] = {}
 
         def name(atom: core.Var | core.Literal) -> str:
@@ -143,13 +177,18 @@ class _Reader:
                 return f"new:{atom.aval}"
             return str(numbers[atom])
 
-        yield self.text(list(getattr(trace, "consts", ())))
+        yield self.text(list(getattr(jaxpr, "consts", ())))
         yield " ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))
         for equation in jaxpr.eqns:
             yield equation.primitive.name
+            # The settings under which it was traced are those under which it will be compiled.
+            self.handles.append(equation.ctx)
+            if equation.primitive.name.startswith(("random_", "threefry")):
+                with equation.ctx.manager:
+                    is_default = jax.threefry_partitionable.value
+                yield from () if is_default else ["not partitionable"]
             yield " ".join(map(name, [*equation.invars, *equation.outvars]))
-            for key in sorted(equation.params.keys() - _IMMATERIAL):
-                yield f"{key}={self.text(equation.params[key])}"
+            yield from (f"{key}={self.text(value)}" for key, value in parameters(equation).items())
         yield " ".join(map(name, jaxpr.outvars))
 
 

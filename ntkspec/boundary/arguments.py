@@ -163,6 +163,29 @@ def real_array(name: str, values: object) -> np.ndarray:
     return array
 
 
+def any_array(name: str, values: Any) -> np.ndarray:
+    """As `real_array`, but complex values stay so."""
+    require_unmasked(name, values)
+    try:
+        array = np.asarray(_detached(values))
+    except (TypeError, ValueError):
+        return real_array(name, values)  # It names the cause.
+    if np.iscomplexobj(array):
+        return real_array(name, array.real) + 1j * real_array(name, array.imag)
+    return real_array(name, array)
+
+
+def require_squarable(name: str, values: np.ndarray, dtype: Any = float) -> None:
+    """Refuses values whose squares, which make a loss or a power, a dtype cannot hold."""
+    size, limits = np.abs(values).max(initial=0), np.finfo(dtype)
+    low, high = np.sqrt(limits.tiny / limits.eps), np.sqrt(limits.max * limits.eps)
+    if size and not low <= size <= high:
+        raise ValueError(
+            f"{name} has the size {size:.0e}, and {limits.dtype} can square only {low:.0e} to "
+            f"{high:.0e}: scale it"
+        )
+
+
 def vector(name: str, values: object, size: int, per: str = "point") -> np.ndarray:
     """Returns `size` finite floats from an array of shape (size,) or (size, 1)."""
     array = real_array(name, values)

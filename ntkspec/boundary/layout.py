@@ -23,16 +23,18 @@ class Layout:
         points: n.
         shape: That of one point's output; () for a single number.
         term: Its name, if it is one of the terms of a loss.
+        is_complex: Whether each output has two rows: its real part, and then its imaginary part.
     """
 
     points: int
     shape: tuple[int, ...] = ()
     term: Name | None = None
+    is_complex: bool = False
 
     @property
     def outputs(self) -> int:
         """c."""
-        return math.prod(self.shape)
+        return math.prod(self.shape) * (2 if self.is_complex else 1)
 
     @property
     def size(self) -> int:
@@ -43,9 +45,10 @@ class Layout:
         """That of a kernel's targets. A kernel with one output serves any number of them."""
         if self.outputs > 1:
             return self
-        array = arguments.real_array("y", y)
-        if math.prod(array.shape[1:]) > 1:
-            return Layout(self.points, array.shape[1:])
+        array = arguments.any_array("y", y)
+        shape = array.shape[1:] if math.prod(array.shape[1:]) > 1 else ()
+        if shape or np.iscomplexobj(array):
+            return Layout(self.points, shape, is_complex=np.iscomplexobj(array))
         distinct = np.unique(array)
         if 2 < len(distinct) <= array.size / 3 and (distinct == np.arange(len(distinct))).all():
             warn(
@@ -61,29 +64,37 @@ class Layout:
         With several outputs, whole numbers in place of the last axis are labels, made one-hot.
         A term has no labels, and its targets are broadcast.
         """
+        array, wanted = arguments.any_array(name, y), (self.points, *self.shape)
+        arguments.require_squarable(name, array)
+        if np.iscomplexobj(array) and not self.is_complex:
+            array = _as_pairs(name, array, wanted)
         if self.term is not None:
-            return self._broadcast(name, arguments.real_array(name, y))
-        if not self.shape:
-            return arguments.vector(name, y, self.points)[:, None]
-        array, wanted = arguments.real_array(name, y), (self.points, *self.shape)
-        if array.shape != wanted and (self.shape[-1] > 1 or array.shape != wanted[:-1]):
+            array = self._broadcast(name, array)
+        elif not self.shape:
+            if array.shape not in (wanted, (*wanted, 1)):
+                raise ValueError(
+                    f"{name} has shape {array.shape}: it needs {wanted}, a value per point"
+                )
+        elif array.shape != wanted and (self.shape[-1] > 1 or array.shape != wanted[:-1]):
             array = _one_hot(name, array, wanted)
+        if self.is_complex:
+            array = np.stack([array.real, array.imag], axis=-1)
         return array.reshape(self.points, self.outputs)
 
     def _broadcast(self, name: str, array: np.ndarray) -> np.ndarray:
         wanted = (self.points, *self.shape)
         try:
             is_column = not self.shape and array.shape[1:] == (1,)
-            whole = np.broadcast_to(array[:, 0] if is_column else array, wanted)
+            return np.broadcast_to(array[:, 0] if is_column else array, wanted)
         except ValueError:
             raise ValueError(
                 f"{name} has shape {array.shape}, and the function's outputs have {wanted}"
             ) from None
-        return whole.reshape(self.points, self.outputs)
 
     def restore(self, rows: np.ndarray) -> np.ndarray:
         """Values whose last axis runs over the rows, in the shape that the user knows."""
-        return rows.reshape(*rows.shape[:-1], self.points, *self.shape)
+        values = rows[..., ::2] + 1j * rows[..., 1::2] if self.is_complex else rows
+        return values.reshape(*rows.shape[:-1], self.points, *self.shape)
 
 
 def row_ranges(layouts: Sequence[Layout]) -> list[slice]:
@@ -100,21 +111,24 @@ def restore(rows: np.ndarray, layouts: Sequence[Layout]) -> Any:
     return {layout.term: layout.restore(rows[..., own]) for layout, own in parts}
 
 
-def read(y: Any, layouts: Sequence[Layout]) -> np.ndarray:
-    """The user's values as one vector. Those of terms come by name, or are that vector already."""
+def columns(y: Any, layouts: Sequence[Layout]) -> np.ndarray:
+    """The user's values as a column over the rows; two, if one output has complex targets.
+
+    Those of terms come by name, or as that column already.
+    """
     names = [layout.term for layout in layouts]
-    if not isinstance(y, Mapping):
-        size = sum(layout.size for layout in layouts)
-        return (
-            layouts[0].read("y", y).ravel()
-            if len(names) == 1
-            else arguments.vector("y", y, size, "row")
-        )
-    if names == [None]:
-        raise TypeError("a sample's spectrum takes the values y at its points, and not powers")
-    if y.keys() != set(names):
-        raise ValueError(f"y has values for {list(y)}, and the terms are {names}")
-    return np.concatenate([own.read(f"y[{own.term!r}]", y[own.term]).ravel() for own in layouts])
+    if isinstance(y, Mapping):
+        if names == [None]:
+            raise TypeError("a sample takes the values y at its points, and not powers by degree")
+        if y.keys() != set(names):
+            raise ValueError(f"y has values for {list(y)}, and the terms are {names}")
+        parts = [own.read(f"y[{own.term!r}]", y[own.term]).reshape(-1, 1) for own in layouts]
+        return np.concatenate(parts)
+    layout = layouts[0] if names == [None] else Layout(sum(own.size for own in layouts))
+    if layout.outputs == 1:
+        is_complex = np.iscomplexobj(arguments.any_array("y", y))
+        return Layout(layout.points, is_complex=is_complex).read("y", y)
+    return layout.read("y", y).reshape(-1, 1)
 
 
 def by_term(values: Iterable[np.ndarray], layouts: Sequence[Layout]) -> dict[Name, np.ndarray]:
@@ -130,9 +144,19 @@ def by_row(by_point: np.ndarray, layouts: Sequence[Layout]) -> np.ndarray:
     return np.repeat(by_point, outputs)
 
 
+def _as_pairs(name: str, array: np.ndarray, wanted: tuple[int, ...]) -> np.ndarray:
+    """Complex targets for real outputs, of which each takes two."""
+    if array.shape[:1] != wanted[:1] or 2 * array.size != math.prod(wanted):
+        raise ValueError(
+            f"{name} is complex, of shape {array.shape}, and the outputs are real, of {wanted}: "
+            "a complex target needs a complex output, or two real ones"
+        )
+    return np.stack([array.real, array.imag], axis=-1).reshape(wanted)
+
+
 def _one_hot(name: str, array: np.ndarray, wanted: tuple[int, ...]) -> np.ndarray:
     classes = wanted[-1]
-    if array.shape not in (wanted[:-1], (*wanted[:-1], 1)):
+    if np.iscomplexobj(array) or array.shape not in (wanted[:-1], (*wanted[:-1], 1)):
         raise ValueError(
             f"{name} has shape {array.shape}: it needs {wanted}, a value for each of the network's "
             f"outputs, or {wanted[:-1]} for labels from 0 to {classes - 1}"

@@ -35,7 +35,9 @@ def _forecast_2(old: Fields) -> dict[str, Any]:
     """Format 2 had the products of the mean loss, and a rule that scaled them to the user's."""
     rule, krylov = old["rule"], old["krylov"]
     scale, targets, pushed = rule["scale"], krylov["test_targets"], krylov["pushed"]
-    layout = _record("Layout", points=len(targets), shape=targets.shape[1:], term=None)
+    layout = _record(
+        "Layout", points=len(targets), shape=targets.shape[1:], term=None, is_complex=False
+    )
     held_out = _record(
         "HeldOut",
         layouts=[layout] if targets.size else [],

@@ -89,7 +89,7 @@ RECORDS = {
     "Monitor": Record(SavedMonitor, "domain x y weights steps power remainder"),
     "Descent": Record(Descent, _DYNAMICS),
     "Momentum": Record(Momentum, _DYNAMICS),
-    "Layout": Record(Layout, "points shape term"),
+    "Layout": Record(Layout, "points shape term is_complex"),
     "Tridiagonal": Record(Tridiagonal, "diagonal off_diagonal"),
     "HeldOut": Record(HeldOut, "layouts weights targets offsets"),
     "Krylov": Record(

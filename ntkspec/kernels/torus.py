@@ -36,11 +36,13 @@ class Encoding:
         """a_j² / ‖a‖²."""
         return self.amplitudes**2 / (self.amplitudes**2).sum()
 
-    def features(self, v: ArrayLike, name: str = "x") -> np.ndarray:
-        """γ(v), of shape (points, 2 · features)."""
-        phases = 2 * np.pi * (self.domain.checked(v, name) @ np.asarray(self.frequencies).T % 1)
-        a = np.asarray(self.amplitudes) / np.linalg.norm(self.amplitudes)
-        return np.hstack([a * np.cos(phases), a * np.sin(phases)])
+    def features(self, v: Any, name: str = "x") -> Any:
+        """γ(v), of shape (points, 2 · features); traced if anything is."""
+        xp: Any = jnp if is_traced(v, self.frequencies, self.amplitudes) else np
+        rows = jnp.reshape(v, (-1, self.domain.d)) if is_traced(v) else self.domain.checked(v, name)
+        phases = 2 * np.pi * (rows @ self.frequencies.T % 1)
+        a = self.amplitudes[None] / xp.linalg.norm(self.amplitudes)
+        return xp.hstack([a * xp.cos(phases), a * xp.sin(phases)])
 
     def cosines(self, offsets: Array, xp: ModuleType) -> Any:
         """γ(v)·γ(v′) for rows v − v′. Written with sines, it is exactly 1 where they coincide."""

@@ -66,7 +66,7 @@ def whiten(operator: Operator, noise: float, y: np.ndarray, fix: str) -> Whitene
     try:
         factor = linalg.cholesky(on_host, lower=True, overwrite_a=True)
     except linalg.LinAlgError:
-        return Whitened(np.full_like(y, np.nan), np.full_like(y, np.nan), largest)
+        return Whitened(np.full(len(y), np.nan), np.full_like(y, np.nan), largest)
     return Whitened(factor.diagonal(), linalg.solve_triangular(factor, y, lower=True), largest)
 
 

@@ -35,6 +35,10 @@ class Applied(Model):
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{error}\n{_OF_A_BATCH}") from error
 
+    def after_a_call(self, variables: PyTree, x: PyTree) -> PyTree:
+        self.function(params := self.present(variables), x)
+        return params
+
     def present(self, variables: PyTree) -> PyTree:
         return self.holder.present(variables)
 

@@ -1,7 +1,8 @@
 """From what the user passed to a `Network`, once, at the public call."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntkspec.backend import programs
-from ntkspec.backend.arrays import PyTree
-from ntkspec.backend.precision import training_dtype, working_in
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.precision import has_float64_throughout, is_staging, training_dtype, working_in
 from ntkspec.boundary.feedback import TrainingWarning, warn
-from ntkspec.networks import libraries
+from ntkspec.networks import inputs, libraries
 from ntkspec.networks.model import Model, Options, example_of
 from ntkspec.networks.network import Network, Variables
-from ntkspec.networks.trainable import is_inexact, paths
+from ntkspec.networks.trainable import is_inexact, paths, selected
 
 FLOAT32 = np.dtype("float32")
 
@@ -33,6 +34,7 @@ def build(model: Model, x: object, options: Options, points: int | None = None) 
             if reading.as_given:
                 failures.append(error)
         else:
+            _refuse_callbacks_in_float64(network)
             return _as_the_user_means_it(network, options)
     raise failures[0]
 
@@ -114,6 +116,34 @@ def _draws(network: Network) -> list[int]:
     return [operation.params["bit_width"] for operation in network.operations("random_bits")]
 
 
+def _moves(network: Network, pick: Callable[[PyTree], PyTree]) -> bool:
+    """Whether a call writes other values to some of the variables. Traced ones cannot show that."""
+
+    def differs(trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
+        before = jax.tree.leaves(pick(network.model.present(network.whole(trained, fixed))))
+        with jax.numpy_rank_promotion("allow"):
+            after = pick(network.model.after_a_call(network.whole(trained, fixed), x))
+        same = jax.tree.map(jnp.array_equal, before, jax.tree.leaves(after))
+        return ~jnp.array(same).all()
+
+    if is_staging() or network.is_traced:
+        return False
+    with working_in(network.dtype):
+        x = inputs.cast(network.sample().x, network.dtype)
+        return bool(programs.reusable(differs)(network.trained, network.fixed, x))
+
+
+def _refuse_callbacks_in_float64(network: Network) -> None:
+    """JAX may run a callback in another thread, which is outside our scope of float64."""
+    callbacks = network.operations("pure_callback") + network.operations("io_callback")
+    dtypes = {result.aval.dtype.name for each in callbacks for result in each.outvars}
+    if dtypes & {"float64", "complex128", "int64"} and not has_float64_throughout():
+        raise ValueError(
+            "the network has a callback, which can return float64 only if JAX has that throughout: "
+            'pass dtype="float32", or set jax.config.update("jax_enable_x64", True)'
+        )
+
+
 def _refuse_training_mode(error: Exception) -> None:
     for library in libraries.imported():
         if fix := library.explain(error):
@@ -123,9 +153,9 @@ def _refuse_training_mode(error: Exception) -> None:
 def _as_the_user_means_it(network: Network, options: Options) -> Network:
     """Refuses layers in training mode, and trains only what the filter or the library would."""
     model, variables = network.model, network.whole(network.trained)
+    params, draws = model.present(variables), bool(_draws(network))
     for library in libraries.imported():
-        params, draws = model.present(variables), bool(_draws(network))
-        if fix := library.objection(params, draws, lambda: network.is_pointwise):
+        if fix := library.objection(params, draws, functools.partial(_moves, network)):
             raise ValueError(f"{libraries.TRAINING_MODE}: {fix}")
 
     leaves = list(network.variables.leaves)
@@ -133,7 +163,9 @@ def _as_the_user_means_it(network: Network, options: Options) -> Network:
         wanted = _trained_by_default(network, variables)
         _warn_of_python_numbers(variables, wanted)
     else:
-        wanted = model.select(options.trainable, variables)
+        answers = (library.select(options.trainable, variables) for library in libraries.imported())
+        wanted = next(filter(None, answers), []) or selected(options.trainable, variables)
+        model.check_choice(wanted)
         for i in np.flatnonzero(wanted):
             if isinstance(leaves[i], float | complex):
                 leaves[i] = _cast(leaves[i], network.dtype)

@@ -64,7 +64,7 @@ class Jacobian(NamedTuple):
         row: The shapes in one row, without that axis.
     """
 
-    at: Callable[[Leaves, Leaves, PyTree], Factors]
+    at: Callable[..., Factors]
     row: Factors
 
 
@@ -74,27 +74,30 @@ def jacobians_of(networks: Sequence[Network]) -> list[Jacobian]:
     Call the results in the networks' precision.
     """
     with working_in(networks[0].dtype):
-        gradients = [_gradient_at_a_point(network) for network in networks]
-        if len(set(gradients)) == 1:
-            return [_from_gradient(gradients[0], shared=None)] * len(networks)
-        # The factors of two programs meet only if both put a leaf's entries in the same order.
-        by_leaf = zip(*map(_orders, gradients), strict=True)
-        shared = tuple(None not in orders and len(set(orders)) == 1 for orders in by_leaf)
-        return [_from_gradient(gradient, shared) for gradient in gradients]
+        gradients, closures = zip(*map(_gradient_at_a_point, networks), strict=True)
+        shared = None
+        if len(set(gradients)) > 1:
+            # The factors of two programs meet only if both put a leaf's entries in the same order.
+            by_leaf = zip(*map(_orders, gradients), strict=True)
+            shared = tuple(None not in orders and len(set(orders)) == 1 for orders in by_leaf)
+        jacobians = [_from_gradient(gradient, shared) for gradient in gradients]
+    return [
+        jacobian._replace(at=functools.partial(jacobian.at, closure=closure))
+        for jacobian, closure in zip(jacobians, closures, strict=True)
+    ]
 
 
-def _gradient_at_a_point(network: Network) -> programs.Program:
+def _gradient_at_a_point(network: Network) -> tuple[programs.Program, Leaves]:
+    """Its program, which first takes whatever traced values the model closes over; and those."""
+
     def gradient(trained: Leaves, fixed: Leaves, point: PyTree, weights: jax.Array) -> Leaves:
         _, backward = jax.vjp(lambda own: network.at_point(own, fixed, point), list(trained))
         return backward(weights)[0]
 
     weights = jax.ShapeDtypeStruct((network.layout.outputs,), network.dtype)
     given = network.trained, network.fixed, network.input_shapes(points=1), weights
-    return programs.Program.of(programs.trace_of(gradient, *given)[0])
-
-
-def _arguments(gradient: programs.Program) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in gradient.trace.in_avals]
+    trace, closure = programs.without_traced(programs.trace_of(gradient, *given)[0])
+    return programs.Program.of(trace), closure
 
 
 @functools.lru_cache(maxsize=programs.EXECUTABLES_KEPT)
@@ -106,7 +109,7 @@ def _orders(gradient: programs.Program) -> list[Hashable]:
         values = _evaluate(gradient.trace, [_Value(leaf) for leaf in leaves])
         orders.extend(value.order if value.is_factored else None for value in values)
 
-    jax.eval_shape(note, *_arguments(gradient))
+    jax.eval_shape(note, *programs.arguments_of(gradient.trace))
     return orders
 
 
@@ -116,7 +119,7 @@ def _from_gradient(gradient: programs.Program, shared: tuple[bool, ...] | None) 
 
     `shared` says which leaves to factor, if the result is to meet that of another program.
     """
-    given = _arguments(gradient)
+    given = programs.arguments_of(gradient.trace)
     dtype, outputs = given[-1].dtype, given[-1].size
 
     def one_row(*leaves: Array) -> Factors:
@@ -133,9 +136,9 @@ def _from_gradient(gradient: programs.Program, shared: tuple[bool, ...] | None) 
         return Factors(jnp.concatenate(whole), outers)
 
     @jax.jit
-    def at_points(trained: Leaves, fixed: Leaves, x: PyTree) -> Factors:
+    def at_points(trained: Leaves, fixed: Leaves, x: PyTree, closure: Leaves) -> Factors:
         def at_one(*point: jax.Array) -> Factors:
-            row = functools.partial(one_row, *trained, *fixed, *point)
+            row = functools.partial(one_row, *closure, *trained, *fixed, *point)
             return jax.vmap(row)(jnp.eye(outputs, dtype=dtype))
 
         rows = jax.vmap(at_one)(*(leaf[:, None] for leaf in jax.tree.leaves(x)))
@@ -193,9 +196,8 @@ def _with_bias(weights: _Value, others: list[_Value]) -> Outer:
     return Outer(*factors)
 
 
-def _evaluate(trace: core.ClosedJaxpr, given: Sequence[_Value]) -> list[_Value]:
-    jaxpr = trace.jaxpr
-    known = dict(zip(jaxpr.constvars, map(_Value, trace.consts), strict=True))
+def _evaluate(jaxpr: core.ClosedJaxpr, given: Sequence[_Value]) -> list[_Value]:
+    known = dict(zip(jaxpr.constvars, map(_Value, jaxpr.consts), strict=True))
     known |= zip(jaxpr.invars, given, strict=True)
 
     def read(atom: core.Var | core.Literal) -> _Value:

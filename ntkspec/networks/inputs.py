@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator, Sized
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import is_traced
 from ntkspec.boundary import arguments
 
 SAMPLE_POINTS = 32
@@ -43,7 +45,7 @@ def held_out(test: object) -> tuple[PyTree, object] | None:
     return None if is_empty else (x, y)
 
 
-def take(inputs: PyTree, index: int | slice | np.ndarray | jax.Array) -> PyTree:
+def take(inputs: PyTree, index: int | slice | np.ndarray | jax.Array | None) -> PyTree:
     """Some of the points."""
     return jax.tree.map(lambda leaf: leaf[index], inputs)
 
@@ -93,7 +95,7 @@ def readings(x: object, points: int | None) -> Iterator[Reading]:
 
 def like(x: object, example: PyTree, name: str) -> PyTree:
     """New points, in the structure, shapes and dtypes of those that a network was built on."""
-    tree = _array(name, x) if isinstance(example, np.ndarray) else _tree(x, name)
+    tree = _array(name, x) if jax.tree_util.all_leaves([example]) else _tree(x, name)
     found, wanted = _row_shapes(tree), _row_shapes(example)
     if found != wanted:
         raise ValueError(
@@ -111,7 +113,7 @@ def like(x: object, example: PyTree, name: str) -> PyTree:
 
 
 def _row_shapes(tree: PyTree) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
-    if isinstance(tree, np.ndarray):
+    if jax.tree_util.all_leaves([tree]):
         return tree.shape[1:]
     return {jax.tree_util.keystr(path): a.shape[1:] for path, a in jax.tree.leaves_with_path(tree)}
 
@@ -144,8 +146,10 @@ def _tree(x: object, name: str) -> PyTree:
     return tree
 
 
-def _array(name: str, values: object) -> np.ndarray:
-    """Integers and booleans as they are, and anything else as finite float64."""
+def _array(name: str, values: Any) -> Any:
+    """Integers, booleans and traced arrays as they are, and anything else as finite float64."""
+    if is_traced(values):
+        return jnp.atleast_1d(jnp.asarray(values))
     floats = arguments.real_array(name, values)
     if not floats.ndim or not floats.size:
         raise ValueError(f"{name} has shape {floats.shape}: it needs an input per row")
@@ -166,4 +170,4 @@ def _is_float(array: np.ndarray) -> bool:
 
 
 def _is_whole(array: np.ndarray) -> bool:
-    return not (array % 1).any() and np.abs(array).max(initial=0) < 2.0**63
+    return not is_traced(array) and not (array % 1).any() and np.abs(array).max(initial=0) < 2.0**63

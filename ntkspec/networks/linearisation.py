@@ -62,11 +62,10 @@ class Linearisation:
         """J · direction: how the outputs move, to first order."""
 
         def on_block(network: Network, x: PyTree) -> jax.Array:
-            apply = functools.partial(network.apply, fixed=self.fixed, x=x)
-            if not network.operations("custom_vjp"):
-                return jax.jvp(apply, (list(trained),), (list(direction),))[1]
-            # A custom backward pass has no forward mode, but is linear, and so can be transposed.
-            outputs, backward = jax.vjp(apply, list(trained))
+            # The pass back is transposed, since a model with a custom one has no forward mode.
+            outputs, backward = jax.vjp(
+                lambda own: network.apply(own, self.fixed, x), list(trained)
+            )
             return jax.vjp(backward, outputs)[1]((list(direction),))[0]
 
         return self._at_all_points(on_block)
@@ -95,7 +94,7 @@ class Linearisation:
 
 def _in_blocks(network: Network, mesh: Mesh | None) -> PyTree:
     """Points that do not interact are padded until the devices can share them equally."""
-    shares = mesh.size if mesh is not None and network.is_pointwise else 1
+    shares = mesh.size if mesh is not None and network.points > 1 and network.is_pointwise else 1
     most = network.block_size(network.points) * shares
     blocks, slots = inputs.in_blocks(inputs.cast(network.x, network.dtype), most, multiple=shares)
     is_split = mesh is not None and slots.shape[1] % mesh.size == 0

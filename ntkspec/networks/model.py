@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,10 @@ from ntkspec.boundary.layout import Name
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
 from ntkspec.networks import inputs
-from ntkspec.networks.trainable import Filter, selected
+from ntkspec.networks.trainable import Filter
 from ntkspec.networks.two_layer import TwoLayerReLU
+
+Moves: TypeAlias = Callable[[Callable[[PyTree], PyTree]], bool]
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,11 @@ class Model(abc.ABC):
         """The variables in the form that the library's users work with."""
         return variables
 
+    def after_a_call(self, variables: PyTree, x: PyTree) -> PyTree:
+        """The variables with whatever `apply` has written to them."""
+        self.apply(variables, x)
+        return variables
+
     def as_holder(self) -> "Model":
         """The model whose `present` gives what the user passed, for the functions of terms."""
         raise TypeError(
@@ -96,9 +103,9 @@ class Model(abc.ABC):
         """What a loop in this library hands to optax. `trained` has None at all other leaves."""
         return trained
 
-    def select(self, trainable: Filter, variables: PyTree) -> list[bool]:
-        """Which leaves the user's filter names."""
-        return selected(trainable, variables)
+    def check_choice(self, trained: list[bool]) -> None:
+        """Refuses a user's choice of leaves, if it has one that cannot be trained."""
+        return
 
     def readings(self, x: object, points: int | None) -> Iterator[inputs.Reading]:
         """The ways to take the training inputs."""
@@ -121,15 +128,21 @@ class Model(abc.ABC):
         return [False] * len(jax.tree.leaves(variables))
 
     @staticmethod
+    def select(trainable: Filter, variables: PyTree) -> list[bool] | None:
+        """Which leaves the user's filter names, if it is one of this library's own."""
+        return None
+
+    @staticmethod
     def explain(error: Exception) -> str | None:
         """The way out, if this library raised `error` because a layer is in training mode."""
         return None
 
     @staticmethod
-    def objection(params: PyTree, draws: bool, is_pointwise: Callable[[], bool]) -> str | None:
+    def objection(params: PyTree, draws: bool, moves: Moves) -> str | None:
         """The way out, if a layer is in training mode and the library has let that pass.
 
         `params` is what `present` gives, and `draws` says whether `apply` draws random numbers.
+        `moves(pick)` says whether a call changes the arrays that `pick` takes from the variables.
         """
         return None
 

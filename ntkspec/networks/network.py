@@ -13,16 +13,14 @@ from jax.extend import core
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.backend.precision import rounding_of, working_in
+from ntkspec.backend.precision import is_traced, rounding_of, working_in
 from ntkspec.boundary.layout import Layout
-from ntkspec.networks import inputs
+from ntkspec.networks import independence, inputs
 from ntkspec.networks.model import Model
 from ntkspec.networks.trainable import is_inexact
 
 # Of all operations' results in one pass. The compiler fuses most, and so holds far fewer.
 ACTIVATIONS_AT_ONCE = 2**26
-# An output may change by this many roundings when its point is alone in a batch.
-POINTWISE_WITHIN = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,17 +116,20 @@ class Network:
 
     def apply(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
         """The outputs, of shape (points, outputs)."""
-        return self._outputs(trained, fixed, x).reshape(inputs.count(x), -1).astype(self.dtype)
+        return self._as_rows(self._outputs(trained, fixed, x))
+
+    def _as_rows(self, outputs: jax.Array) -> jax.Array:
+        real = jnp.stack([outputs.real, outputs.imag], -1) if jnp.iscomplexobj(outputs) else outputs
+        return real.reshape(len(real), -1).astype(self.dtype)
 
     def _outputs(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
         with jax.numpy_rank_promotion("allow"):
             outputs = self.model.apply(self.whole(trained, fixed), x)
         outputs = jnp.asarray(outputs) if isinstance(outputs, list) else outputs
-        if not hasattr(outputs, "shape") or jnp.iscomplexobj(outputs):
-            kind = "complex" if hasattr(outputs, "shape") else f"a {type(outputs).__name__}"
+        if not hasattr(outputs, "shape"):
             raise TypeError(
-                f"the network's output is {kind}, and must be one real array: "
-                "pass (init, apply) with an apply that picks it out"
+                f"the output is a {type(outputs).__name__}, and must be one array: pass a function "
+                "that picks it out, as in (init, apply)"
             )
         points = inputs.count(x)
         if outputs.shape[:1] != (points,):
@@ -153,11 +154,11 @@ class Network:
         """The shapes and dtypes of that many inputs."""
 
         def abstract(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            dtype = jax.dtypes.canonicalize_dtype(self.dtype if is_inexact(leaf) else leaf.dtype)
             return jax.ShapeDtypeStruct((points, *leaf.shape[1:]), dtype)
 
         with working_in(self.dtype):
-            return jax.tree.map(abstract, inputs.cast(inputs.take(self.x, slice(0)), self.dtype))
+            return jax.tree.map(abstract, self.x)
 
     @functools.cached_property
     def _traces(self) -> dict[int, core.ClosedJaxpr]:
@@ -184,6 +185,14 @@ class Network:
             return False
         return True
 
+    @property
+    def takes_one_point(self) -> bool:
+        """Whether a point alone gets as many outputs as it does among the others."""
+        return (
+            self.takes(1)
+            and self.trace_on(1).out_avals[0].size * self.points == self.trace.out_avals[0].size
+        )
+
     def sample(self) -> "Network":
         """The same network on a few of its points, or on all if it takes no fewer."""
         few = dataclasses.replace(self, x=inputs.sample(self.x))
@@ -193,13 +202,15 @@ class Network:
     def at_point(self, trained: Leaves, fixed: Leaves, point: PyTree) -> jax.Array:
         """The outputs for a batch of one point. The model's own code, often slow, runs once."""
         (outputs,) = core.jaxpr_as_fun(self.trace_on(1))(*trained, *fixed, *jax.tree.leaves(point))
-        return outputs.ravel().astype(self.dtype)
+        return self._as_rows(outputs)[0]
 
     @functools.cached_property
     def layout(self) -> Layout:
         """That of the outputs."""
-        shape = self.trace.out_avals[0].shape[1:]
-        return Layout(self.points, shape if math.prod(shape) > 1 else (), self.model.term)
+        (result,) = self.trace.out_avals
+        shape = result.shape[1:] if math.prod(result.shape[1:]) > 1 else ()
+        is_complex = bool(jnp.issubdtype(result.dtype, jnp.complexfloating))
+        return Layout(self.points, shape, self.model.term, is_complex)
 
     def require_one_output(self, call: str) -> None:
         """Refuses a network with several outputs."""
@@ -224,34 +235,22 @@ class Network:
 
     @functools.cached_property
     def is_pointwise(self) -> bool:
-        """Whether each point's output is the same without the others. It is not if `apply` takes
-        statistics of its batch, or is written for one number of points."""
-        if self.model.is_pointwise:
-            return True
+        """Whether each point's output and gradient are the same without the others. They are not if
+        `apply` takes statistics of its batch, or is written for one number of points."""
+        return independence.is_proved(self) or independence.is_observed(self, self._most_points)
 
-        def both(trained: Leaves, fixed: Leaves, x: PyTree) -> tuple[jax.Array, jax.Array]:
-            alone = jax.vmap(functools.partial(self.at_point, trained, fixed))
-            return self.apply(trained, fixed, x), alone(jax.tree.map(lambda a: a[:, None], x))
+    @property
+    def is_traced(self) -> bool:
+        """Whether it depends on the arguments of an enclosing jit, vmap or grad."""
+        return is_traced(*self.variables.leaves, *jax.tree.leaves(self.x), *self.trace.consts)
 
-        # A layer that starts at zero would hide what comes before it.
-        rng = np.random.default_rng(0)
-        trained = [
-            leaf if np.any(np.asarray(leaf)) else rng.normal(0, 0.1, leaf.shape).astype(leaf.dtype)
-            for leaf in self.trained
-        ]
-        x = inputs.cast(inputs.sample(self.x), self.dtype)
-        try:
-            with working_in(self.dtype):
-                together, apart = map(np.asarray, programs.reusable(both)(trained, self.fixed, x))
-        except (TypeError, ValueError, IndexError, AssertionError):
-            return False
-        limit = min(POINTWISE_WITHIN * self.rounding, 0.02) * np.abs(together).max()
-        return together.shape == apart.shape and bool(np.abs(together - apart).max() <= limit)
+    @property
+    def _most_points(self) -> int:
+        return max(1, ACTIVATIONS_AT_ONCE // self._activations_per_point)
 
     def block_size(self, points: int) -> int:
         """How many of `points` may go through `apply` at once."""
-        most = max(1, ACTIVATIONS_AT_ONCE // self._activations_per_point)
-        return points if points <= most or not self.is_pointwise else most
+        return points if points <= self._most_points or not self.is_pointwise else self._most_points
 
     def workspace(self, points: int) -> int:
         """About the bytes that differentiating `apply` takes, on that many points at once."""

@@ -88,4 +88,6 @@ def named(name: str, layout: Layout) -> Loss:
     """The loss that a `loss` argument means for these outputs."""
     if arguments.choice("loss", name, NAMES) == SQUARED:
         return Squared(layout)
+    if layout.is_complex:
+        raise ValueError(f"loss={name!r} needs real outputs, and the network's are complex")
     return Softmax(layout) if layout.shape and layout.shape[-1] > 1 else Logistic(layout)

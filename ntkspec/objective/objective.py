@@ -54,6 +54,9 @@ class Summand:
     weights: np.ndarray
     loss: losses.Loss
 
+    def __post_init__(self) -> None:
+        arguments.require_squarable("y", self.y, self.network.dtype)
+
 
 @dataclass(frozen=True, eq=False)
 class Objective:

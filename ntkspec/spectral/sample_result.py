@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ntkspec.backend.precision import EPS
 from ntkspec.boundary.feedback import rescaling
-from ntkspec.boundary.layout import Layout, Name, by_row, read
+from ntkspec.boundary.layout import Layout, Name, by_row, columns
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.kernels.formula import Powers
 from ntkspec.spectral.vectors import Eigenvectors
@@ -130,15 +130,15 @@ class SampleSpectrum(Tabular):
         Returns:
             An array of shape (pairs,).
         """
-        return self.vectors.project(self.weighted(y)) ** 2
+        return np.sum([self.vectors.project(vector) ** 2 for vector in self.weighted(y)], axis=0)
 
     def weighted(self, y: ArrayLike | Mapping[Name, ArrayLike]) -> np.ndarray:
-        """The vector √w y that a target stands for.
+        """The vector √w y that a target stands for, as a row; or two, if it is complex.
 
         :meta private:
         """
         layouts = self.origin.layouts
-        return np.sqrt(by_row(self.weights, layouts)) * read(y, layouts)
+        return np.sqrt(by_row(self.weights, layouts)) * columns(y, layouts).T
 
     def table(self) -> Table:
         """The table that it prints as.

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
+from ntkspec.boundary.layout import columns
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.linalg import factorising
 from ntkspec.networks.model import Options
@@ -67,7 +68,7 @@ def log_evidence(
             `train`, with its `width`, `seed`, `dtype` and `trainable`, whose empirical tangent
             kernel is meant.
         x: The points, a row each; at most 12,000.
-        y: The targets.
+        y: The targets. A complex one counts as two real ones.
         noise: The variance of their noise.
         get: "nngp" or "ntk", for a `kernel_fn`.
 
@@ -84,7 +85,7 @@ def log_evidence(
     noise = arguments.number("noise", noise, zero=True)
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     gram = gram_of(kernel, x, get, options, default=NNGP)
-    n, y = gram.size, gram.layouts[0].read("y", y).ravel()
+    n, y = gram.size, columns(y, gram.layouts)
     pivots, white, largest = factorising.whiten(gram, noise, y, fix="use a subsample")
     rounding = 4 * n * gram.rounding * largest
     if not pivots.min() ** 2 >= rounding:
@@ -92,10 +93,10 @@ def log_evidence(
             f"the Gram matrix of {gram.name} is singular with noise={noise:g}, as duplicate points "
             f"or null degrees make it: pass a noise variance above {10 * rounding:.0e}"
         )
-    occam = -np.log(pivots).sum()
+    occam = -y.shape[1] * np.log(pivots).sum()
     return Evidence(
         name=gram.name,
-        data_fit=-float(white @ white) / 2,
+        data_fit=-float((white**2).sum()) / 2,
         occam=float(occam),
-        constant=-n / 2 * float(np.log(2 * np.pi)),
+        constant=-y.size / 2 * float(np.log(2 * np.pi)),
     )

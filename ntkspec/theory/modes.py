@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -171,10 +171,10 @@ class SampleModes(Modes):
                 return listed(degrees)
         return f"{chosen.sum()} of the Gram matrix's eigenvectors"
 
-    def _split(self, target: object) -> Target:
-        vector = self.spectrum.weighted(target)  # type: ignore[arg-type]
-        power = self.spectrum.vectors.project(vector) ** 2
-        return Target(power, rest=0.0 if self.is_whole else max(vector @ vector - power.sum(), 0))
+    def _split(self, target: Any) -> Target:
+        power = self.spectrum.alignment(target)
+        rest = 0.0 if self.is_whole else (self.spectrum.weighted(target) ** 2).sum() - power.sum()
+        return Target(power, rest=max(rest, 0.0))
 
     def _require_known(self, used: np.ndarray, purpose: str) -> None:
         if np.isnan(self.logs[used]).any():

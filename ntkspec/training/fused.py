@@ -26,7 +26,7 @@ def outputs(x: jax.Array, w: jax.Array, readout: jax.Array) -> jax.Array:
     readout = jnp.pad(readout, (0, padding)).reshape(-1, FOLD)
     columns = jax.lax.optimization_barrier(x.T)
     before = (outer_sum(w[:, unit], columns) for unit in range(FOLD))
-    folded = _total(jnp.where(z < 0, 0, z) * readout[:, i, None] for i, z in enumerate(before))
+    folded = _total(jnp.where(z <= 0, 0, z) * readout[:, i, None] for i, z in enumerate(before))
     # XLA has a fast kernel for this product, and none for a sum over the first axis.
     return jnp.ones(len(folded), folded.dtype) @ folded
 

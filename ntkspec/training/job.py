@@ -83,15 +83,17 @@ class Job:
             return None
         if self.objective.has_terms:
             raise ValueError("probes does not apply to terms: pass a term as test=... instead")
-        rows, layout = arguments.real_array("probes", self.probes), self.network.layout
+        rows, layout = arguments.any_array("probes", self.probes), self.network.layout
         if rows.shape[1:] != (layout.points, *layout.shape):
             wanted = ", ".join(map(str, (layout.points, *layout.shape)))
             raise ValueError(f"probes has shape {rows.shape}: it needs (probes, {wanted})")
-        if rows.size and self.plan.has_minibatches(self.objective):
+        if not rows.size:
+            return None
+        if self.plan.has_minibatches(self.objective):
             raise ValueError("probes need all the points at every step: drop batch_size")
-        by_point = np.moveaxis(rows.reshape(len(rows), layout.points, layout.outputs), 0, -1)
+        by_point = np.stack([layout.read("probes", row) for row in rows], axis=-1)
         weights = self.objective.point_weights
-        return by_point * (weights / weights.sum())[:, None, None] if rows.size else None
+        return by_point * (weights / weights.sum())[:, None, None]
 
     def problem(self, loop: Loop) -> Problem:
         """The job's arrays on the host, for its own loop or for that of a job of its `kind`."""

@@ -164,7 +164,8 @@ class Run(Tabular):
         In a run of several terms, `term` names the one whose function is meant.
 
         Returns:
-            An array of shape (points,) for one output, and else (points, outputs).
+            An array of shape (points,) for one output, and else (points, outputs). It is
+            complex if the outputs are.
         """
         by_name = {network.model.term: network for network in self.trajectory.require_networks()}
         name = next(iter(by_name)) if term is None and len(by_name) == 1 else term

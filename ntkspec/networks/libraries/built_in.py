@@ -1,13 +1,14 @@
 """`MLP`, `TwoLayerReLU`, and either of them behind `FourierFeatures`."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from ntkspec.backend import hardware
 from ntkspec.backend.arrays import PyTree
-from ntkspec.backend.precision import training_dtype, working_in
+from ntkspec.backend.precision import is_traced, training_dtype, working_in
 from ntkspec.boundary import arguments
 from ntkspec.domains.points import any_rows, near_unit, unit_rows
 from ntkspec.kernels.kernel import Kernel
@@ -16,7 +17,7 @@ from ntkspec.networks import inputs
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
 from ntkspec.networks.model import Model, Options
-from ntkspec.networks.trainable import Filter, marks
+from ntkspec.networks.trainable import marks
 from ntkspec.networks.two_layer import TwoLayerReLU, Units
 
 COPIES = 10  # of the parameters that a run holds: start, change, gradient, optimiser, temporaries
@@ -57,24 +58,28 @@ class BuiltIn(Model):
     def for_optimizer(self, trained: PyTree) -> PyTree:
         return trained.w if self.two_layer else trained
 
-    def select(self, trainable: Filter, variables: PyTree) -> list[bool]:
-        chosen = super().select(trainable, variables)
-        if self.two_layer and chosen[1]:
+    def check_choice(self, trained: list[bool]) -> None:
+        if self.two_layer and trained[1]:
             raise ValueError(
                 "TwoLayerReLU's signs `a` cannot be trained: MLP(1) trains both layers"
             )
-        return chosen
 
     def readings(self, x: object, points: int | None) -> Iterator[inputs.Reading]:
         yield inputs.Reading(self._rows(x, "x", normalise=True))
 
     def read_like(self, x: object, example: PyTree, name: str) -> PyTree:
-        return inputs.like(self._rows(x, name, normalise=near_unit(example)), example, name)
+        return inputs.like(
+            self._rows(x, name, normalise=not is_traced(example) and near_unit(example)),
+            example,
+            name,
+        )
 
-    def _rows(self, x: object, name: str, normalise: bool) -> np.ndarray:
+    def _rows(self, x: Any, name: str, normalise: bool) -> Any:
         """The inputs as the first trained layer sees them."""
         if self.embeds:
             return self.given.features(x)
+        if is_traced(x):
+            return jnp.reshape(jnp.asarray(x, float), (len(x), -1))
         if self.two_layer:
             return unit_rows(x, name)
         rows = any_rows(x, name)

@@ -1,17 +1,22 @@
 """Equinox."""
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ntkspec.backend import programs
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import is_traced
-from ntkspec.networks.model import Model, Options
+from ntkspec.networks.model import Model, Moves, Options
 from ntkspec.networks.trainable import is_array, marks
+
+_DRAWS = "the model draws random numbers from its key"
+_WAY_OUT = "in Equinox, pass eqx.nn.inference_mode(model)"
 
 
 class Weights(np.ndarray):
@@ -45,14 +50,26 @@ class Equinox(Model):
 
     def apply(self, variables: PyTree, x: PyTree) -> jax.Array:
         module, state = _split(variables)
-        key = inspect.signature(module.__call__).parameters.get("key")
-        no_key = {"key": None} if key is not None and key.default is key.empty else {}
         state = _own_state(module) if state is None else state
-        if state is None:
-            return jax.vmap(lambda point: module(point, **no_key))(x)
-        # A state can be used once, and copying the pytree makes a new one.
-        fresh = jax.tree.map(lambda leaf: leaf, state)
-        return jax.vmap(lambda point: module(point, fresh, **no_key)[0])(x)
+
+        def call(x: PyTree, **key: jax.Array | None) -> jax.Array:
+            if state is None:
+                return jax.vmap(lambda point: module(point, **key))(x)
+            # A state can be used once, and copying the pytree makes a new one.
+            fresh = jax.tree.map(lambda leaf: leaf, state)
+            return jax.vmap(lambda point: module(point, fresh, **key)[0])(x)
+
+        parameter = inspect.signature(module.__call__).parameters.get("key")
+        if parameter is None:
+            return call(x)
+        try:
+            return call(x, key=None) if parameter.default is parameter.empty else call(x)
+        except (TypeError, ValueError, AssertionError):  # It may split a key that it never uses.
+            with_key = functools.partial(call, key=jax.random.key(0))
+        trace, _ = programs.trace_of(with_key, x)
+        if any(each.primitive.name == "random_bits" for each in programs.equations(trace)):
+            raise ValueError(_DRAWS)
+        return with_key(x)
 
     def present(self, variables: PyTree) -> PyTree:
         return jax.tree.map(lambda a: a.view(Weights) if type(a) is np.ndarray else a, variables)
@@ -80,13 +97,39 @@ class Equinox(Model):
 
     @staticmethod
     def explain(error: Exception) -> str | None:
-        signs = ("Dropout requires a key", "unbound axis name")
+        signs = ("Dropout requires a key", "unbound axis name", _DRAWS)
         in_training = any(sign in str(error) for sign in signs)
-        return "in Equinox, pass eqx.nn.inference_mode(model)" if in_training else None
+        return _WAY_OUT if in_training else None
+
+    @staticmethod
+    def objection(params: PyTree, draws: bool, moves: Moves) -> str | None:
+        return _WAY_OUT if any(map(_updates_its_state, _layers(params))) else None
 
 
 def _split(given: Any) -> tuple[Any, Any]:
     return tuple(given) if isinstance(given, tuple | list) and len(given) == 2 else (given, None)
+
+
+def _layers(tree: PyTree) -> Iterator[Any]:
+    """Every module within a pytree, the inner ones too."""
+    import equinox as eqx
+
+    def is_inner(node: object) -> bool:
+        return isinstance(node, eqx.Module) and node is not tree
+
+    for node in filter(is_inner, jax.tree.leaves(tree, is_leaf=is_inner)):
+        yield from _layers(node)
+    if isinstance(tree, eqx.Module):
+        yield tree
+
+
+def _updates_its_state(layer: Any) -> bool:
+    """Whether it has state and is in training mode. `BatchNorm` raises an error of its own."""
+    import equinox as eqx
+
+    has_state = any(isinstance(part, eqx.nn.StateIndex) for part in vars(layer).values())
+    is_training = getattr(layer, "inference", None) is False
+    return has_state and is_training and not isinstance(layer, eqx.nn.BatchNorm)
 
 
 def _own_state(module: PyTree) -> PyTree:

@@ -77,8 +77,9 @@ class Linen(Model):
         if not (in_training or _MISSING_FLAG.search(str(error))):
             return None
         return (
-            "give Dropout deterministic=True and BatchNorm use_running_average=True; or, if a flag "
-            "sets them, pass (partial(model.init, train=False), partial(model.apply, train=False))"
+            "give Dropout deterministic=True, BatchNorm use_running_average=True and SpectralNorm "
+            "update_stats=False; or, if a flag sets them, pass "
+            "(partial(model.init, train=False), partial(model.apply, train=False))"
         )
 
 

@@ -1,12 +1,13 @@
 """Flax NNX."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.networks.model import Model, Options
+from ntkspec.networks.model import Model, Moves, Options
 from ntkspec.networks.trainable import Filter, marks
 
 
@@ -33,6 +34,10 @@ class NNX(Model):
     def apply(self, variables: PyTree, x: PyTree) -> jax.Array:
         return self.present(variables)(x)
 
+    def after_a_call(self, variables: PyTree, x: PyTree) -> PyTree:
+        (module := self.present(variables))(x)
+        return module
+
     def present(self, variables: PyTree) -> PyTree:
         from flax import nnx
 
@@ -47,12 +52,19 @@ class NNX(Model):
 
         return nnx.filter_state(trained, lambda path, value: bool(jax.tree.leaves(value)))
 
-    def select(self, trainable: Filter, variables: PyTree) -> list[bool]:
+    @staticmethod
+    def select(trainable: Filter, variables: PyTree) -> list[bool] | None:
         from flax import nnx
 
-        if not isinstance(trainable, type):
-            return super().select(trainable, variables)
-        return marks(variables, _is(nnx.Variable), _is(trainable))
+        parts = jax.tree.leaves_with_path(variables, is_leaf=_is(nnx.Variable))
+        if not (_is_filter(trainable) and any(isinstance(part, nnx.Variable) for _, part in parts)):
+            return None
+        is_chosen, flags = nnx.filterlib.to_predicate(trainable), []
+        for path, part in parts:
+            keys = jax.tree_util.keystr(path, simple=True, separator="\0").split("\0")
+            as_in_flax = tuple(int(key) if key.isdigit() else key for key in keys)
+            flags += [bool(is_chosen(as_in_flax, part))] * len(jax.tree.leaves(part))
+        return flags
 
     @staticmethod
     def untrained(variables: PyTree, trace: Callable[[], object]) -> list[bool]:
@@ -67,15 +79,29 @@ class NNX(Model):
         return marks(variables, _is(nnx.Module, nnx.State, nnx.Variable), all_but_params)
 
     @staticmethod
-    def objection(params: PyTree, draws: bool, is_pointwise: Callable[[], bool]) -> str | None:
+    def objection(params: PyTree, draws: bool, moves: Moves) -> str | None:
         from flax import nnx
 
-        parts = jax.tree.leaves(params, is_leaf=_is(nnx.Variable))
-        if draws and any(map(_is(nnx.RngState), parts)):
+        def of_kind(kind: type, tree: PyTree) -> list[object]:
+            return list(filter(_is(kind), jax.tree.leaves(tree, is_leaf=_is(nnx.Variable))))
+
+        if draws and of_kind(nnx.RngState, params):
             return "call model.eval() first, or every step would drop the same units"
-        if any(map(_is(nnx.BatchStat), parts)) and not is_pointwise():
-            return "call model.eval() first, since the running averages would not be updated"
+        if of_kind(nnx.BatchStat, params) and moves(functools.partial(of_kind, nnx.BatchStat)):
+            return (
+                "call model.eval() first, since running averages and vectors would not be updated"
+            )
         return None
+
+
+def _is_filter(trainable: object) -> bool:
+    """Whether it is one of Flax's filters. A bare function takes our paths and leaves instead."""
+    from flax import nnx
+
+    if isinstance(trainable, list | tuple):
+        return any(map(_is_filter, trainable))
+    is_flaxs = type(trainable).__module__ == nnx.filterlib.__name__
+    return is_flaxs or trainable is ... or isinstance(trainable, type | str)
 
 
 def _is(*kinds: type) -> Callable[[object], bool]:

@@ -40,7 +40,7 @@ class Shape(NamedTuple):
             outputs = fused.outputs(x, w, signs)[:, None]
             return outputs, [fused.sums_where_active(x, w, x * slope(outputs))]
         before = x @ w
-        outputs = (jnp.maximum(before, 0) @ signs)[:, None]
+        outputs = (jax.nn.relu(before) @ signs)[:, None]
         # Scaling the points, not the activations, keeps the last product's operand a mask.
         return outputs, [(x * slope(outputs)).T @ (before > 0).astype(before.dtype)]
 

@@ -5,6 +5,7 @@ A GPU's time goes into writing and reading the n × m matrix, so M is kept as in
 operand is cut into int8 digits, and the products are exact in int32.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -62,6 +63,20 @@ class Digits(NamedTuple):
         return (sums.reshape(-1, *self.places.shape) * self.places[None]).sum(axis=1)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def sums_under(mask: jax.Array, matrix: jax.Array, axis: int) -> jax.Array:
+    """`Digits.under`. Rounding to digits has no derivative, so it takes that of the plain product,
+    which a line search or SAM may ask for."""
+    return Digits.of(matrix).under(mask, axis)
+
+
+@sums_under.defjvp
+def _tangent_of_sums(axis: int, given: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+    (mask, matrix), (_, tangent) = given, tangents
+    moved = jnp.tensordot(mask.astype(matrix.dtype), tangent, ((axis,), (0,)), precision="highest")
+    return sums_under(mask, matrix, axis), moved
+
+
 def active(x: jax.Array, w: jax.Array) -> jax.Array:
     """x @ w > 0 as int8, for a multiple of eight points.
 
@@ -106,12 +121,12 @@ class Masked(TwoLayerEngine):
     def run(self, trained: Leaves, fixed: Leaves, x: PyTree, arrays: PyTree, slope: Slope) -> Pass:
         units = self.network.whole(trained, fixed)
         signs = units.readout[None]
-        signed = Digits.of((units.w * signs).T)
+        signed = (units.w * signs).T
 
         def one_block(lifted: jax.Array, own: PyTree) -> Pass:
             mask = active(lifted, units.w)
-            outputs = (lifted * signed.under(mask, axis=1)).sum(axis=1, keepdims=True)
-            return outputs, [Digits.of(lifted * slope(outputs, own)).under(mask, axis=0).T]
+            outputs = (lifted * sums_under(mask, signed, 1)).sum(axis=1, keepdims=True)
+            return outputs, [sums_under(mask, lifted * slope(outputs, own), 0).T]
 
         outputs, (grads,) = add_up(one_block, trained, (x, arrays))
         return outputs, [grads * signs]
