@@ -14,11 +14,13 @@ from benchmarks import (
     device,
     forecasts,
     harness,
+    kernels,
     monitor,
     own_models,
     photograph,
     spectra,
     training,
+    trust,
 )
 from benchmarks.harness import Row
 from ntkspec.boundary import storage
@@ -28,7 +30,9 @@ GROUPS = {
     **training.GROUPS,
     **device.GROUPS,
     **own_models.GROUPS,
+    **kernels.GROUPS,
     **forecasts.GROUPS,
+    **trust.GROUPS,
     **monitor.GROUPS,
     **photograph.GROUPS,
     **spectra.GROUPS,

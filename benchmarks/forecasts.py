@@ -1,11 +1,9 @@
-"""Forecasts against training, and the empirical kernel against the Jacobians' product."""
+"""Forecasts against training."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -15,7 +13,6 @@ from benchmarks.own_models import plain_mlp
 from ntkspec.backend.precision import training_dtype, working_in
 
 POINTS, CLASSES, STEPS = 600, 10, 10_000
-KERNEL_SIZES, KERNEL_POINTS = (64, 512, 512, 512, 1), 500
 
 
 def _digits(redrawn: float = 0.0, seed: int = 0) -> tuple[np.ndarray, np.ndarray, tuple]:
@@ -104,46 +101,6 @@ def stopping(width: int) -> list[Row]:
     return rows
 
 
-def _in_library(library: str, x: np.ndarray) -> tuple[Any, Any, Callable[..., jax.Array]]:
-    """The model as ntkspec gets it, its parameters, and their output at one point."""
-    key = jax.random.key(0)
-    if library == "Flax":
-        import flax.linen as nn
-
-        hidden = [layer for size in KERNEL_SIZES[1:-1] for layer in (nn.Dense(size), nn.relu)]
-        module = nn.Sequential([*hidden, nn.Dense(1)])
-        return module, module.init(key, x[:1]), module.apply
-    if library == "Equinox":
-        import equinox as eqx
-
-        model = eqx.nn.MLP(KERNEL_SIZES[0], 1, KERNEL_SIZES[1], len(KERNEL_SIZES) - 2, key=key)
-        params, static = eqx.partition(model, eqx.is_inexact_array)
-        return model, params, lambda own, point: eqx.combine(own, static)(point)
-    init, apply = plain_mlp(KERNEL_SIZES)
-    return (init, apply), init(key), apply
-
-
-def kernel(library: str) -> list[Row]:
-    """The whole call, against a jitted product of the points' gradients, leaf by leaf."""
-    x = np.random.default_rng(0).normal(size=(KERNEL_POINTS, KERNEL_SIZES[0]))
-    (model, params, apply), dtype = _in_library(library, x), training_dtype(None)
-
-    @jax.jit
-    def product(params: Any, x: jax.Array) -> jax.Array:
-        grads = jax.vmap(jax.grad(lambda own, point: apply(own, point)[0]), (None, 0))(params, x)
-        rows = [leaf.reshape(len(x), -1) for leaf in jax.tree.leaves(grads)]
-        return jnp.asarray(sum(each @ each.T for each in rows))
-
-    def plain() -> jax.Array:
-        with working_in(dtype):
-            return product(jax.tree.map(lambda a: a.astype(dtype), params), x)
-
-    found = ns.empirical_kernel(model, x)
-    np.testing.assert_allclose(found, plain(), atol=1e3 * np.finfo(dtype).eps * found.max())
-    own, baseline = seconds(lambda: ns.empirical_kernel(model, x), 9), seconds(plain, 3)
-    return [{"library": library, "s": own, "Jacobians s": baseline, "speed-up": baseline / own}]
-
-
 GROUPS = {
     "forecast": ("A forecast of 10,000 steps on 600 digits, against training them", [(speed,)]),
     "forecast-size": (
@@ -153,9 +110,5 @@ GROUPS = {
     "stopping": (
         "Stopping at the forecast's best step, with 40% of the digits' labels redrawn",
         [(stopping, width) for width in (8, 16, 32, 128, 256)],
-    ),
-    "kernel": (
-        "The empirical kernel of a 64-512-512-512-1 network on 500 points",
-        [(kernel, library) for library in ("plain JAX", "Flax", "Equinox")],
     ),
 }

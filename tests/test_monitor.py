@@ -9,6 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import ntkspec as ns
+from ntkspec.domains import fitted
 
 RNG = np.random.default_rng(0)
 
@@ -88,6 +89,107 @@ def test_a_torus_grid_may_repeat_its_ends():
     assert_only((power, 0), {5: 1})
     assert power.sum() + remainder == pytest.approx(np.mean(y**2), abs=1e-14)
     assert_only(powers(ns.Torus(1), x, y, weights=np.r_[0.5, np.ones(31), 0.5]), {5: 1})
+
+
+@pytest.mark.parametrize("ends", [(0, 2 * np.pi), (-np.pi, np.pi), (-1, 1), (0, 360), (3, 10)])
+def test_a_repeated_end_is_seen_in_any_units(ends):
+    turns = np.linspace(0, 2 * np.pi, 64)
+    power, _ = powers(ns.Torus(1), np.float32(np.linspace(*ends, 64)), np.cos(20 * turns))
+    assert_only((power, 0), {20: 0.5})
+    x = np.stack(np.meshgrid(np.linspace(*ends, 64), np.arange(8), indexing="ij"), axis=-1)
+    y = np.cos(3 * turns[:, None] + np.pi * np.arange(8) / 2)
+    assert_only((powers(ns.Torus(2), x, y)[0], 0), {4: 0.5})
+
+
+def test_equal_ends_are_not_always_one_point():
+    centres = (np.arange(64) + 0.5) / 64
+    assert_only(powers(ns.Torus(1), centres, np.cos(2 * np.pi * 20 * centres)), {20: 0.5})
+
+
+def test_a_circle_may_repeat_its_end():
+    turns = np.linspace(0, 2 * np.pi, 64)
+    assert_only(
+        powers(ns.Sphere(1), np.c_[np.cos(turns), np.sin(turns)], np.cos(20 * turns)), {20: 0.5}
+    )
+
+
+def globe(latitudes, longitudes):
+    lat, lon = np.radians(np.meshgrid(latitudes, longitudes, indexing="ij"))
+    return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=-1)
+
+
+CENTRES = globe(np.arange(-85, 90, 10), np.arange(5, 360, 10))
+WITH_POLES = globe(np.arange(90, -91, -10), np.arange(-180, 181, 10))
+GAUSSIAN = np.degrees(np.arcsin(np.polynomial.legendre.leggauss(18)[0]))
+# The points, their weights, and the highest degree that they resolve.
+MAPS = {
+    "centres": (CENTRES, None, 17),
+    "by cosine": (CENTRES, np.hypot(CENTRES[..., 0], CENTRES[..., 1]), 17),
+    "equal weights": (CENTRES, np.ones((18, 36)), 17),
+    "transposed": (CENTRES.swapaxes(0, 1), None, 17),
+    "shuffled": (RNG.permutation(CENTRES.reshape(-1, 3)), None, 17),
+    "y is up": (CENTRES[..., [0, 2, 1]], None, 17),
+    "float32": (np.float32(WITH_POLES), None, 17),
+    "poles and both ends": (WITH_POLES, None, 17),
+    "those by cosine": (WITH_POLES, np.hypot(WITH_POLES[..., 0], WITH_POLES[..., 1]), 17),
+    "each pole once": (WITH_POLES[:, :-1].reshape(-1, 3)[35:-35], None, 17),
+    "one pole": (globe(np.arange(-90, 90, 10), np.arange(0, 360, 10)), None, 17),
+    "gaussian": (globe(GAUSSIAN, np.arange(0, 360, 10)), None, 17),
+    "few meridians": (CENTRES[:, ::2], None, 8),
+    "two degrees": (globe(np.arange(-89, 90, 2), np.arange(1, 360, 2)), None, 89),
+}
+
+
+@pytest.mark.parametrize("kind", MAPS)
+def test_a_map_in_any_form(kind):
+    (x, weights, top), sphere = MAPS[kind], ns.Sphere(2)
+    low, middle, high = (
+        sphere.harmonic(k, x.reshape(-1, 3), pole=[0.48, 0.6, 0.64]).reshape(x.shape[:-1])
+        for k in (2, 5, top)
+    )
+    monitor, atol = ns.Monitor(sphere, x, low + middle + high, weights=weights), 1e-10
+    monitor.record(0, low)
+    atol = 1e-5 if kind == "float32" else atol
+    assert monitor.degrees[-1] == top
+    assert_only((monitor.target_power, 0), {2: 1, 5: 1, top: 1}, atol)
+    assert_only((monitor.power[0], monitor.remainder[0]), {5: 1, top: 1}, atol)
+
+
+def test_a_mask_on_a_map_is_a_mask():
+    x, sphere = CENTRES.reshape(-1, 3), ns.Sphere(2)
+    is_seen = RNG.random(648) < 0.9
+    y = np.where(is_seen, sphere.harmonic(2, x), 99)
+    power, remainder = powers(sphere, x, y, weights=is_seen)
+    assert_only((power, remainder), {2: np.mean(y[is_seen] ** 2)}, atol=1e-10)
+
+
+def test_points_that_crowd_the_poles_need_weights():
+    lat, lon = RNG.uniform(-90, 90, 3000), RNG.uniform(0, 360, 3000)
+    x = np.concatenate([globe(*pair)[0] for pair in zip(lat, lon, strict=True)])
+    y = ns.Sphere(2).harmonic(2, x, pole=[0, 0, 1])
+    with pytest.warns(ns.SpectrumWarning, match="not uniform.*pass weights"):
+        ns.Monitor(ns.Sphere(2), x, y, max_degree=4)
+    even = ns.Monitor(ns.Sphere(2), x, y, max_degree=4, weights=np.cos(np.radians(lat)))
+    assert even.target_power[2] == pytest.approx(1, rel=0.05)
+
+
+def test_more_points_never_resolve_less(monkeypatch):
+    monkeypatch.setattr(fitted, "MOST_WAVES", 64)
+    x, box = RNG.random((3000, 2)), ns.Box(2)
+    y = np.cos(6 * np.pi * x[:, 0])
+    few, whole = ns.Monitor(box, x[:1000], y[:1000]), ns.Monitor(box, x, y)
+    monkeypatch.setattr(fitted, "ENTRIES_AT_ONCE", 2**14)
+    monkeypatch.setattr(fitted, "ENTRIES_KEPT", 2**15)
+    in_parts = ns.Monitor(box, x, y)
+    assert few.degrees[-1] == in_parts.degrees[-1] == 3
+    np.testing.assert_allclose(in_parts.target_power, whole.target_power, rtol=0, atol=1e-13)
+
+
+@pytest.mark.long
+def test_two_hundred_thousand_scattered_points():
+    x = RNG.random((200_000, 2))
+    monitor = ns.Monitor(ns.Box(2), x, np.cos(2 * np.pi * 15 * x[:, 0]))
+    assert monitor.degrees[-1] == 17 and monitor.target_power[15] == pytest.approx(0.5, rel=0.01)
 
 
 SCATTERED = [

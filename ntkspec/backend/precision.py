@@ -14,6 +14,7 @@ from ntkspec.backend import hardware
 from ntkspec.boundary.arguments import choice
 
 EPS = float(np.finfo(float).eps)
+TINY = float(np.finfo(float).tiny)
 FULL, FAST = "full", "fast"
 _JAX_NAMES = {
     "highest": FULL,

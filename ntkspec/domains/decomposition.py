@@ -5,19 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, warn
+from ntkspec.boundary.layout import Layout, columns
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import gegenbauer
-from ntkspec.domains.points import cosines, require_points
+from ntkspec.domains.points import are_uneven, cosines, require_points
 from ntkspec.domains.sphere import Sphere, require_sphere
 
 METHODS = ("auto", "quadrature", "least_squares", "estimate")
 MAX_BASIS = 2500
-# Uniform points are taken for uneven ones this rarely: as a probability, and in standard errors.
-FALSE_ALARM, UNEVEN_SCORE = 1e-9, 8.0
+UNEVEN_SCORE = 8.0  # standard errors, which uniform points all but never reach
 # A fit that leaves less than this share of the mean square is exact, to float32's rounding.
 EXACT_FIT = 1e-10
 UNEVEN = "the points are not uniform on {}, and so do not show the powers of y there"
@@ -68,7 +67,7 @@ def decompose(
     Args:
         domain: The sphere.
         x: Unit vectors, (points, d + 1).
-        y: The values there.
+        y: The values there. The power of complex ones is that of both their parts.
         max_degree: The highest degree.
         weights: Quadrature weights, as `Sphere.grid` returns them.
         method: "quadrature" is exact on a grid. "least_squares" fits every harmonic up to
@@ -97,7 +96,14 @@ def decompose(
     require_sphere(domain)
     x = domain.checked(x)
     n, degrees = len(x), domain.degrees(max_degree)
-    y, w = arguments.vector("y", y, n), arguments.sample_weights(weights, n)
+    parts = columns(y, [Layout(n)]).T
+    if len(parts) == 2:
+        re, im = (
+            decompose(domain, x, own, max_degree, weights=weights, method=method) for own in parts
+        )
+        errors, components = np.hypot(re.errors, im.errors), re.components + 1j * im.components
+        return Decomposition(degrees, re.power + im.power, errors, components, re.method)
+    y, w = parts[0], arguments.sample_weights(weights, n)
     method = arguments.choice("method", method, METHODS)
     top = arguments.integer("max_degree", max_degree, 0, arguments.MAX_NUMERICAL_DEGREE)
     size = domain.count_harmonics(top)
@@ -152,7 +158,7 @@ def _check_leakage(
     domain: Sphere, means: np.ndarray, w: np.ndarray, fitted: float, mean_square: float
 ) -> None:
     """Objects to a fit on points where the harmonics' `means` are too far from zero for chance."""
-    if not means.size or means @ means / (w @ w) < special.chdtri(len(means), FALSE_ALARM):
+    if not are_uneven(means, w):
         return
     if fitted > 2 * mean_square:
         raise ValueError(

@@ -1,12 +1,14 @@
 """Unit vectors as users bring them, and the cosines between them."""
 
 import numpy as np
+from scipy import special
 
 from ntkspec.backend.arrays import SameArray, library_of
 from ntkspec.backend.precision import EPS
 from ntkspec.boundary.arguments import real_array, require_unmasked
 
 LENGTH_TOLERANCE = 1e-3
+FALSE_ALARM = 1e-9  # how often uniform points are taken for uneven ones
 
 
 def near_unit(rows: np.ndarray) -> bool:
@@ -59,6 +61,14 @@ def cosines(x1: SameArray, x2: SameArray) -> SameArray:
     t, xp = x1 @ x2.T, library_of(x1)
     edge = 1 - (4 + np.sqrt(x1.shape[1])) * EPS
     return xp.where(abs(t) > edge, xp.sign(t), t)
+
+
+def are_uneven(means: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether some harmonics' weighted means on the points are too far from zero for chance."""
+    return bool(
+        means.size
+        and means @ means / (weights @ weights) >= special.chdtri(len(means), FALSE_ALARM)
+    )
 
 
 def require_points(points: int, needed: float, degree: int, domain: object) -> None:

@@ -84,6 +84,7 @@ _STEPS: dict[int, dict[str, Callable[[Fields], dict[str, Any]]]] = {
     2: {
         "Trajectory": lambda old: {"samples": [old["start"]["sample"]], "outputs": None},
         "Run": lambda _: {"term_losses": {}},
+        "Monitor": lambda _: {"is_literal": True},
         "Forecast": _forecast_2,
     },
 }

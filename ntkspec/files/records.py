@@ -86,7 +86,7 @@ RECORDS = {
         "kernel_drift sampled linearized momentum nesterov",
     ),
     "Sweep": Record(Sweep, "name degrees seeds steps status"),
-    "Monitor": Record(SavedMonitor, "domain x y weights steps power remainder"),
+    "Monitor": Record(SavedMonitor, "domain x y weights steps power remainder is_literal"),
     "Descent": Record(Descent, _DYNAMICS),
     "Momentum": Record(Momentum, _DYNAMICS),
     "Layout": Record(Layout, "points shape term is_complex"),

@@ -91,7 +91,7 @@ def load(path: str | os.PathLike, *, network: object = None) -> Any:
     try:
         result = built(decode(header["result"], arrays, header["version"]))
         if isinstance(result, SavedMonitor):
-            result = result.restored()
+            result = Monitor.restored(result)
     except (LookupError, TypeError, ValueError) as error:
         raise storage.damaged(path, error) from None
     if not isinstance(result, Run):

@@ -1,36 +1,146 @@
-"""Adam's preconditioner, frozen at a state of optax."""
+"""Adam, frozen at a state of optax; and the signs that a state is not simply Adam's."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.boundary import arguments
-from ntkspec.networks.network import Network
+from ntkspec.boundary.feedback import TrainingWarning, warn
+from ntkspec.networks.linearisation import Linearisation
+from ntkspec.objective.objective import Objective
 
+DEFAULT_B1 = 0.9
 DEFAULT_B2 = 0.999
 DEFAULT_EPS = 1e-8
+STATES_AFTER_ADAMW = 2  # its weight decay and its rate
+FITS_WITHIN = 1.5  # times the gradient's norm, for √v̂
+# Adamax's `nu` is a running maximum of |g|, so no entry of its `mu` is much larger. In Adam it is a
+# mean of g², which a small gradient's `mu` exceeds by far.
+ADAMAX_BOUND = 1.02
 
 
-def frozen_adam(network: Network, state: PyTree, b2: float, eps: float) -> Leaves:
-    """1 / (√v̂ + ε) for each trained leaf, from the second moments in an optax state."""
-    b2, eps = arguments.number("b2", b2, below=1), arguments.number("eps", eps)
+@dataclass(frozen=True, eq=False)
+class FrozenAdam:
+    """What a state holds, with the user's or optax's values for what it does not.
 
-    def is_adam(node: object) -> bool:
-        return {"count", "nu"} <= set(getattr(node, "_fields", ()))
+    Attributes:
+        moments: Adam's own part of the state, with `count`, `mu` and `nu`.
+        settings: b1, b2, eps and eps_root; and `learning_rate`, if the state has it.
+        doubt: Why its structure is not that of Adam or AdamW; None if it is.
+    """
 
-    found = [node for node in jax.tree.leaves(state, is_leaf=is_adam) if is_adam(node)]
-    if len(found) != 1:
-        raise TypeError(
-            f"adam_state holds {len(found)} states of Adam, and needs one: pass what "
-            "optax.adam(...).update last returned, or in NNX optimizer.opt_state"
+    moments: Any
+    settings: dict[str, float]
+    doubt: str | None
+
+    @classmethod
+    def of(cls, state: PyTree, b2: float, eps: float) -> "FrozenAdam":
+        """From the arguments of `forecast`."""
+        parts = list(_parts(state))
+        found = [i for i, part in enumerate(parts) if {"count", "nu"} <= set(part._fields)]
+        if len(found) != 1:
+            raise TypeError(
+                f"adam_state holds {len(found)} states of Adam, and needs one: pass what "
+                "optax.adam(...).update last returned, or in NNX optimizer.opt_state"
+            )
+        before, moments, after = parts[: found[0]], parts[found[0]], parts[found[0] + 1 :]
+        if not _number(moments.count):
+            raise ValueError("adam_state has seen no gradient yet: take some real steps first")
+        given = {"b2": arguments.number("b2", b2, below=1), "eps": arguments.number("eps", eps)}
+        injected = {
+            name: _number(value)
+            for part in before
+            for name, value in getattr(part, "hyperparams", {}).items()
+            if name in ("b1", "b2", "eps", "eps_root", "learning_rate")
+        }
+        for name, default in {"b2": DEFAULT_B2, "eps": DEFAULT_EPS}.items():
+            own = injected.get(name, given[name])
+            if given[name] != default and not math.isclose(given[name], own, rel_tol=1e-6):
+                raise ValueError(
+                    f"{name}={given[name]:g}, but adam_state holds {own:g}: leave it out"
+                )
+        settings = {"b1": DEFAULT_B1, "eps_root": 0.0} | given | injected
+        return cls(moments, settings, _doubt(before, moments, after))
+
+    def preconditioner(self, objective: Objective) -> Leaves:
+        """1 / (√v̂ + ε) for each trained leaf, with a warning if that is not all that steers it."""
+        network, second = objective.network, _arrays(self.moments.nu)
+        shapes, wanted = ([np.shape(leaf) for leaf in own] for own in (second, network.trained))
+        if shapes != wanted:
+            raise ValueError(
+                f"adam_state has moments of the shapes {shapes}, and the network trains {wanted}"
+            )
+        correction = 1 - self.settings["b2"] ** _number(self.moments.count)
+        roots = [np.sqrt(nu.real / correction + self.settings["eps_root"]) for nu in second]
+        if doubt := self.doubt or self._misfit(roots, objective):
+            warn(f"distrust this forecast, which is for plain Adam: {doubt}", TrainingWarning)
+        steps = zip(roots, network.trained, strict=True)
+        return [(1 / (root + self.settings["eps"])).astype(leaf.dtype) for root, leaf in steps]
+
+    def _misfit(self, roots: list[np.ndarray], objective: Objective) -> str | None:
+        """√v̂ remembers larger gradients of the past, so only some states are suspect for that."""
+        gradient, remembered = _norm(_gradient(objective)), _norm(roots)
+        if gradient > FITS_WITHIN * remembered:
+            return (
+                f"the gradient's norm is {gradient:.3g}, and that of √v̂ only {remembered:.3g}. The "
+                "state may have seen clipped gradients, or another loss or other parameters"
+            )
+        pairs = zip(_arrays(self.moments.mu), _arrays(self.moments.nu), strict=True)
+        is_bounded = all((np.abs(mu) <= ADAMAX_BOUND * nu.real).all() for mu, nu in pairs)
+        if is_bounded and remembered > FITS_WITHIN * gradient:
+            return (
+                f"the gradient's norm is {gradient:.3g}, and that of √v̂ is {remembered:.3g}. The "
+                "state may be Adamax's, which keeps the gradient's size and not its square"
+            )
+        return None
+
+
+def _parts(state: PyTree) -> Iterator[Any]:
+    """The named tuples within a state, in order. A wrapper comes before what it wraps."""
+    for node in jax.tree.leaves(state, is_leaf=lambda node: hasattr(node, "_fields")):
+        if hasattr(node, "_fields"):
+            yield node
+            yield from () if "nu" in node._fields else _parts(tuple(node))
+
+
+def _doubt(before: list[Any], moments: Any, after: list[Any]) -> str | None:
+    if not isinstance(moments, optax.ScaleByAdamState):
+        return f"the state is a {type(moments).__name__}"
+    if any(isinstance(part, optax.MultiStepsState) for part in before):
+        return (
+            "MultiSteps updates only once in several steps. Pass its inner_opt_state, and count "
+            "steps in updates"
         )
-    count = int(jax.tree.leaves(found[0].count)[0])
-    if not count:
-        raise ValueError("adam_state has seen no gradient yet: take some real steps first")
-    moments = [arguments.real_array("adam_state", nu) for nu in jax.tree.leaves(found[0].nu)]
-    shapes, wanted = ([np.shape(leaf) for leaf in own] for own in (moments, network.trained))
-    if shapes != wanted:
-        raise ValueError(
-            f"adam_state has moments of the shapes {shapes}, and the network trains {wanted}"
-        )
-    return [(1 / (np.sqrt(nu / (1 - b2**count)) + eps)).astype(network.dtype) for nu in moments]
+    if len(after) > STATES_AFTER_ADAMW:
+        return "more follows Adam in the chain than a rate and weight decay, as in LAMB"
+    return None
+
+
+def _gradient(objective: Objective) -> Leaves:
+    def at(
+        linearisation: Linearisation, trained: Leaves, y: jax.Array, weights: jax.Array
+    ) -> Leaves:
+        outputs = 0 if objective.recipe.center else linearisation.outputs(trained)
+        return linearisation.vjp(trained, weights * (outputs - y))
+
+    compiled = Linearisation.of(objective.networks).compiled(at)
+    return compiled(objective.network.trained, objective.targets, objective.row_weights)
+
+
+def _number(value: PyTree) -> float:
+    """NNX wraps each number in a variable."""
+    return float(np.real(jax.tree.leaves(value)[0]))
+
+
+def _arrays(tree: PyTree) -> list[np.ndarray]:
+    return [arguments.any_array("adam_state", leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _norm(leaves: Leaves) -> float:
+    return math.sqrt(sum(float((np.abs(leaf) ** 2).sum()) for leaf in leaves))

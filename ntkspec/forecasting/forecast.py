@@ -12,7 +12,7 @@ from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import progress_bar
 from ntkspec.forecasting import search
-from ntkspec.forecasting.adam import DEFAULT_B2, DEFAULT_EPS, frozen_adam
+from ntkspec.forecasting.adam import DEFAULT_B2, DEFAULT_EPS, FrozenAdam
 from ntkspec.forecasting.nonlinearity import RealNetwork
 from ntkspec.forecasting.problem import Problem
 from ntkspec.forecasting.result import Forecast, Solution
@@ -24,8 +24,6 @@ from ntkspec.objective.terms import Term
 from ntkspec.spectral.operators import NTK, gram_of, is_finite, require_get
 from ntkspec.theory.dynamics import log_of
 from ntkspec.theory.momentum import dynamics_of
-
-ADAM_MOMENTUM = 0.9
 
 
 def forecast(
@@ -83,8 +81,9 @@ def forecast(
         batch_size: Only the full batch.
         get: "ntk" or "nngp", for a `kernel_fn`.
         adam_state: The optax state of Adam after some real steps. Its preconditioner is frozen,
-            which makes a rough forecast of Adam.
-        b2: That Adam's own, which its state does not hold.
+            which makes a rough forecast of Adam. From a state of `inject_hyperparams`, the rate,
+            b1, b2 and eps are read.
+        b2: That Adam's own, if its state does not hold it.
         eps: Likewise.
         rtol: Products are made until the solver's error is this share of each loss, or of 1e-9 of
             the first loss if that is more.
@@ -98,7 +97,8 @@ def forecast(
         ValueError: If the rate is unstable, with the limit.
 
     Warns:
-        TrainingWarning: From which step the real network is far from its linearisation.
+        TrainingWarning: From which step the real network is far from its linearisation; and if
+            `adam_state` does not seem to be that of Adam on this loss.
 
     Example:
         >>> circle = ns.Sphere(1)
@@ -111,18 +111,22 @@ def forecast(
     """
     hint = ". A forecast is for ½ mean((y − f)²), under which labels become one-hot"
     arguments.choice("loss", loss, ("squared",), hint)
-    if adam_state is None:
+    adam = None if adam_state is None else FrozenAdam.of(adam_state, b2, eps)
+    if adam is None:
         own = {"b2": None if b2 == DEFAULT_B2 else b2, "eps": None if eps == DEFAULT_EPS else eps}
         arguments.refuse("describes an adam_state, and there is none", **own)
+    else:
+        momentum = adam.settings["b1"] if momentum is None else momentum
+        learning_rate = (
+            adam.settings.get("learning_rate") if learning_rate is None else learning_rate
+        )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     last_step = arguments.integer("steps", steps, 0, search.MAX_STEPS)
-    rtol, is_adam = arguments.number("rtol", rtol, below=1), adam_state is not None
-    dynamics = dynamics_of(
+    rtol, rate = (
+        arguments.number("rtol", rtol, below=1),
         1.0 if learning_rate is None else learning_rate,
-        ADAM_MOMENTUM if is_adam and momentum is None else momentum,
-        nesterov,
-        is_averaged=is_adam,
     )
+    dynamics = dynamics_of(rate, momentum, nesterov, is_averaged=adam is not None)
     mesh = None if devices is None else placement.mesh_of(devices)
     placing = contextlib.nullcontext() if mesh is None else placement.own_placement()
 
@@ -132,11 +136,9 @@ def forecast(
             objective = objective_of(
                 network, x, y, options, weights=weights, reduction=reduction, center=center
             )
-            preconditioner = (
-                frozen_adam(objective.network, adam_state, b2, eps) if is_adam else None
-            )
+            preconditioner = adam.preconditioner(objective) if adam else None
             problem = Problem.of_objective(objective, test, preconditioner, mesh)
-        elif is_adam or not (recipe := Recipe(reduction=reduction, center=center)).center:
+        elif adam or not (recipe := Recipe(reduction=reduction, center=center)).center:
             raise ValueError("adam_state and center=False need a finite network, and not a kernel")
         else:
             problem = Problem.of_kernel(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from ntkspec.backend.precision import EPS
+from ntkspec.backend.precision import EPS, TINY
 from ntkspec.boundary.layout import Layout
 from ntkspec.linalg.lanczos import Tridiagonal
 from ntkspec.theory.dynamics import Dynamics
@@ -26,7 +26,7 @@ NEIGHBOURING_STEPS = 2
 # Errors are relative to each loss, but to no less than this share of the first one.
 LOSS_FLOOR = 1e-9
 ROUNDINGS = 16  # in one product, with its orthogonalisation
-SMALLEST_EIGENVALUE = 1e-200  # stands for 0, at which q_t is a limit
+SMALLEST_SHARE = 1e-40  # of the largest eigenvalue. It stands for 0, at which q_t is a limit.
 
 
 class Curves(NamedTuple):
@@ -109,6 +109,11 @@ class Krylov:
         """The number of directions."""
         return len(self.tridiagonal.diagonal)
 
+    @property
+    def _unit(self) -> float:
+        """The size of H, which is divided out before anything is squared."""
+        return self.largest or 1.0
+
     @functools.cached_property
     def _eigenpairs(self) -> tuple[np.ndarray, np.ndarray]:
         return self.tridiagonal.eigenpairs()
@@ -130,7 +135,9 @@ class Krylov:
         self, eigenpairs: tuple[np.ndarray, np.ndarray], dynamics: Dynamics, steps: np.ndarray
     ) -> _Path:
         values, vectors = eigenpairs
-        values = np.maximum(np.minimum(values, self.largest), SMALLEST_EIGENVALUE)
+        values = np.maximum(
+            np.minimum(values, self.largest), max(SMALLEST_SHARE * self._unit, TINY)
+        )
         start, logs = self.norm * vectors[0], np.log(values)
         coefficients = np.zeros((len(steps), self.products))
         coefficients[:, : len(values)] = (dynamics.learnt(logs, steps) / values * start) @ vectors.T
@@ -172,8 +179,11 @@ class Krylov:
         # An error E in the operator moves the outputs by about E q_t(H) b, and a mode that
         # oscillates also by the shift of its phase.
         relative, (values, vectors) = ROUNDINGS * self.rounding, self._eigenpairs
-        size = max(self.largest, np.linalg.norm(triangles[0][:, :-1], axis=0).max())
-        distance = (relative * size + self.entry_error) * np.linalg.norm(own.coefficients, axis=1)
+        size = max(1.0, np.linalg.norm(triangles[0][:, :-1] / self._unit, axis=0).max())
+        error = relative * size * self.largest + self.entry_error
+        distance = np.linalg.norm(error * own.coefficients, axis=1)
         distance += ROUNDINGS * EPS * np.sqrt(2 * losses.max())
         rounding = moved_by(distance) + gap_to((values - relative * self.largest, vectors))
+        if not self.held_out.layouts:
+            rounding[1] = 0
         return Curves(losses, solver, rounding)

@@ -11,7 +11,10 @@ from ntkspec.forecasting.krylov import Krylov
 from ntkspec.linalg.lanczos import Rows
 from ntkspec.networks.tangent_gram import TangentGram
 
+# The real network's outputs may be this share of the target away from the linearised ones;
 LAZY_BELOW = 0.1
+# and this share of what is left to learn, which is as far as halves the loss.
+LEFT_SHARE = 1 - math.sqrt(0.5)
 LOOKS = 6  # at the real network, that decide whether to warn
 
 
@@ -39,12 +42,15 @@ class RealNetwork:
             distance = float(np.linalg.norm(self.root * change - linear) / krylov.norm)
         return math.inf if math.isnan(distance) else distance
 
-    def first_far(self, krylov: Krylov, coefficients: np.ndarray) -> int | None:
-        """The first of some steps' coefficients at which it is not lazy, from a few looks."""
+    def first_far(self, krylov: Krylov, coefficients: np.ndarray, losses: np.ndarray) -> int | None:
+        """The first of some steps at which it is not lazy, from a few looks. They start at 0."""
 
         def is_far(index: int) -> bool:
-            return self.distance(krylov, coefficients[index]) > LAZY_BELOW
+            left = math.sqrt(losses[index] / losses[0])
+            return self.distance(krylov, coefficients[index]) > min(LAZY_BELOW, LEFT_SHARE * left)
 
+        if not losses[0]:
+            return None
         looks = np.unique(np.linspace(0, len(coefficients) - 1, LOOKS + 1).astype(int))
         for low, high in itertools.pairwise(looks):
             if is_far(high):

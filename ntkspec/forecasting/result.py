@@ -13,7 +13,7 @@ from ntkspec.boundary.layout import Layout, Name, by_term, restore
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.forecasting import search
 from ntkspec.forecasting.krylov import Curves, Krylov
-from ntkspec.forecasting.nonlinearity import LAZY_BELOW, RealNetwork
+from ntkspec.forecasting.nonlinearity import RealNetwork
 from ntkspec.forecasting.solver import MOST_PRODUCTS
 from ntkspec.theory.dynamics import Dynamics, log_of
 from ntkspec.theory.momentum import describe_rule, dynamics_of
@@ -88,8 +88,15 @@ class Forecast(Tabular):
         best = search.best_step(krylov, dynamics, last_step)
         steps = search.reported_steps(last_step, best)
         curves = krylov.curves(dynamics, steps)
+        if not np.isfinite(curves).all():
+            raise ValueError(
+                f"the kernel's largest eigenvalue is {krylov.largest:.0e} and the target's size "
+                f"{krylov.norm:.0e}, whose ratio float64 cannot hold: scale one of them"
+            )
         _warn_of_errors(curves, steps, solution.rtol, krylov.products)
-        if real and (far := real.first_far(krylov, krylov.coefficients(dynamics, steps))):
+        if real and (
+            far := real.first_far(krylov, krylov.coefficients(dynamics, steps), curves.floored[0])
+        ):
             warn(_far_from_lazy(steps[far], best), TrainingWarning)
         return cls(
             name=solution.name,
@@ -238,7 +245,7 @@ def _far_from_lazy(step: int, best: int | None) -> str:
     elif best is not None:
         holds += f". The best step, {best:,}, is only a guide: check it with train(test=...)"
     return (
-        f"distrust this forecast from step {step:,}: by then the real network is over "
-        f"{LAZY_BELOW:.0%} of the target away from its linearisation (see `nonlinearity`). "
+        f"distrust this forecast from step {step:,}: by then the real network is far from its "
+        "linearisation, beside what is left to learn (see `nonlinearity`). "
         f"{holds}. A wider network, or a smaller target, stays closer"
     )

@@ -97,7 +97,7 @@ class Tridiagonal(NamedTuple):
         for entry, link in zip(self.diagonal[1:], self.off_diagonal[:-1], strict=True):
             if pivot <= 0:  # Rounding has found 0 already.
                 return self
-            pivot = entry - link**2 / pivot
+            pivot = entry - link * (link / pivot)
         return Tridiagonal(
             np.append(self.diagonal[:-1], self.diagonal[-1] - pivot), self.off_diagonal
         )

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from ntkspec.boundary import arguments
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Hypercube, Sphere, Torus
-from ntkspec.domains.bands import Bands, bands_of
 from ntkspec.domains.box import Box
+from ntkspec.domains.choice_of_bands import bands_of
 
 # A degree with less than this share of the target holds only what float32's rounding leaves.
 EMPTY_BELOW = 1e-13
@@ -21,16 +21,18 @@ class Monitor(Tabular):
 
     On a `Box` or a `Torus`, degree k is the ring of frequencies whose length, in cycles across the
     domain, rounds to k. A full, evenly spaced grid, in any order and any units, resolves them all.
+    On `Sphere(2)`, a latitude–longitude map resolves as many as its rows do, and needs no weights.
     Other points resolve the degrees that a least-squares fit can tell apart, and the rest counts as
     `remainder`. Of each record, only the powers are kept.
 
     Args:
         domain: A `Box`, a `Torus`, a `Sphere` or a `Hypercube`.
         x: The points, (points, coordinates); or with more axes first, as in (height, width, 2).
-        y: The targets, with the same first axes, and perhaps more for channels.
+        y: The targets, with the same first axes, and perhaps more for channels. A complex value
+            counts as two.
         weights: The points' weights in the mean square, such as those of `Sphere.grid`.
         max_degree: The highest degree to follow. By default it is the highest that the points
-            resolve, within 1,024 waves unless they are a full grid.
+            resolve, within 1,024 waves unless they are a full grid or a map.
 
     Attributes:
         domain: The domain.
@@ -59,16 +61,28 @@ class Monitor(Tabular):
     ) -> None:
         if not isinstance(domain, Box | Torus | Sphere | Hypercube):
             raise TypeError(f"domain={domain!r} must be a Box, a Torus, a Sphere or a Hypercube")
-        self.domain = domain
+        self._prepare(domain, x, y, weights, max_degree, is_literal=False)
+
+    def _prepare(
+        self,
+        domain: Box | Torus | Sphere | Hypercube,
+        x: ArrayLike,
+        y: ArrayLike,
+        weights: ArrayLike | None,
+        max_degree: int | None,
+        is_literal: bool,
+    ) -> None:
+        self.domain, self._is_literal = domain, is_literal
         self._points, self._layout = _points_of(domain, x)
-        n, targets = len(self._points), arguments.real_array("y", y)
+        n, targets = len(self._points), arguments.any_array("y", y)
+        arguments.require_squarable("y", targets)
         self._channels = _channels_of(targets.shape, self._layout)
         self._target = targets.reshape(n, -1).T.copy()
         if weights is not None and np.shape(weights) == self._layout:
             weights = arguments.real_array("weights", weights).ravel()
         self._weights = arguments.sample_weights(weights, n)
         top = None if max_degree is None else arguments.integer("max_degree", max_degree)
-        self._bands: Bands = bands_of(domain, self._points, self._weights, self._target, top)
+        self._bands = bands_of(domain, self._points, self._weights, self._target, top, is_literal)
         if top is not None and top > self._bands.top:
             raise ValueError(
                 f"these {n:,} points resolve {domain} up to degree {self._bands.top}, and not "
@@ -82,11 +96,9 @@ class Monitor(Tabular):
 
     def _split(self, values: np.ndarray) -> tuple[np.ndarray, float]:
         """The power in `degrees`, and the rest."""
-        every = self._bands.power(values)
-        power = every[: len(self.degrees)]
-        if self._bands.is_whole:
-            return power, float(every[len(power) :].sum())
-        return power, float((values**2).sum(axis=0) @ self._weights - power.sum())
+        real = np.vstack([values.real, values.imag]) if np.iscomplexobj(values) else values
+        every, rest = self._bands.split(real)
+        return every[: len(self.degrees)], float(every[len(self.degrees) :].sum() + rest)
 
     def record(self, step: int, outputs: ArrayLike) -> None:
         """Adds the network's outputs at the points, after that many steps.
@@ -94,7 +106,7 @@ class Monitor(Tabular):
         They may come from any framework, in the shape of `y`, or with a row per point. If they are
         refused, the earlier records stay.
         """
-        step, values = arguments.integer("step", step), arguments.real_array("outputs", outputs)
+        step, values = arguments.integer("step", step), arguments.any_array("outputs", outputs)
         n = len(self._points)
         accepted = (*self._layout, *self._channels), (n, *self._channels)
         if _squeezed(values.shape) not in map(_squeezed, accepted):
@@ -188,15 +200,20 @@ class Monitor(Tabular):
             steps=self.steps,
             power=self.power,
             remainder=self.remainder,
+            is_literal=self._is_literal,
         )
 
-    def take_over(self, saved: "SavedMonitor") -> None:
-        """Replaces the records with a file's.
+    @classmethod
+    def restored(cls, saved: "SavedMonitor") -> "Monitor":
+        """One that can go on recording after a file's records.
 
         :meta private:
         """
+        self, top = cls.__new__(cls), saved.power.shape[1] - 1
+        self._prepare(saved.domain, saved.x, saved.y, saved.weights, top, saved.is_literal)
         self._steps, self._powers = saved.steps.tolist(), list(saved.power)
         self._remainders = saved.remainder.tolist()
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,24 +227,19 @@ class SavedMonitor:
     steps: np.ndarray
     power: np.ndarray
     remainder: np.ndarray
-
-    def restored(self) -> Monitor:
-        """A monitor that can go on recording."""
-        top = self.power.shape[1] - 1
-        monitor = Monitor(self.domain, self.x, self.y, weights=self.weights, max_degree=top)
-        monitor.take_over(self)
-        return monitor
+    is_literal: bool  # as `bands_of` takes it
 
 
 def _points_of(
     domain: Box | Torus | Sphere | Hypercube, x: ArrayLike
 ) -> tuple[np.ndarray, tuple[int, ...]]:
     """A row for each point, and the shape that the points came in."""
-    array, coordinates = arguments.real_array("x", x), domain.d + isinstance(domain, Sphere)
+    array, coordinates = arguments.real_array("x", x), domain.d
+    if isinstance(domain, Sphere):
+        rows = array.reshape(-1, array.shape[-1]) if array.ndim > 1 else array
+        return domain.checked(rows), array.shape[:-1]
     if coordinates == 1 and array.ndim == 1:
         array = array[:, None]
-    if isinstance(domain, Sphere) and array.ndim > 1:
-        return domain.checked(array.reshape(-1, array.shape[-1])), array.shape[:-1]
     if array.ndim < 2 or array.shape[-1] != coordinates or not array.size:
         raise ValueError(
             f"x has shape {array.shape}: {domain} needs (points, {coordinates}), with the "

@@ -7,11 +7,12 @@ and not of the network: so a leaf that is also used elsewhere, or has a custom d
 mistaken for one. Any other leaf keeps its whole gradient.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -31,11 +32,19 @@ _REARRANGING = frozenset(
 _FOLLOWED = _REARRANGING | {"dot_general", "convert_element_type", "mul", "div"}
 
 
-class Outer(NamedTuple):
-    """Σ_p left[p] ⊗ right[p], in some order of its entries. p runs over positions, as in a text."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Outer:
+    """Σ_p left[p] ⊗ right[p], in some order of its entries. p runs over positions, as in a text.
+
+    Attributes:
+        ones: How many entries of 1 each factor has beyond its own: a layer's input has one for the
+            bias, whose gradient is then part of this.
+    """
 
     left: jax.Array
     right: jax.Array
+    ones: tuple[int, int] = field(default=(0, 0), metadata={"static": True})
 
     @property
     def pays(self) -> bool:
@@ -152,9 +161,15 @@ def products(first: Factors, second: Factors) -> jax.Array:
     """J₁ J₂ᵀ."""
     total = jnp.inner(first.whole, second.whole)
     for own, other in zip(first.outers, second.outers, strict=True):
-        by_position = jnp.inner(own.left, other.left) * jnp.inner(own.right, other.right)
-        total += by_position.sum(axis=(1, 3))
+        left, right = _inner(own.left, other.left), _inner(own.right, other.right)
+        total += ((left + own.ones[0]) * (right + own.ones[1])).sum(axis=(1, 3))
     return total
+
+
+def _inner(first: jax.Array, second: jax.Array) -> jax.Array:
+    """`jnp.inner` as a product of matrices, for which XLA need not copy its operands."""
+    flat = first.reshape(-1, first.shape[-1]) @ second.reshape(-1, second.shape[-1]).T
+    return flat.reshape(*first.shape[:-1], *second.shape[:-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,13 +202,11 @@ class _Value:
 def _with_bias(weights: _Value, others: list[_Value]) -> Outer:
     """Takes a layer's bias out of `others`: its gradient is the cotangent, times an input of 1."""
     assert weights.outer is not None
-    factors = list(weights.outer)
-    for side, origin in enumerate(weights.origins if len(factors[0]) == 1 else ()):
+    for side, origin in enumerate(weights.origins if len(weights.outer.left) == 1 else ()):
         if bias := next((value for value in others if value.origin is origin), None):
             others.remove(bias)
-            factors[1 - side] = jnp.pad(factors[1 - side], ((0, 0), (0, 1)), constant_values=1)
-            break
-    return Outer(*factors)
+            return dataclasses.replace(weights.outer, ones=(0, 1) if side == 0 else (1, 0))
+    return weights.outer
 
 
 def _evaluate(jaxpr: core.ClosedJaxpr, given: Sequence[_Value]) -> list[_Value]:
@@ -246,7 +259,7 @@ def _followed(equation: core.JaxprEqn, operands: list[_Value], result: jax.Array
         return _Value(result, own.outer, own.origins, own.origin, order=(*own.order, *step))
     if own.outer is None:
         return plain
-    left, right = own.outer
+    left, right = own.outer.left, own.outer.right
     if name == "convert_element_type":
         return _Value(
             result, Outer(left.astype(result.dtype), right.astype(result.dtype)), order=own.order

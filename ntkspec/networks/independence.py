@@ -24,7 +24,7 @@ LARGEST_SHARE_ALLOWED = 0.02
 JOLT = 0.3  # of a leaf's size, or itself for a leaf of zeros
 
 
-def is_proved(network: "Network") -> bool:
+def is_proved(network: "Network", of_gradients: bool = True) -> bool:
     """Whether the traces show it, for all parameters. They do for the usual layers."""
     if network.model.is_pointwise or network.points == 1:
         return True
@@ -33,7 +33,8 @@ def is_proved(network: "Network") -> bool:
     many, one = network.trace, network.trace_on(points=1)
     if not keeps_points_apart(many, one, network.points):
         return False
-    if not network.operations("custom_jvp"):  # Such a rule shows only in the derivative's trace.
+    # A custom rule shows only in the derivative's trace.
+    if not (of_gradients and network.operations("custom_jvp")):
         return True
     with working_in(network.dtype):
         many, one = (_differentiated(trace, len(network.trained)) for trace in (many, one))

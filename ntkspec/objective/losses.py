@@ -7,6 +7,7 @@ from typing import ClassVar
 import jax
 import numpy as np
 import optax
+from scipy import special
 
 from ntkspec.backend.arrays import Array
 from ntkspec.boundary import arguments
@@ -36,6 +37,14 @@ class Loss(abc.ABC):
     def at_points(self, outputs: Array, y: Array) -> Array:
         """Each point's loss. The arguments' last axis is a point's outputs, and is dropped."""
 
+    @abc.abstractmethod
+    def of_best_constant(self, y: np.ndarray, weights: np.ndarray) -> float:
+        """The lowest weighted sum that outputs can reach which are the same at every point."""
+
+    def classifies(self, y: np.ndarray) -> bool:
+        """Whether the targets stand for classes."""
+        return True
+
 
 class Squared(Loss):
     """½ ‖f − y‖²."""
@@ -44,6 +53,12 @@ class Squared(Loss):
 
     def at_points(self, outputs: Array, y: Array) -> Array:
         return optax.l2_loss(outputs, y).sum(axis=-1)
+
+    def of_best_constant(self, y: np.ndarray, weights: np.ndarray) -> float:
+        return float(weights @ ((y - np.average(y, 0, weights)) ** 2).sum(axis=1) / 2)
+
+    def classifies(self, y: np.ndarray) -> bool:
+        return self.layout.outputs > 1 and bool(np.isin(y, (0, 1)).all())
 
 
 class Logistic(Loss):
@@ -60,6 +75,10 @@ class Logistic(Loss):
 
     def at_points(self, outputs: Array, y: Array) -> Array:
         return jax.nn.softplus(-y * outputs).mean(axis=-1)
+
+    def of_best_constant(self, y: np.ndarray, weights: np.ndarray) -> float:
+        shares = np.average([y > 0, y < 0], 1, weights)
+        return float(weights.sum() * special.entr(shares).sum(axis=0).mean())
 
 
 class Softmax(Loss):
@@ -82,6 +101,10 @@ class Softmax(Loss):
     def at_points(self, outputs: Array, y: Array) -> Array:
         losses = optax.softmax_cross_entropy(self._by_position(outputs), self._by_position(y))
         return losses.mean(axis=-1)
+
+    def of_best_constant(self, y: np.ndarray, weights: np.ndarray) -> float:
+        shares = self._by_position(np.average(y, 0, weights))
+        return float(weights.sum() * special.entr(shares).sum(axis=-1).mean())
 
 
 def named(name: str, layout: Layout) -> Loss:

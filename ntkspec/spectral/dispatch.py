@@ -52,7 +52,7 @@ def require_match(kernel: object, domain: Domain) -> Profile:
             f"{domain} needs a kernel of offsets: use FourierFeatures(network, ...).ntk"
         )
     profile = kernel.profile()
-    profile.check_dimension(domain.d + isinstance(domain, Sphere))
+    profile.check_dimension(domain.d + 1 if isinstance(domain, Sphere) else domain.d)
     return profile
 
 

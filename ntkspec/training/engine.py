@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntkspec.backend import hardware
-from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
 from ntkspec.networks.two_layer import TwoLayerReLU
@@ -69,6 +69,10 @@ class Engine(abc.ABC):
 
         `arrays` holds the per-point arrays for `slope`, whose first axes are the slots.
         """
+
+    def outputs(self, trained: Leaves, fixed: Leaves, x: PyTree, y: Array) -> jax.Array:
+        """Those of `run`, which have the shape of `y`. The compiler drops the gradient."""
+        return self.run(trained, fixed, x, y, jnp.subtract)[0]
 
 
 class TwoLayerEngine(Engine):

@@ -11,6 +11,7 @@ import numpy as np
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.networks import inputs
+from ntkspec.networks.independence import is_proved
 from ntkspec.objective.losses import Loss
 from ntkspec.objective.objective import Objective
 from ntkspec.training.batches import Batch
@@ -49,7 +50,11 @@ class Evaluation:
         self.objective, self.engines, self.has_minibatches = objective, engines, has_minibatches
         # If a point's output depends on its batch, so does its initial output.
         self._centres_each_batch = (
-            has_minibatches and objective.recipe.center and not objective.network.is_pointwise
+            has_minibatches
+            and objective.recipe.center
+            and not (
+                is_proved(objective.network, of_gradients=False) or objective.network.is_pointwise
+            )
         )
         self._offsets = programs.reusable(self._initial_outputs)
         self.loss = programs.reusable(lambda data, trained: self.at(data, trained)[0][0])
@@ -75,7 +80,7 @@ class Evaluation:
 
     def _initial_outputs(self, data: Data) -> list[jax.Array]:
         return [
-            engine.run(data.start, data.fixed, points.inputs, points.y, jnp.subtract)[0]
+            engine.outputs(data.start, data.fixed, points.inputs, points.y)
             for engine, points in zip(self.engines, data.terms, strict=True)
         ]
 

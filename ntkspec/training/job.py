@@ -17,12 +17,12 @@ from ntkspec.boundary.feedback import TrainingWarning, progress_bar, warn
 from ntkspec.boundary.layout import by_term
 from ntkspec.networks.network import Network
 from ntkspec.objective.objective import Objective
-from ntkspec.training import engines
+from ntkspec.training import diagnosis, engines
 from ntkspec.training.engine import Engine
 from ntkspec.training.engines.dense import Dense
 from ntkspec.training.evaluation import Data, Evaluation
 from ntkspec.training.loop import Loop, Problem
-from ntkspec.training.outcome import DIVERGED, Outcome
+from ntkspec.training.outcome import Outcome
 from ntkspec.training.plan import Plan
 from ntkspec.training.progress import Progress
 from ntkspec.training.run import Run, Trajectory
@@ -146,10 +146,8 @@ class Job:
         return Data(start, fixed, placement.put(data.terms, mesh))
 
     def result(self, outcome: Outcome, end: Leaves, tests: dict[int, float]) -> Run:
-        """The `Run` that ended at these parameters, with a warning if it diverged."""
-        if outcome.status == DIVERGED:
-            warn(_divergence(outcome.losses), TrainingWarning)
-        return Run(
+        """The `Run` that ended at these parameters, with a warning if it diverged or collapsed."""
+        run = Run(
             network=self.network.model.given,
             width=self.network.variables.width,
             losses=outcome.losses,
@@ -162,6 +160,11 @@ class Job:
             test_losses=np.array(list(tests.values()), float),
             term_losses=by_term(outcome.term_losses.T, [n.layout for n in self.objective.networks]),
         )
+        if run.diverged:
+            warn(diagnosis.divergence(run), TrainingWarning)
+        elif collapse := diagnosis.collapse(run, self.objective, self.plan):
+            warn(collapse, TrainingWarning)
+        return run
 
     def warn_of_rounding(self, output_size: float, target_size: float) -> bool:
         """Warns if the rounding of outputs of one size shows in a target of the other."""
@@ -177,15 +180,3 @@ class Job:
                 TrainingWarning,
             )
         return share > ROUNDING_SHOWS_ABOVE
-
-
-def _divergence(losses: np.ndarray) -> str:
-    if not np.isfinite(losses[0]):
-        return (
-            f"training diverged before its first step, where the loss is {losses[0]}: the "
-            "network's outputs are not finite, as happens with a token beyond its embedding"
-        )
-    return (
-        f"training diverged: the loss went from {losses[0]:.3g} to {losses[-1]:.3g} in "
-        f"{len(losses) - 1} steps. Lower the learning rate: see max_learning_rate."
-    )

@@ -92,8 +92,8 @@ def train(
         The run, with `losses` of shape (steps taken + 1,).
 
     Warns:
-        TrainingWarning: If the run diverges, in which case it stops and its `status` says so; or
-            if the target is so small that the outputs' rounding shows.
+        TrainingWarning: If the run diverges, in which case it stops and its `status` says so; if it
+            collapses to chance; or if the target is so small that the outputs' rounding shows.
 
     Example:
         >>> import optax

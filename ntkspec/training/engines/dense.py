@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.networks import inputs
 from ntkspec.training.engine import Engine, Pass, Slope, add_up
 
@@ -24,6 +24,9 @@ class Dense(Engine):
             return outputs, backward(slope(outputs, own))[0]
 
         return add_up(one_block, trained, (x, arrays))
+
+    def outputs(self, trained: Leaves, fixed: Leaves, x: PyTree, y: Array) -> jax.Array:
+        return add_up(lambda own, _: (self.network.apply(trained, fixed, own), []), [], (x, y))[0]
 
 
 ENGINE = Dense

@@ -1,0 +1,108 @@
+"""Bands of a full, even grid, by a fast transform."""
+
+import math
+
+import numpy as np
+from scipy import fft
+
+from ntkspec.domains.bands import OFF_GRID_BY, Bands, ring
+from ntkspec.domains.box import Box
+from ntkspec.domains.cube import Hypercube
+from ntkspec.domains.torus import Torus
+
+# The spans of a torus's coordinates that people mean as one whole period.
+USUAL_PERIODS = (1.0, 2.0, 2 * math.pi, 360.0)
+ENDS_AGREE_WITHIN = 1e-5  # of the target's size
+# With any other span, the last line is the first again if that concentrates the spectrum so much.
+CONCENTRATED_BELOW = 0.9
+
+
+def _sides(x: np.ndarray) -> np.ndarray:
+    """How many lines an even grid through these points would have, along each axis."""
+    gaps = np.diff(np.sort(x, axis=0), axis=0)
+    return 1 + (gaps > gaps.max(axis=0, initial=0) / 2).sum(axis=0)
+
+
+class Grid:
+    """A full, evenly spaced grid. `points` holds the index of the point in each cell."""
+
+    def __init__(self, points: np.ndarray) -> None:
+        self.points, self.shape = points, points.shape
+
+    @classmethod
+    def of(cls, x: np.ndarray) -> "Grid | None":
+        sides, spans = _sides(x), np.ptp(x, axis=0)
+        if math.prod(sides.tolist()) != len(x):
+            return None
+        places = (x - x.min(axis=0)) * ((sides - 1) / np.where(spans > 0, spans, 1))
+        cells = np.ravel_multi_index(tuple(places.round().astype(int).T), sides)
+        if np.abs(places - places.round()).max() > OFF_GRID_BY or np.bincount(cells).max() > 1:
+            return None
+        return cls(np.argsort(cells).reshape(sides))
+
+    def without_repeated_ends(self, x: np.ndarray, target: np.ndarray, is_literal: bool) -> "Grid":
+        """On a torus, the last line may be the first again, if the target agrees.
+
+        If it does not, coordinates are just labels. For `is_literal` points only 1 is 0 again.
+        """
+        points, rounding = self.points, ENDS_AGREE_WITHIN * np.abs(target).max()
+        for axis, span in enumerate(np.ptp(x, axis=0)):
+            first, last = (target[:, points.take(end, axis)] for end in (0, -1))
+            if not span or np.abs(first - last).max() > rounding:
+                continue
+            shorter = np.delete(points, -1, axis)
+            is_period = np.isclose(
+                span, 1 if is_literal else USUAL_PERIODS, rtol=1e-7, atol=0
+            ).any()
+            if is_period or (
+                not is_literal and _is_sharper(target[:, shorter], target[:, points], axis + 1)
+            ):
+                points = shorter
+        return Grid(points)
+
+
+def _is_sharper(values: np.ndarray, others: np.ndarray, axis: int) -> bool:
+    """Whether some values have far fewer waves along an axis, by the sum of their amplitudes."""
+    sums = [np.abs(fft.fft(own, axis=axis, norm="forward")).sum() for own in (values, others)]
+    return bool(sums[0] < CONCENTRATED_BELOW * sums[1])
+
+
+class Transformed(Bands):
+    """All the waves of a full grid. Unequal weights act as a window."""
+
+    def __init__(self, domain: Box | Torus | Hypercube, grid: Grid, weights: np.ndarray) -> None:
+        self._shape, order = grid.shape, grid.points.ravel()
+        self._is_whole, self._is_periodic = len(order) == len(weights), isinstance(domain, Torus)
+        is_sorted = self._is_whole and (order == np.arange(len(order))).all()
+        self._weights = weights
+        self._order = None if is_sorted else order
+        self._window = np.sqrt(len(weights) * weights[order]) if np.ptp(weights) else None
+        indices = [np.arange(side) for side in grid.shape]
+        self._counts = np.ones(1)
+        if self._is_periodic:
+            indices = [np.minimum(j, len(j) - j) for j in indices]
+            # The real transform leaves out the mirror image of each wave along the last axis.
+            self._counts = np.bincount(indices[-1]).astype(float)
+            indices[-1] = np.arange(len(self._counts))
+        squares = np.ravel(sum(j**2 for j in np.ix_(*indices)))
+        # On two points the cosines are 1 and ±1, so on a cube they are the parities.
+        self._degrees = squares if isinstance(domain, Hypercube) else ring(squares, domain)
+        self.top = int(self._degrees.max())
+
+    def split(self, values: np.ndarray) -> tuple[np.ndarray, float]:
+        total = np.zeros(self.top + 1)
+        for channel in values:
+            if self._order is not None:
+                channel = channel[self._order]
+            if self._window is not None:
+                channel = channel * self._window
+            if self._is_periodic:
+                waves = fft.rfftn(channel.reshape(self._shape), norm="ortho")
+                squares = (waves.real**2 + waves.imag**2) * self._counts
+            else:
+                squares = fft.dctn(channel.reshape(self._shape), norm="ortho") ** 2
+            total += np.bincount(self._degrees, squares.ravel())
+        power = total / math.prod(self._shape)
+        return power, 0.0 if self._is_whole else (values**2).sum(
+            axis=0
+        ) @ self._weights - power.sum()
