@@ -14,13 +14,17 @@ from ntkspec.backend.precision import EPS, float64, rounding_of
 from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import Layout
 from ntkspec.domains.points import LENGTH_TOLERANCE
-from ntkspec.kernels import tangents
+from ntkspec.kernels import probe, tangents
 from ntkspec.kernels.gram import Cross, Gram, require_like
 
 GETS = ("ntk", "nngp")
 PROBE_POINTS = 8
 # Two ways to one entry may differ by the root of the precision, at a square-root end.
 AGREEMENT = 32
+# Inputs are stretched in steps of this share, to have them rounded anew. A network's kernel is
+# smooth in their size, and may hide small steps behind its bias; any other may have kinks nearby.
+STRETCH = 4 * EPS
+STRETCH_FOR_NETWORKS = 2.0**-20
 
 
 class MatrixGram(Gram):
@@ -100,20 +104,57 @@ class FunctionGram(Gram):
         require_like(new, self.x)
         return Cross(len(new), functools.partial(self._evaluate, new=new))
 
+    def entry_error(self, weights: np.ndarray) -> float:
+        few = probe.Probe.of(self.x, most=min(probe.MOST_POINTS, max(self.side, 4)))
+        x = self.x[few.indices]
+        stretch = np.where((x % 1).any(axis=0), STRETCH, 0)  # Whole numbers may be indices.
+        try:
+            with np.errstate(all="ignore"):
+                errors = self._network_noise(x) if self.get else self._noise(x, stretch)[1]
+        except (TypeError, ValueError, LookupError):  # It may know only its own points.
+            return 0.0
+        return few.norm(np.nan_to_num(errors, posinf=0), weights)
+
+    def _noise(self, x: np.ndarray, stretch: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """The values, and their third differences as x is stretched, which are their rounding."""
+        values = np.array(
+            [self._call(x * (1 + step * np.asarray(stretch))) for step in range(4)], float
+        )
+        return values[0], np.abs(np.diff(values, n=3, axis=0)[0])
+
+    def _network_noise(self, x: np.ndarray) -> np.ndarray:
+        """A bias can swamp small inputs, whose rounding then never changes. So inputs of size 1
+        show what is lost between equal points, and nearly equal ones lose in proportion."""
+        values, errors = self._noise(x, STRETCH_FOR_NETWORKS)
+        usual, noise = self._noise(x / (np.abs(x).max() or 1), STRETCH_FOR_NETWORKS)
+        lost, roots = (
+            np.nanmax(noise.diagonal() / usual.diagonal(), initial=EPS),
+            np.sqrt(values.diagonal()),
+        )
+        gaps = 1 - np.abs(values) / np.outer(roots, roots)
+        return errors + np.abs(values) * lost**2 / np.maximum(gaps, lost)
+
+    def _call(self, a: np.ndarray, b: np.ndarray | None = None) -> np.ndarray:
+        """The function's own values, between some points and others or themselves."""
+        # Some kernels add their white noise only if they are not given a second sample.
+        samples = (
+            (a,) if b is None and self._second_is_optional else (a, a.copy() if b is None else b)
+        )
+        with float64(), jax.numpy_rank_promotion("allow"), tangents.explained():
+            values = np.asarray(self._function(*samples))
+        if values.shape != (len(a), len(samples[-1])):
+            raise ValueError(
+                f"the kernel gives the shape {values.shape} for {len(a)} × {len(samples[-1])} "
+                "inputs, and must give a number for each pair: end a stax network with Flatten or "
+                "GlobalAvgPool, and map a function of two single points with jax.vmap"
+            )
+        return values
+
     def _evaluate(self, rows: slice, columns: slice, new: np.ndarray | None = None) -> np.ndarray:
         """A block of the matrix, or of that between `new` points and these."""
         a, b = (self.x if new is None else new)[rows].copy(), self.x[columns].copy()
         is_symmetric = new is None and rows == columns
-        # Some kernels add their white noise only if they are not given a second sample.
-        samples = (a,) if is_symmetric and self._second_is_optional else (a, b)
-        with float64(), jax.numpy_rank_promotion("allow"), tangents.explained():
-            values = np.asarray(self._function(*samples))
-        if values.shape != (len(a), len(b)):
-            raise ValueError(
-                f"the kernel gives the shape {values.shape} for {len(a)} × {len(b)} inputs, and "
-                "must give a number for each pair: end a stax network with Flatten or "
-                "GlobalAvgPool, and map a function of two single points with jax.vmap"
-            )
+        values = self._call(a, None if is_symmetric else b)
         self.rounding = max(self.rounding, rounding_of(values.dtype))
         if not np.isfinite(values).all():
             i, j = np.argwhere(~np.isfinite(values))[0]

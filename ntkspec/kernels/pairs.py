@@ -1,5 +1,6 @@
 """A kernel of the cosine between two sets of points, tile by tile."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntkspec.backend.arrays import Array
-from ntkspec.backend.precision import matrix_library
+from ntkspec.backend.precision import EPS, matrix_library
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.boundary.layout import Layout
 from ntkspec.domains.points import any_rows, cosines, near_unit, unit_rows
-from ntkspec.kernels import gram
+from ntkspec.kernels import gram, probe
 from ntkspec.kernels.profile import Profile
 from ntkspec.linalg.operator import cut
 
@@ -73,6 +74,20 @@ class Pairs:
         if not np.isfinite(values).all():
             raise ValueError(f"{self.profile} leaves the range of float64: scale the rows down")
         return values
+
+    def rounding_errors(self) -> np.ndarray:
+        """For a few points: how far each entry moves if its cosines move by their rounding."""
+        profile, x, every = self.profile, self.x1, slice(None)
+        jolt = 2 * (4 + np.sqrt(x.shape[1])) * EPS
+        if profile.jolted is not None:
+            moved = dataclasses.replace(self, profile=profile.jolted(jolt)).block(every, every)
+        elif self.on_sphere:
+            moved = profile.values(cosines(x, x) * (1 - jolt))
+        else:
+            return np.zeros((len(x), len(x)))
+        errors = np.abs(np.asarray(moved) - np.asarray(self.block(every, every)))
+        has_exact_ends = self.on_sphere or (profile.any_rows and profile.any_rows.is_homogeneous)
+        return np.where(probe.are_aligned(x), 0, errors) if has_exact_ends else errors
 
     def matrix(self) -> Array:
         """The whole matrix, with little memory beside it; traced if the kernel is."""
@@ -143,12 +158,20 @@ class KernelGram(gram.Gram):
         return gram.Cross(len(rows), Pairs.of(profile, rows, self.pairs.x1).block)
 
     def entry_error(self, weights: np.ndarray) -> float:
-        total, weights = weights.sum(), weights / weights.sum()
+        few = probe.Probe.of(self.pairs.x1)
+        x = self.pairs.x1[few.indices]
+        rounding = dataclasses.replace(self.pairs, x1=x, x2=x).rounding_errors()
+        return few.norm(rounding, weights) + weights.sum() * self._stated_error(
+            weights / weights.sum()
+        )
+
+    def _stated_error(self, weights: np.ndarray) -> float:
+        """What the kernel's own uncertainty can do, under weights that sum to 1."""
         if self.pairs.off_sphere_error is not None:
-            return total * self.pairs.off_sphere_error
+            return self.pairs.off_sphere_error
         # The norm of the errors off the diagonal is at most their root mean square.
         x, rng = self.pairs.x1, np.random.default_rng(0)
         i, j = rng.choice(len(x), (2, NOISE_PROBES), p=weights)
         t = np.clip((x[i] * x[j]).sum(axis=1), -1, 1)[i != j]
         diagonal, *others = self.pairs.profile.noise(np.append(1.0, t))
-        return total * (diagonal * weights.max() + np.linalg.norm(others) / np.sqrt(NOISE_PROBES))
+        return float(diagonal * weights.max() + np.linalg.norm(others) / np.sqrt(NOISE_PROBES))

@@ -25,6 +25,10 @@ NOISE_MARGIN = 8
 class AnyRows(Protocol):
     """A network's kernel between rows of any length."""
 
+    @property
+    def is_homogeneous(self) -> bool:
+        """Whether the rows' lengths only scale the sphere's kernel."""
+
     def traced(self, x1: Array, x2: Array) -> jax.Array:
         """The matrix, in JAX's current precision."""
 
@@ -52,6 +56,7 @@ class Profile:
         input_dim: The only dimension in which its scale is right.
         any_rows: Its extension off the sphere.
         get: "ntk" or "nngp", if it is a network's.
+        jolted: Gives the same with each layer's covariances lowered by a share, if it has layers.
     """
 
     name: str
@@ -66,6 +71,7 @@ class Profile:
     input_dim: int | None = None
     any_rows: AnyRows | None = None
     get: str | None = None
+    jolted: Callable[[float], "Profile"] | None = None
 
     def __repr__(self) -> str:
         return f"Kernel({self.name})"

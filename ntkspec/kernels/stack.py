@@ -1,5 +1,6 @@
 """The kernels of a fully connected network, from a stack of neural-tangents' layers."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ class Stack:
         w_std: The weights' scale.
         b_std: The biases' scale.
         negative_slope: Of a kinked activation.
+        jolt: The share by which each layer's covariances are lowered, to see what rounding does.
     """
 
     activation: Activation = field(metadata={"static": True})
@@ -50,13 +52,16 @@ class Stack:
     w_std: Scalar
     b_std: Scalar
     negative_slope: Scalar
+    jolt: Scalar = 0.0
 
     def profile(self, name: str) -> Profile:
         """The kernel on a sphere, with its formula if the activation has a closed-form dual."""
         traced = is_traced(self.w_std, self.b_std, self.negative_slope)
         formula, is_numerical = self._formula(), self.activation.layer is None
         ends = None
-        if formula is not None and self.activation.dual == "kinked":
+        if self.jolt:
+            formula = None  # It would give the exact values at the ends.
+        elif formula is not None and self.activation.dual == "kinked":
             ends = formula.traced_ends if traced else formula.ends
         return Profile(
             name=name,
@@ -70,7 +75,16 @@ class Stack:
             uncertainty=self._uncertainty if is_numerical else None,
             any_rows=self,
             get=self.get,
+            jolted=None if is_numerical else self._jolted,
         )
+
+    def _jolted(self, jolt: float) -> Profile:
+        return dataclasses.replace(self, jolt=jolt).profile("MLP")
+
+    @property
+    def is_homogeneous(self) -> bool:
+        """Whether the rows' lengths only scale the sphere's kernel."""
+        return self.activation.dual == "kinked" and not np.asarray(self.b_std)
 
     def _compiled(self, jitted: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         """An activation that closes over a traced value must not enter jit's cache."""
@@ -134,8 +148,7 @@ class Stack:
     def values(self, x1: np.ndarray, x2: np.ndarray) -> np.ndarray:
         """The same in float64, with all its digits at a kinked activation's square-root ends."""
         formula = self._formula() if self.activation.dual == "kinked" else None
-        if formula is not None and not np.asarray(self.b_std):
-            # Without bias the network is homogeneous, so lengths only scale the sphere's kernel.
+        if self.is_homogeneous:
             a, b = (np.linalg.norm(x, axis=1, keepdims=True) for x in (x1, x2))
             t = cosines(x1 / np.where(a > 0, a, 1), x2 / np.where(b > 0, b, 1))
             return a * self.profile("MLP").values(t) * b.T
@@ -217,10 +230,13 @@ def _through_layers(
     first = dense(stack.w_std * input_dim**0.5)[2](inputs)
     names = ("nngp", "ntk", "cov1", "cov2")
 
+    def covariances(arrays: dict[str, jax.Array]) -> tangents.Covariances:
+        return first.replace(**{**arrays, "nngp": arrays["nngp"] * (1 - stack.jolt)})
+
     def deeper(arrays: dict[str, jax.Array], _: None) -> tuple[dict[str, jax.Array], None]:
-        result = block[2](first.replace(**arrays))
+        result = block[2](covariances(arrays))
         return {name: getattr(result, name) for name in names}, None
 
     start = {name: getattr(first, name) for name in names}
     arrays, _ = jax.lax.scan(deeper, start, length=stack.depth - 1)
-    return getattr(readout[2](first.replace(**arrays)), stack.get)
+    return getattr(readout[2](covariances(arrays)), stack.get)
