@@ -23,7 +23,7 @@ test: $(call ready,test)
 	$(PYTEST) -m "not long" $(ARGS)
 
 test-long: $(call ready,test)
-	$(PYTEST) -m long --as-shipped $(ARGS)
+	$(PYTEST) -m "long or as_shipped" --as-shipped $(ARGS)
 
 lint: $(call ready,lint)
 	$(BIN)/ruff check .

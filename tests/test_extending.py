@@ -59,6 +59,6 @@ def test_a_new_library(add_file, monkeypatch):
     with pytest.raises(TypeError, match="must be an MLP"):
         ns.empirical_kernel(Transformed(), X)
     add_file("networks/libraries")
-    np.testing.assert_allclose(ns.empirical_kernel(Transformed(), X), X @ X.T, atol=1e-15)
+    np.testing.assert_allclose(ns.empirical_kernel(Transformed(), X), X @ X.T, rtol=0, atol=1e-15)
     run = ns.train(Transformed(), X, X[:, 0], **SETTINGS)
     assert run.losses[-1] < run.losses[0]

@@ -95,9 +95,11 @@ def test_version_1_runs_of_own_networks_predict_as_they_did(name, own, tmp_path)
             network = (network[0](jax.random.key(3)), network[1])
     for path in (V1 / f"run-{name}.npz", again):
         run = ns.load(path, network=network)
-        np.testing.assert_allclose(run.predict(own["X"]), exact, atol=1e-14)
+        np.testing.assert_allclose(run.predict(own["X"]), exact, rtol=0, atol=1e-14)
     ns.save(run, again)
-    np.testing.assert_allclose(ns.load(again, network=network).predict(own["X"]), exact, atol=1e-14)
+    np.testing.assert_allclose(
+        ns.load(again, network=network).predict(own["X"]), exact, rtol=0, atol=1e-14
+    )
     with pytest.raises(ValueError, match="shapes of this network"):
         ns.load(again, network=ns.standard_mlp(1, 3))
 

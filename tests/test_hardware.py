@@ -81,8 +81,8 @@ def test_strides_stop_at_the_very_step(end, act_as, monkeypatch):
     strided = ns.train(NET, X, X[:, 0], steps=100, target_loss=target_loss, **settings)
     assert strided.steps == end and strided.converged == (end < 100)
     np.testing.assert_allclose(strided.losses, single.losses, rtol=1e-12)
-    np.testing.assert_allclose(strided.projections, single.projections, atol=1e-12)
-    np.testing.assert_allclose(strided.params.w, single.params.w, atol=1e-12)
+    np.testing.assert_allclose(strided.projections, single.projections, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(strided.params.w, single.params.w, rtol=0, atol=1e-12)
 
 
 def test_a_stride_does_not_step_over_a_passing_dip(act_as):
@@ -116,7 +116,7 @@ def test_a_gpu_measures_the_degrees_side_by_side(act_as, lanes):
         act_as(platform)
         decays.append(ns.measure_decay(NET, ns.Sphere(1), [2, 3, 5], width=4096, n=64, steps=50))
     assert lanes == [1, 3]
-    np.testing.assert_allclose(decays[0].measured, decays[1].measured, atol=1e-9)
+    np.testing.assert_allclose(decays[0].measured, decays[1].measured, rtol=0, atol=1e-9)
     assert decays[0].kernel_drift == pytest.approx(decays[1].kernel_drift)
 
 
@@ -147,6 +147,7 @@ def test_what_the_device_cannot_hold_is_refused(call, fix, act_as):
         call()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("net", "d", "width", "engine"),
     [
@@ -249,9 +250,9 @@ def test_a_gpu_factorises_by_itself(kernel, options, act_as, monkeypatch):
         monkeypatch.delattr(linalg, name)
     for top in (None, 5):
         s = ns.sample_spectrum(kernel, x, weights=weights, top=top, **options)
-        np.testing.assert_allclose(s.estimates, exact[:top], atol=1e-13)
+        np.testing.assert_allclose(s.estimates, exact[:top], rtol=0, atol=1e-13)
         np.testing.assert_allclose(
-            weighted @ s.eigenvectors, s.eigenvectors * s.estimates, atol=1e-13
+            weighted @ s.eigenvectors, s.eigenvectors * s.estimates, rtol=0, atol=1e-13
         )
     if not options:
         assert ns.log_evidence(kernel, x, y, 0.1).total == pytest.approx(density, rel=1e-11)
@@ -259,6 +260,7 @@ def test_a_gpu_factorises_by_itself(kernel, options, act_as, monkeypatch):
             ns.log_evidence(kernel, x, y)
 
 
+@pytest.mark.long
 def test_a_gpu_keeps_the_tiles_of_a_product(act_as, monkeypatch):
     x, kernel = SPHERE.sample(600), ns.MLP(2).ntk
     monkeypatch.setattr(pairs, "TILE", 256)

@@ -34,7 +34,9 @@ def powers(domain, x, y, **options):
 def assert_only(found, wanted, atol=1e-12):
     (power, remainder), expected = found, np.zeros(len(found[0]))
     expected[list(wanted)] = list(wanted.values())
-    np.testing.assert_allclose(np.append(power, remainder), np.append(expected, 0), atol=atol)
+    np.testing.assert_allclose(
+        np.append(power, remainder), np.append(expected, 0), rtol=0, atol=atol
+    )
 
 
 @pytest.mark.parametrize(
@@ -366,7 +368,7 @@ def test_a_forecast_is_recorded_as_the_spectrum_predicts():
     for step in f.steps:
         monitor.record(step, f.predict(step))
     theory = ns.predict_residual(ns.spectrum(kernel, circle, 5), 5.0, f.steps)
-    np.testing.assert_allclose(monitor.left[:, [2, 5]], theory[:, [2, 5]], atol=1e-3)
+    np.testing.assert_allclose(monitor.left[:, [2, 5]], theory[:, [2, 5]], rtol=0, atol=1e-3)
 
 
 def test_plots():

@@ -1,10 +1,13 @@
 """Random models against plain autodiff, and random kernels against brute force."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import drawn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import jacobians_product
@@ -29,8 +32,13 @@ LAYERS = {
 }
 
 
-@settings(max_examples=12)
-@given(st.lists(st.sampled_from(sorted(LAYERS)), min_size=1, max_size=3), st.integers(1, 3), seeds)
+@drawn(
+    4,
+    12,
+    st.lists(st.sampled_from(sorted(LAYERS)), min_size=1, max_size=3),
+    st.integers(1, 3),
+    seeds,
+)
 def test_random_models_equal_plain_autodiff(kinds, outputs, seed):
     rng = np.random.default_rng(seed)
     x, y, weights = rng.normal(size=(7, 3)), rng.normal(size=(7, outputs)), rng.random(7)
@@ -64,7 +72,9 @@ def test_random_models_equal_plain_autodiff(kinds, outputs, seed):
             value, grads = descend(real)
             assert found == pytest.approx(float(value), rel=1e-10)
             real = jax.tree.map(lambda p, g: p - 1e-3 * g, real, grads)
-    np.testing.assert_allclose(kernel.reshape(exact.shape), exact, atol=1e-11 * np.abs(exact).max())
+    np.testing.assert_allclose(
+        kernel.reshape(exact.shape), exact, rtol=0, atol=1e-11 * np.abs(exact).max()
+    )
 
 
 def assert_honest(s, exact, slack=0.0):
@@ -73,8 +83,7 @@ def assert_honest(s, exact, slack=0.0):
 
 
 @pytest.mark.optimised
-@settings(max_examples=40)
-@given(st.floats(0.2, 20), st.integers(2, 60), st.sampled_from([np.float32, np.float64]))
+@drawn(10, 40, st.floats(0.2, 20), st.integers(2, 60), st.sampled_from([np.float32, np.float64]))
 def test_errors_hold_in_either_precision(rate, d, dtype):
     kernel = ns.Kernel.from_function(lambda t: np.exp(dtype(rate) * t.astype(dtype)))
     rate, k = float(dtype(rate)), np.arange(min(d, 12) + 1)
@@ -87,8 +96,7 @@ def test_errors_hold_in_either_precision(rate, d, dtype):
 
 
 @pytest.mark.optimised
-@settings(max_examples=12)
-@given(st.sampled_from([1, 2]), st.floats(0.5, 9), seeds)
+@drawn(4, 12, st.sampled_from([1, 2]), st.floats(0.5, 9), seeds)
 def test_errors_hold_behind_random_features(d, w_std, seed):
     # Under the sine, a kernel of features is a product of Bessel series, one for each feature.
     rng = np.random.default_rng(seed)
@@ -126,4 +134,5 @@ def test_predictions_on_singular_samples_equal_the_recurrence(n, d, steps, seed)
 def test_uniform_points_are_never_called_uneven(d, n, method, seed):
     sphere = ns.Sphere(d)
     x = sphere.sample(n, seed)
-    assert np.isfinite(ns.decompose(sphere, x, np.sign(x[:, 0]), 2, method=method).power).all()
+    with warnings.catch_warnings(action="error"):
+        assert np.isfinite(ns.decompose(sphere, x, np.sign(x[:, 0]), 2, method=method).power).all()

@@ -29,7 +29,7 @@ def test_polynomials_are_chebyshev_legendre_and_gegenbauer():
     t = np.linspace(-1, 1, 9)
     scaled = special.eval_gegenbauer(7, 4, t) / special.eval_gegenbauer(7, 4, 1)
     for d, exact in [(1, np.cos(7 * np.arccos(t))), (2, special.eval_legendre(7, t)), (9, scaled)]:
-        np.testing.assert_allclose(gegenbauer.polynomial(7, d, t), exact, atol=1e-14)
+        np.testing.assert_allclose(gegenbauer.polynomial(7, d, t), exact, rtol=0, atol=1e-14)
 
 
 @pytest.mark.parametrize("d", [1, 2, 783])
@@ -44,7 +44,9 @@ def test_bases_are_orthonormal_on_the_grid(d):
     sphere = ns.Sphere(d)
     x, w = sphere.grid(2 * 5**d)
     basis = np.hstack([sphere.basis(k, x) for k in range(5)])
-    np.testing.assert_allclose(basis.T @ (w[:, None] * basis), np.eye(basis.shape[1]), atol=1e-11)
+    np.testing.assert_allclose(
+        basis.T @ (w[:, None] * basis), np.eye(basis.shape[1]), rtol=0, atol=1e-11
+    )
     zonal = sphere.harmonic(3, x, pole=sphere.sample(1)[0])
     assert np.sum((sphere.basis(3, x).T @ (w * zonal)) ** 2) == pytest.approx(1)
 
@@ -56,7 +58,7 @@ def test_parities_and_waves_are_orthonormal():
         (torus, torus.grid(64), [(0, 0), (1, 0), (1, -2), (1, 2)]),
     ]:
         waves = np.array([domain.harmonic(k, x) for k in degrees])
-        np.testing.assert_allclose((waves * w) @ waves.T, np.eye(len(waves)), atol=1e-14)
+        np.testing.assert_allclose((waves * w) @ waves.T, np.eye(len(waves)), rtol=0, atol=1e-14)
 
 
 def mixture(sphere, x):
@@ -70,8 +72,8 @@ def test_split_is_exact_on_grids(d):
     x, w = sphere.grid(72)
     split = ns.decompose(sphere, x, mixture(sphere, x), 4, weights=w)
     assert split.method == "quadrature"
-    np.testing.assert_allclose(split.power, [0, 4, 0.25, 0, 0], atol=1e-13)
-    np.testing.assert_allclose(split.components[1], 2 * sphere.harmonic(1, x), atol=1e-13)
+    np.testing.assert_allclose(split.power, [0, 4, 0.25, 0, 0], rtol=0, atol=1e-13)
+    np.testing.assert_allclose(split.components[1], 2 * sphere.harmonic(1, x), rtol=0, atol=1e-13)
 
 
 @pytest.mark.parametrize(("d", "method"), [(4, "least_squares"), (40, "estimate")])

@@ -29,11 +29,12 @@ def test_relu_on_rows_of_any_length(b_std):
     np.testing.assert_allclose([*gram.diagonal(), gram[3, 7]], [*ntk, ntk[3]], rtol=1e-13)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("b_std", [0.0, 0.4])
 def test_a_numerical_activation_on_rows_of_any_length(b_std):
     kernel = ns.MLP(2, lambda u: -jax.scipy.special.erf(u), 1.3, b_std).ntk
     exact = by_stax(stax.Erf(), b_std)
-    np.testing.assert_allclose(kernel.gram(ROWS), exact, atol=1e-11)
+    np.testing.assert_allclose(kernel.gram(ROWS), exact, rtol=0, atol=1e-11)
     np.testing.assert_allclose(ns.MLP(2, "erf", 1.3, b_std).ntk.gram(ROWS[:2], ROWS), exact[:2])
 
 
@@ -47,7 +48,7 @@ def test_the_finite_network_has_that_kernel_on_each_output():
     exact = net.ntk.gram(ROWS)[:, None, :, None] * np.eye(2)[:, None]
     # Its entries scatter by a few times 1/√width.
     found = ns.empirical_kernel(net, ROWS, width=40_000)
-    np.testing.assert_allclose(found, exact, atol=10 / 200 * exact.max())
+    np.testing.assert_allclose(found, exact, rtol=0, atol=10 / 200 * exact.max())
 
 
 def test_rows_are_normalised_only_as_in_training():

@@ -77,7 +77,7 @@ def test_every_use_of_a_matrix_is_exact(use, monkeypatch):
         exact = jacobians_product(PARAMS, lambda params: apply(params, X))
     assert factored_leaves((PARAMS, apply)) == is_outer
     np.testing.assert_allclose(
-        ns.empirical_kernel((PARAMS, apply), X), exact, atol=1e-13 * exact.max()
+        ns.empirical_kernel((PARAMS, apply), X), exact, rtol=0, atol=1e-13 * exact.max()
     )
 
 
@@ -85,7 +85,7 @@ def test_factors_go_in_blocks(monkeypatch):
     x, network = RNG.normal(size=(150, 5)), ns.MLP(2, outputs=2, b_std=0.1)
     whole = ns.empirical_kernel(network, x, width=20)
     monkeypatch.setattr(tangent_gram, "MOST_FACTOR_ROWS", 1)
-    np.testing.assert_allclose(ns.empirical_kernel(network, x, width=20), whole, atol=1e-13)
+    np.testing.assert_allclose(ns.empirical_kernel(network, x, width=20), whole, rtol=0, atol=1e-13)
 
 
 def test_each_librarys_dense_layers_are_factored():

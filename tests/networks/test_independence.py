@@ -8,7 +8,7 @@ import models
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from cases import drawn
 from hypothesis import strategies as st
 
 import ntkspec as ns
@@ -123,20 +123,16 @@ def check_coupled(coupling, disguise, zero_start, seed, jitted):
     assert_close(found if jitted else ns.empirical_kernel((params, apply), x), exact)
 
 
-random_models = given(
+@drawn(
+    8,
+    100,
     coupling=st.sampled_from(sorted(COUPLINGS)),
     disguise=st.sampled_from(sorted(DISGUISES)),
     zero_start=st.booleans(),
     seed=st.integers(0, 10**6),
     jitted=st.booleans(),
 )
-test_randomly_coupled_models = settings(max_examples=12)(random_models(check_coupled))
-
-
-@pytest.mark.long
-@settings(max_examples=100)
-@random_models
-def test_many_randomly_coupled_models(coupling, disguise, zero_start, seed, jitted):
+def test_randomly_coupled_models(coupling, disguise, zero_start, seed, jitted):
     check_coupled(coupling, disguise, zero_start, seed, jitted)
 
 

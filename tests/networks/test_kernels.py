@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cases import long_after
 
 import ntkspec as ns
 
@@ -24,16 +25,16 @@ def relu_ntk(rho, depth):
 
 def test_two_layer_kernels_are_the_papers():
     step = (np.pi - np.arccos(T)) / (2 * np.pi)
-    np.testing.assert_allclose(ns.TwoLayerReLU(bias=False).ntk(T), T * step, atol=1e-15)
-    np.testing.assert_allclose(ns.TwoLayerReLU().ntk(T), (T + 1) * step / 2, atol=1e-15)
+    np.testing.assert_allclose(ns.TwoLayerReLU(bias=False).ntk(T), T * step, rtol=0, atol=1e-15)
+    np.testing.assert_allclose(ns.TwoLayerReLU().ntk(T), (T + 1) * step / 2, rtol=0, atol=1e-15)
 
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu", "abs", "erf", "gelu", "sin"])
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", long_after(1, STYLES[::-1]))
 def test_formulas_equal_neural_tangents(activation, style):
     net, t = ns.MLP(3, activation, **style), T[1:-1]
     for kernel in (net.ntk, net.nngp):
-        np.testing.assert_allclose(kernel.profile().formula.value(t), kernel(t), atol=1e-12)
+        np.testing.assert_allclose(kernel.profile().formula.value(t), kernel(t), rtol=0, atol=1e-12)
         shift, slope = kernel.profile().formula.log_slope(t)
         difference = (kernel(t + 1e-6) - kernel(t - 1e-6)) / 2e-6
         np.testing.assert_allclose(slope * np.exp(shift), difference, rtol=1e-6, atol=1e-7)
@@ -51,12 +52,13 @@ def test_mlp_equals_the_same_stack_in_stax(input_dim):
     )
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Numerical Activation", "ignore:Using JAX autodiff")
 def test_tanh_equals_neural_tangents_own_quadrature():
     stack = stax.serial(stax.Dense(1), stax.ElementwiseNumerical(jnp.tanh, 100), stax.Dense(1))
     with pytest.warns(ns.SpectrumWarning, match="ElementwiseNumerical"):
         own = ns.Kernel.from_stax(stack, 2, radius=2**0.5)
-    np.testing.assert_allclose(ns.MLP(1, "tanh", w_std=1).ntk(T), own(T), atol=1e-8)
+    np.testing.assert_allclose(ns.MLP(1, "tanh", w_std=1).ntk(T), own(T), rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize("erf", [jax.scipy.special.erf, math.erf])
@@ -64,11 +66,11 @@ def test_any_callable_is_an_activation(erf):
     # The sign hides from the library which function this is, and changes no kernel.
     kernel = ns.MLP(2, lambda u: -erf(u)).ntk
     assert kernel.profile().formula is None
-    np.testing.assert_allclose(kernel(T), ns.MLP(2, "erf").ntk(T), atol=1e-11)
+    np.testing.assert_allclose(kernel(T), ns.MLP(2, "erf").ntk(T), rtol=0, atol=1e-11)
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("style", [*STYLES, {"activation": "gelu"}])
+@pytest.mark.parametrize("style", long_after(1, [*STYLES, {"activation": "gelu"}]))
 def test_finite_kernel_converges_to_the_ntk(style):
     net, x = ns.MLP(2, **style), ns.Sphere(2).sample(6)
     limit = net.ntk.gram(x)
@@ -88,7 +90,7 @@ def test_nngp_is_the_covariance_of_the_outputs(net):
     keys = jax.random.split(jax.random.key(0), 40_000)
     outputs = np.asarray(jax.vmap(lambda key: net.apply(net.init(key, 2, 16), x))(keys))
     np.testing.assert_allclose(
-        outputs.T @ outputs / 40_000, net.nngp.gram(x), atol=0.04 * net.nngp(1)
+        outputs.T @ outputs / 40_000, net.nngp.gram(x), rtol=0, atol=0.04 * net.nngp(1)
     )
 
 
@@ -161,4 +163,4 @@ def test_fourier_feature_kernel_depends_on_the_offset():
     offsets = 2 * np.pi * (v[:, None] - v)
     t = (np.cos(offsets[..., 0]) + np.cos(offsets @ [2, -3]) / 4) / 1.25
     np.testing.assert_allclose(net.ntk.gram(v), relu_ntk(t, 2), rtol=1e-12)
-    np.testing.assert_allclose(net.features(v) @ net.features(v).T, t, atol=1e-14)
+    np.testing.assert_allclose(net.features(v) @ net.features(v).T, t, rtol=0, atol=1e-14)

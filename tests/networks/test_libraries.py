@@ -9,6 +9,7 @@ import models
 import numpy as np
 import optax
 import pytest
+from cases import long
 from compiling import compilations
 from models import INPUTS, LABELS
 
@@ -22,7 +23,7 @@ def decayed():
     return optax.adamw(0.01, weight_decay=0.5, mask=lambda p: jax.tree.map(lambda a: a.ndim > 1, p))
 
 
-@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.parametrize("kind", [long("mlp"), "conv", long("transformer")])
 @pytest.mark.parametrize("library", [models.Linen, models.NNX, models.Equinox])
 def test_real_models_train_as_in_their_own_library(library, kind, tmp_path):
     case = library(kind)
@@ -39,9 +40,9 @@ def test_real_models_train_as_in_their_own_library(library, kind, tmp_path):
     with jax.enable_x64(True):
         losses, outputs = case.loop(decayed(), 8)
         exact = models.jacobians_product(*case.function())
-        np.testing.assert_allclose(case.outputs(run.params), outputs, atol=1e-9)
+        np.testing.assert_allclose(case.outputs(run.params), outputs, rtol=0, atol=1e-9)
     np.testing.assert_allclose(run.losses[:-1], losses, rtol=1e-9)
-    np.testing.assert_allclose(run.predict(case.x), outputs, atol=1e-9)
+    np.testing.assert_allclose(run.predict(case.x), outputs, rtol=0, atol=1e-9)
     # NNX attends through jax.nn.dot_product_attention, whose softmax is always in float32.
     narrows = library is models.NNX and kind == "transformer"
     rounding = np.finfo(np.float32).eps if narrows else 1e-12
@@ -58,7 +59,7 @@ def test_a_trained_equinox_model_is_called_like_any_other():
     case = models.Equinox("transformer")
     run = ns.train(case.given, case.x, LABELS, center=False, **SHORT)
     for outputs in (jax.vmap(run.params)(case.x), case.outputs(run.params)):
-        np.testing.assert_allclose(outputs, run.predict(case.x), atol=1e-5)
+        np.testing.assert_allclose(outputs, run.predict(case.x), rtol=0, atol=1e-5)
     onwards = ns.train(run.params, case.x, LABELS, center=False, **SHORT)
     assert onwards.losses[0] == pytest.approx(run.losses[-1], rel=1e-12)
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cases import long_after
 from scipy import fft, special
 
 import ntkspec as ns
@@ -76,9 +77,7 @@ def aliased_exactly(net, degrees, terms):
 
 @pytest.mark.optimised
 @quietly
-@pytest.mark.parametrize(
-    "seed", [None, 0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2, 3))]
-)
+@pytest.mark.parametrize("seed", long_after(1, [0, 1, 2, 3, None]))
 def test_aliases_on_the_torus_are_within_the_error(seed):
     features, top = [[196, 143], [228, 97], [130, 246]], 64
     if seed is not None:
@@ -179,12 +178,13 @@ def test_duplicate_points_are_null():
         assert ns.predict_loss(s, [1, -1, 0], 0.1, 10**9) == pytest.approx(1 / 3)
 
 
+@pytest.mark.long
 @quietly
 def test_a_layer_that_is_nan_at_the_ends_gets_its_limit():
     network = stax.serial(stax.Dense(1, 2**0.5), stax.RectifiedMonomial(2), stax.Dense(1))
     kernel = ns.Kernel.from_stax(network, 2, "nngp")
     t = np.array([-1, -1 + 1e-15, 0.3, 1 - 1e-7, 1 - 1e-15, 1])
-    np.testing.assert_allclose(kernel(t), arc_cosine(2)(t) / (2 * np.pi), atol=1e-9)
+    np.testing.assert_allclose(kernel(t), arc_cosine(2)(t) / (2 * np.pi), rtol=0, atol=1e-9)
     assert ns.Kernel.from_stax(network, 2)(1.0) == pytest.approx(3.5, rel=1e-8)
     exact = ns.spectrum(ns.Kernel.from_function(arc_cosine(2)), CIRCLE, 9).estimates / (2 * np.pi)
     assert_honest(ns.spectrum(kernel, CIRCLE, 9), exact)

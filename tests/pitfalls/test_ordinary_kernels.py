@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import long
 from scipy.spatial import distance
 from sklearn.gaussian_process import kernels
 from sklearn.metrics import pairwise
@@ -49,7 +50,7 @@ def test_any_function_of_two_samples_is_a_kernel(function):
         matrix = np.asarray(function(x) if isinstance(function, kernels.Kernel) else function(x, x))
     exact = np.linalg.eigvalsh(matrix / 600)[::-1]
     for s in (ns.sample_spectrum(function, x), ns.sample_spectrum(matrix.tolist())):
-        np.testing.assert_allclose(s.eigenvalues, exact, atol=1e-9 * exact[0])
+        np.testing.assert_allclose(s.eigenvalues, exact, rtol=0, atol=1e-9 * exact[0])
 
 
 def test_a_bad_matrix_is_refused_with_its_defect():
@@ -132,7 +133,9 @@ BUILT_FROM = {
 }
 
 
-@pytest.mark.parametrize("name", BUILT_FROM)
+@pytest.mark.parametrize(
+    "name", [long(n) if n in ("activation", "stax", "slope", "radius") else n for n in BUILT_FROM]
+)
 def test_gradients_in_whatever_a_kernel_was_built_from(name):
     def total(v):
         return BUILT_FROM[name](v).sum()
@@ -179,6 +182,7 @@ def test_threads_keep_flints_precision_apart(monkeypatch):
     assert all(s.result().resolved.all() for s in spectra)
 
 
+@pytest.mark.long
 def test_the_users_own_neural_tangents_works_beside_ours():
     code = """
 import importlib.util, sys, pytest, ntkspec as ns

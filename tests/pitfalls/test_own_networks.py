@@ -101,7 +101,7 @@ def test_complex_parameters_are_trained():
     network = (np.zeros(1, complex), apply)
     run = ns.train(network, X, X @ [2, -1], optimizer=optax.sgd(1.0), steps=60)
     np.testing.assert_allclose(run.params, [2 + 1j])
-    np.testing.assert_allclose(ns.empirical_kernel(network, X), X @ X.T, atol=1e-15)
+    np.testing.assert_allclose(ns.empirical_kernel(network, X), X @ X.T, rtol=0, atol=1e-15)
     assert run.nonlinearity < 1e-15
     assert ns.measure_decay(network, CIRCLE, [1], n=8, steps=1).eigenvalues == pytest.approx([0.5])
 
@@ -130,7 +130,7 @@ def test_so_is_a_draw_inside_apply():
         return jnp.sin(x @ jax.random.normal(jax.random.key(1), (2, 8))) @ w
 
     run = ns.train((np.ones(8), apply), X, Y, center=False, **SGD)
-    np.testing.assert_allclose(run.predict(X), in_full(apply, run.params), atol=1e-5)
+    np.testing.assert_allclose(run.predict(X), in_full(apply, run.params), rtol=0, atol=1e-5)
     with pytest.warns(ns.TrainingWarning, match="draws random numbers"):
         ns.train((np.ones(8), apply), X, Y, dtype="float64", **SGD)
 
@@ -143,7 +143,7 @@ def test_the_users_arrays_still_work_in_float32_afterwards():
 
     run = ns.train((start, apply), X, Y, center=False, **SGD)
     outputs = run.predict(X)
-    np.testing.assert_allclose(in_full(apply, run.params), outputs, atol=1e-5)
+    np.testing.assert_allclose(in_full(apply, run.params), outputs, rtol=0, atol=1e-5)
 
 
 def centred(p, x):
@@ -160,16 +160,16 @@ def test_points_that_interact_get_the_kernel_of_the_whole_batch(apply, zero_head
     start = {"w": np.float64(start["w"]), "a": np.float64(start["a"]) * (not zero_head)}
     with jax.enable_x64(True):
         exact = jacobians_product(start, lambda p: apply(p, x)[:, None])[:, 0, :, 0]
-    np.testing.assert_allclose(ns.empirical_kernel((start, apply), x), exact, atol=1e-12)
+    np.testing.assert_allclose(ns.empirical_kernel((start, apply), x), exact, rtol=0, atol=1e-12)
 
 
-@pytest.mark.optimised
+@pytest.mark.long
 def test_points_that_interact_are_never_split_into_blocks():
     wide = {"w": np.ones((2, 2048)), "a": np.full(2048, 1e-3)}
     x = np.linspace(0, 1, 20_000)[:, None] * np.ones(2)
     run = ns.train((wide, centred), x, 0 * x[:, 0], center=False, optimizer=optax.sgd(0.1), steps=0)
     outputs = 2.048 * np.tanh(2 * x[:, 0])
-    np.testing.assert_allclose(run.predict(x), outputs - outputs.mean(), atol=1e-12)
+    np.testing.assert_allclose(run.predict(x), outputs - outputs.mean(), rtol=0, atol=1e-12)
     assert run.losses[0] == pytest.approx(outputs.var() / 2)
 
 
@@ -179,7 +179,7 @@ def test_a_centred_run_says_how_to_get_its_numbers():
         assert "initial_params" in text and "center=False" in text
     with jax.enable_x64(True):
         by_hand = tanh_apply(run.params, X) - tanh_apply(run.initial_params, X)
-    np.testing.assert_allclose(run.predict(X), by_hand, atol=1e-14)
+    np.testing.assert_allclose(run.predict(X), by_hand, rtol=0, atol=1e-14)
     assert "Centred" not in repr(ns.train((tanh_init, tanh_apply), X, Y, center=False, **SGD))
 
 
@@ -227,7 +227,12 @@ def test_lookahead_ends_at_its_slow_parameters():
     optimizer = optax.lookahead(optax.sgd(0.3), 3, 0.5)
     params, _ = by_hand(optimizer, 7, optax.LookaheadParams(START, START), fast=lambda p: p.fast)
     np.testing.assert_allclose(with_optimizer(optimizer), params.slow["w"], rtol=1e-12)
-    assert np.all(with_optimizer(optimizer, batch_size=9) != START["w"])
+    rng, fast, slow = np.random.default_rng(0), START["w"], START["w"]
+    for step, b in enumerate(np.split(rng.permutation(48), 8)[:7], start=1):
+        fast = fast - 0.3 * (X[b] @ (fast - [2, -1])) @ X[b] / 6
+        if step % 3 == 0:
+            fast = slow = (fast + slow) / 2
+    np.testing.assert_allclose(with_optimizer(optimizer, batch_size=6), slow, rtol=1e-12)
 
 
 def test_sophia_gets_its_objective():
@@ -296,7 +301,7 @@ def test_calls_run_under_the_users_mesh(cpus):
         np.testing.assert_array_equal(small_sweep().steps, alone)
         for devices in (None, cpus[:2]):
             again = ns.train((START, linear), X, Y, devices=devices, **SGD)
-            np.testing.assert_allclose(again.predict(X), run.predict(X), atol=1e-14)
+            np.testing.assert_allclose(again.predict(X), run.predict(X), rtol=0, atol=1e-14)
 
 
 @pytest.mark.parametrize("make", [jax.random.PRNGKey, jax.random.key])

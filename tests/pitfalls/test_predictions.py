@@ -68,7 +68,7 @@ def test_a_fit_on_part_of_the_sphere_is_trusted_only_if_it_is_exact():
     x = sphere.sample(2000)
     cap, most = x[x[:, 0] > 0.3], x[x[:, 0] > -0.7]
     np.testing.assert_allclose(
-        ns.decompose(sphere, cap, cap[:, 1], 2).power, [0, 1 / 3, 0], atol=1e-9
+        ns.decompose(sphere, cap, cap[:, 1], 2).power, [0, 1 / 3, 0], rtol=0, atol=1e-9
     )
     with pytest.raises(ValueError, match="not uniform"):
         ns.decompose(sphere, cap, np.sign(cap[:, 1]), 3)

@@ -11,6 +11,7 @@ import models
 import numpy as np
 import optax
 import pytest
+from cases import long_after
 from models import INPUTS, LABELS, tanh_apply, tanh_init
 
 import ntkspec as ns
@@ -27,9 +28,7 @@ ASKING = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["sam", *(pytest.param(n, marks=pytest.mark.long) for n in ("lbfgs", "sophia"))]
-)
+@pytest.mark.parametrize("name", long_after(1, ASKING))
 def test_every_engines_derivative_is_its_gradient(name, monkeypatch):
     def losses(engine):
         settings = {"width": 16, "optimizer": ASKING[name], "steps": 6, "engine": engine}

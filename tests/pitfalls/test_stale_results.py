@@ -93,7 +93,7 @@ def test_a_checkpoint_outlasts_devices_batch_and_versions(tmp_path):
         assert sweep(checkpoint=path, seeds=[0, 1]).steps[0, 0] == 17
 
 
-@pytest.mark.optimised
+@pytest.mark.long
 @pytest.mark.parametrize("sin", [jnp.sin, math.sin])
 def test_an_activation_that_changes_gives_its_new_kernel(sin):
     omega = 1.0
@@ -116,7 +116,7 @@ def test_a_network_that_changes_trains_its_new_code():
         run = ns.train(network, X, X[:, 0], optimizer=optimizer, steps=1)
         assert run.losses[1] == pytest.approx((1 - 0.05 * gain**2) ** 2 / 4)
         np.testing.assert_allclose(
-            ns.empirical_kernel(built_in, X, width=4), gain**2 * first, atol=1e-12
+            ns.empirical_kernel(built_in, X, width=4), gain**2 * first, rtol=0, atol=1e-12
         )
 
 
@@ -162,6 +162,7 @@ def test_a_second_call_compiles_nothing(call):
     assert seen
 
 
+@pytest.mark.long
 def test_calls_leave_nothing_behind():
     def held():
         for _ in range(10):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from cases import long
 
 import ntkspec as ns
 
@@ -18,7 +19,7 @@ def test_cube_equals_the_gram_matrix(kernel):
     s = ns.spectrum(kernel, cube, 8)
     brute = np.linalg.eigvalsh(kernel.gram(cube.grid()[0]) / 256)
     np.testing.assert_allclose(
-        np.sort(np.repeat(s.eigenvalues, s.multiplicities.astype(int))), brute, atol=1e-14
+        np.sort(np.repeat(s.eigenvalues, s.multiplicities.astype(int))), brute, rtol=0, atol=1e-14
     )
 
 
@@ -33,18 +34,20 @@ def by_brute_force(net, n, degrees):
     waves = np.array([net.domain.harmonic(k, v) for k in degrees])
     images = waves @ net.ntk.gram(v) / n
     values = (images * waves).mean(axis=1)
-    np.testing.assert_allclose(images, values[:, None] * waves, atol=1e-9)
+    np.testing.assert_allclose(images, values[:, None] * waves, rtol=0, atol=1e-9)
     return values
 
 
 @pytest.mark.parametrize(
-    ("frequencies", "n", "top"), [([1, 2, 5], 256, 10), ([[1, 0], [0, 1], [1, -1]], 48**2, 2)]
+    ("frequencies", "n", "top"), [([1, 2, 5], 256, 10), long([[1, 0], [0, 1], [1, -1]], 48**2, 2)]
 )
 def test_torus_equals_the_gram_matrix(frequencies, n, top):
     net = ns.FourierFeatures(ns.MLP(2, "erf", 1.0, 0.5), frequencies, [1, 0.7, 0.5])
     s = ns.spectrum(net.ntk, net.domain, top)
-    np.testing.assert_allclose(s.eigenvalues, by_brute_force(net, n, s.degrees), atol=1e-12)
-    np.testing.assert_allclose(ns.project(net.ntk, net.domain, top), s.eigenvalues, atol=1e-5)
+    np.testing.assert_allclose(s.eigenvalues, by_brute_force(net, n, s.degrees), rtol=0, atol=1e-12)
+    np.testing.assert_allclose(
+        ns.project(net.ntk, net.domain, top), s.eigenvalues, rtol=0, atol=1e-5
+    )
 
 
 def test_one_feature_is_the_circle():

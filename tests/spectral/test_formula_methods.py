@@ -5,6 +5,7 @@ from pathlib import Path
 import mpmath
 import numpy as np
 import pytest
+from cases import drawn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -65,8 +66,7 @@ networks = st.builds(
 
 
 @pytest.mark.filterwarnings("ignore::ntkspec.SpectrumWarning")
-@settings(max_examples=60)
-@given(networks, st.sampled_from(["ntk", "nngp"]), st.sampled_from([1, 2, 5, 40]))
+@drawn(10, 60, networks, st.sampled_from(["ntk", "nngp"]), st.sampled_from([1, 2, 5, 40]))
 def test_series_lies_within_its_errors_of_extended_quadrature(net, get, d):
     series, precise = (
         ns.spectrum(getattr(net, get), ns.Sphere(d), 24, m) for m in ("series", "extended")
@@ -145,6 +145,7 @@ def test_laplace_equals_its_integral(bandwidth):
         assert s.eigenvalues[k] == pytest.approx(float(exact), rel=1e-9, abs=0)
 
 
+@pytest.mark.long
 def test_degree_ten_thousand():
     kernel = ns.TwoLayerReLU().ntk
     series, exact = (

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from cases import long
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -51,7 +52,7 @@ def test_jumps_and_kinks_inside(edge, method):
         assert method == "gegenbauer" or s.errors.max() < 1e-11
 
 
-@pytest.mark.optimised
+@pytest.mark.long
 @quietly
 @pytest.mark.parametrize("d", [1, 9])
 @pytest.mark.parametrize(("function", "name"), [(jax.nn.relu, "relu"), (jnp.sin, "sin")])
@@ -62,7 +63,7 @@ def test_errors_cover_a_numerical_activation(function, name, d):
     assert_honest(s, ns.spectrum(ns.MLP(2, name, b_std=0.1).ntk, ns.Sphere(d), 40).eigenvalues)
 
 
-@pytest.mark.optimised
+@pytest.mark.long
 @quietly
 def test_errors_cover_a_kink_away_from_zero():
     # λ_0 on a huge sphere tends to K(0), here the squared mean of max(u − 0.3, 0).
@@ -125,7 +126,7 @@ def test_new_scales_compile_nothing(caplog):
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("domain", [ns.Sphere(1), ns.Sphere(9), ns.Hypercube(6)])
-@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize("activation", ["relu", long("tanh")])
 def test_projection_has_the_right_values_and_gradients(domain, activation):
     def traced(scales):
         return ns.project(ns.MLP(2, activation, *scales).ntk, domain, 5)
@@ -152,6 +153,7 @@ def test_projection_under_vmap_in_float32():
     )
 
 
+@pytest.mark.long
 def test_gradients_at_the_ends():
     # Without bias, both ends are homogeneous of degree 6 in w_std.
     slopes = jax.jacrev(lambda w: ns.MLP(2, w_std=w).ntk([-1.0, 1.0]))(1.0)

@@ -11,10 +11,10 @@ KERNEL = ns.TwoLayerReLU().ntk
 def assert_eigenpairs(s, gram, atol=1e-13):
     matrix, vectors = gram / len(gram), s.eigenvectors
     np.testing.assert_allclose(
-        s.eigenvalues, np.linalg.eigvalsh(matrix)[::-1][: vectors.shape[1]], atol=atol
+        s.eigenvalues, np.linalg.eigvalsh(matrix)[::-1][: vectors.shape[1]], rtol=0, atol=atol
     )
-    np.testing.assert_allclose(matrix @ vectors, vectors * s.eigenvalues, atol=atol)
-    np.testing.assert_allclose(vectors.T @ vectors, np.eye(vectors.shape[1]), atol=1e-10)
+    np.testing.assert_allclose(matrix @ vectors, vectors * s.eigenvalues, rtol=0, atol=atol)
+    np.testing.assert_allclose(vectors.T @ vectors, np.eye(vectors.shape[1]), rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize("n", [1, 2, 32, 33])
@@ -25,7 +25,7 @@ def test_shuffled_and_turned_grid_goes_through_the_fft(n):
     s = ns.sample_spectrum(KERNEL, x)
     assert s.method == "fft"
     assert_eigenpairs(s, KERNEL.gram(x))
-    np.testing.assert_allclose(s.alignment(y), (y @ s.eigenvectors) ** 2 / n, atol=1e-14)
+    np.testing.assert_allclose(s.alignment(y), (y @ s.eigenvectors) ** 2 / n, rtol=0, atol=1e-14)
 
 
 def test_large_grid_needs_no_matrix():
@@ -46,7 +46,7 @@ def test_leading_pairs_without_the_matrix(monkeypatch, capsys):
     assert s.method == "lobpcg" and "Gram matrix" in capsys.readouterr().err
     assert_eigenpairs(s, gram, atol=1e-6 * s.eigenvalues[0])
     misfit = np.linalg.norm(gram @ s.eigenvectors / 1200 - s.eigenvectors * s.eigenvalues, axis=0)
-    np.testing.assert_allclose(s.residuals, misfit, atol=1e-13)
+    np.testing.assert_allclose(s.residuals, misfit, rtol=0, atol=1e-13)
 
 
 @pytest.mark.parametrize("d", [2, 4])

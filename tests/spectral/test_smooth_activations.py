@@ -8,6 +8,7 @@ import jax
 import mpmath
 import numpy as np
 import pytest
+from cases import long
 
 import ntkspec as ns
 from ntkspec.kernels import activations, mehler
@@ -21,7 +22,9 @@ for table in ("smooth.csv", "smooth_low.csv"):
             REFERENCE[tuple(case)][int(degree)] = float(value)
 
 
-@pytest.mark.parametrize("case", REFERENCE, ids="-".join)
+@pytest.mark.parametrize(
+    "case", [long(case) if int(case[0]) > 3 else case for case in REFERENCE], ids="-".join
+)
 def test_reference_table(case):
     depth, activation, w_var, b_var, get, d = case
     net = ns.MLP(int(depth), activation, float(w_var) ** 0.5, float(b_var) ** 0.5)
@@ -44,7 +47,7 @@ IN_MPMATH = {
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("q", [1e-3, 30.0])
+@pytest.mark.parametrize("q", [long(1e-3), 30.0])
 def test_hermite_coefficients_keep_their_digits(name, q):
     dual = mehler.Dual(activations.lookup(name, 0.0).hermite, q)
 
@@ -66,9 +69,9 @@ def test_hermite_coefficients_keep_their_digits(name, q):
 @pytest.mark.parametrize(
     ("name", "options", "get"),
     [
-        ("tanh", {"residual": True}, "ntk"),
-        ("tanh", {"bias_init": "zero"}, "nngp"),
-        ("silu", {"bias_init": "zero"}, "ntk"),
+        long("tanh", {"residual": True}, "ntk"),
+        long("tanh", {"bias_init": "zero"}, "nngp"),
+        long("silu", {"bias_init": "zero"}, "ntk"),
         ("relu2", {"residual": True, "w_std": 0.7}, "nngp"),
     ],
 )
@@ -97,7 +100,7 @@ def test_deep_ordered_relu2_has_nine_digits():
     assert np.all(np.abs(s.eigenvalues[:3] - plain.eigenvalues) <= plain.errors)
 
 
-@pytest.mark.optimised
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ntkspec.SpectrumWarning")
 def test_errors_cover_what_there_is_no_time_for(monkeypatch):
     kernel, circle = ns.MLP(2, "tanh", 3.0, 0.5).ntk, ns.Sphere(1)
@@ -112,6 +115,7 @@ def test_errors_cover_what_there_is_no_time_for(monkeypatch):
         assert np.all(np.abs(s.estimates - exact.eigenvalues) <= s.errors + exact.errors)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["tanh", "silu", "relu2"])
 def test_large_cube_keeps_nine_digits(name):
     # On the cube of many dimensions, a degree's eigenvalue tends to the sphere's, as k² / d.
@@ -137,7 +141,7 @@ def test_relu2_is_the_second_arc_cosine_kernel_with_finite_gradients_at_equal_ro
     angles = np.abs(np.subtract.outer(*2 * [np.arctan2(x[:, 1], x[:, 0])]))
     arc = 3 * np.sin(angles) * np.cos(angles) + (np.pi - angles) * (1 + 2 * np.cos(angles) ** 2)
     exact = np.outer(lengths, lengths) ** 2 * arc / (2 * np.pi)
-    np.testing.assert_allclose(ns.MLP(1, "relu2", 1.0).nngp.gram(x), exact, atol=1e-13)
+    np.testing.assert_allclose(ns.MLP(1, "relu2", 1.0).nngp.gram(x), exact, rtol=0, atol=1e-13)
     # K(1) = 3 w⁶ / 2
     slope = jax.grad(lambda w: ns.MLP(1, "relu2", w).nngp(1.0))(1.0)
     assert slope == pytest.approx(9, rel=1e-5)

@@ -14,8 +14,10 @@ PLAIN = ns.spectrum(ns.TwoLayerReLU(bias=False).ntk, CIRCLE, 12)
 def test_predictions_equal_the_recurrence(rate):
     t = np.arange(40_000)
     exact = np.cumprod(np.where(t[:, None] > 0, 1 - rate * BIASED.eigenvalues, 1), axis=0)
-    np.testing.assert_allclose(ns.predict_residual(BIASED, rate, t), exact, atol=1e-11)
-    np.testing.assert_allclose(ns.early_stopping_filter(BIASED, rate, t), 1 - exact, atol=1e-11)
+    np.testing.assert_allclose(ns.predict_residual(BIASED, rate, t), exact, rtol=0, atol=1e-11)
+    np.testing.assert_allclose(
+        ns.early_stopping_filter(BIASED, rate, t), 1 - exact, rtol=0, atol=1e-11
+    )
     np.testing.assert_array_equal(
         ns.steps_to_learn(BIASED, rate), (np.abs(exact) <= 0.05).argmax(axis=0)
     )
@@ -78,7 +80,7 @@ def test_loss_and_bound_equal_linear_algebra():
     assert bounds[0] == pytest.approx(y @ y / 80) and bounds[0] > bounds[1] > left @ left / 80
 
 
-@pytest.mark.optimised
+@pytest.mark.long
 def test_loss_on_digits_follows_the_prediction():
     images, labels = load_digits(return_X_y=True)
     x = images[:500] - images.mean(axis=0)

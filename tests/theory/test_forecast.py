@@ -6,6 +6,7 @@ import models
 import numpy as np
 import optax
 import pytest
+from cases import long, long_after
 from forecasts import KERNEL, TEST, X_TEST, Y_TEST, X, Y, far_from_lazy
 from sklearn.datasets import load_digits
 
@@ -66,9 +67,7 @@ def random_network_problem(rng):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize(
-    "seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(20, 100))]
-)
+@pytest.mark.parametrize("seed", long_after(5, range(100)))
 def test_all_three_rules_follow_the_linearised_network(seed):
     rng = np.random.default_rng(seed)
     params, x, y, weights = random_network_problem(rng)
@@ -148,7 +147,7 @@ def test_predict_gives_the_outputs_of_any_step():
     alpha, gram = np.zeros(61), KERNEL.gram(X)
     for _ in range(333):
         alpha += 0.5 * (Y - gram @ alpha) / 61
-    np.testing.assert_allclose(f.predict(333), KERNEL.gram(X_TEST, X) @ alpha, atol=1e-4)
+    np.testing.assert_allclose(f.predict(333), KERNEL.gram(X_TEST, X) @ alpha, rtol=0, atol=1e-4)
     assert np.mean((f.predict() - Y_TEST) ** 2) / 2 == pytest.approx(f.test_losses.min())
     with pytest.raises(ValueError, match="501 is above the limit of 500"):
         f.predict(501)
@@ -169,14 +168,14 @@ def test_a_linear_model_is_forecast_as_train_trains_it(reduction, center):
     f = ns.forecast(network, X, labels[:61], learning_rate=0.01, momentum=0.7, **shared)
     run = ns.train(network, X, labels[:61], optimizer=optax.sgd(0.01, 0.7), test_every=1, **shared)
     assert_follows(f, (run.losses, run.test_losses))
-    np.testing.assert_allclose(f.predict(60), run.predict(X_TEST), atol=1e-9)
+    np.testing.assert_allclose(f.predict(60), run.predict(X_TEST), rtol=0, atol=1e-9)
     assert f.nonlinearity.max() < 1e-12 and f.best_step == run.test_losses.argmin()
 
 
 @pytest.mark.usefixtures("broadcasting")
 @pytest.mark.parametrize(
     ("library", "kind"),
-    [(models.Linen, "conv"), (models.NNX, "mlp"), (models.Equinox, "mlp")],
+    [long(models.Linen, "conv"), (models.NNX, "mlp"), (models.Equinox, "mlp")],
 )
 def test_each_library_at_a_small_target(library, kind):
     case = library(kind)
@@ -265,7 +264,7 @@ def test_float32_states_its_rounding():
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", long_after(6, range(20)))
 def test_the_stated_error_holds_long_before_the_products_run_out(seed):
     """With one held-out point and much momentum, two wrong curves often cross by chance."""
     rng = np.random.default_rng(seed)

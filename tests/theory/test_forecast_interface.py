@@ -58,7 +58,7 @@ def test_nonlinearity_is_the_distance_from_the_linearisation_and_is_warned_of():
     network, x = ({"w": np.zeros(1)}, lambda p, x: x @ (p["w"] + p["w"] ** 2)), np.ones((2, 1))
     with pytest.warns(ns.TrainingWarning, match="distrust this forecast from step 8:"):
         f = ns.forecast(network, x, [1, 1], learning_rate=0.05, steps=1000)
-    np.testing.assert_allclose(f.nonlinearity, (1 - 0.95**f.steps) ** 2, atol=1e-12)
+    np.testing.assert_allclose(f.nonlinearity, (1 - 0.95**f.steps) ** 2, rtol=0, atol=1e-12)
     assert f.steps[f.nonlinearity > 0.1][0] == 8
     assert f.at(steps=7).nonlinearity.max() < 0.1
     for held_out, words in [(0.1, "2, comes earlier, and holds"), (0.9, "45, is only a guide")]:
@@ -78,7 +78,7 @@ def test_devices_and_blocks_change_nothing(network, cpus, monkeypatch, act_as):
         for devices in (None, cpus):
             split = ns.forecast(network, X, Y, devices=devices, **settings)
             assert (np.abs(split.test_losses - alone.test_losses) <= alone.errors).all()
-            np.testing.assert_allclose(split.nonlinearity, alone.nonlinearity, atol=1e-4)
+            np.testing.assert_allclose(split.nonlinearity, alone.nonlinearity, rtol=0, atol=1e-4)
 
 
 def test_it_prints_plots_saves_and_compiles_once(tmp_path, capsys):
@@ -107,7 +107,7 @@ def test_it_prints_plots_saves_and_compiles_once(tmp_path, capsys):
     for copy in (back, pickled):
         assert repr(copy) == repr(f)
         np.testing.assert_array_equal(copy.nonlinearity, f.nonlinearity)
-        np.testing.assert_allclose(copy.predict(77), f.predict(77), atol=1e-15)
+        np.testing.assert_allclose(copy.predict(77), f.predict(77), rtol=0, atol=1e-15)
         np.testing.assert_allclose(copy.at(0.1).test_losses, f.at(0.1).test_losses, rtol=1e-12)
     assert np.isnan(back.at(0.1).nonlinearity).all() and f.nonlinearity[-1] > 0
 

@@ -59,6 +59,7 @@ def test_tuned_features_speed_a_real_network_twentyfold():
     assert plain.measured_steps().max() > 20 * tuned.measured_steps().max()
 
 
+@pytest.mark.long
 def test_tuning_on_the_plane_and_out_of_reach():
     band, net = [[1, 0], [0, 1], [2, 1]], ns.MLP(1, b_std=0.1)
 

@@ -6,6 +6,7 @@ import mpmath
 import numpy as np
 import optax
 import pytest
+from cases import long
 
 import ntkspec as ns
 from ntkspec.theory.momentum import dynamics_of
@@ -85,12 +86,14 @@ def test_public_predictions_take_momentum(nesterov):
         ns.predict_residual(s, limit, 3, **rule)
 
     exact = by_optax(s.eigenvalues, 200, 3.0, 0.8, nesterov)
-    np.testing.assert_allclose(ns.predict_residual(s, 3.0, range(201), **rule), exact, atol=1e-12)
     np.testing.assert_allclose(
-        ns.early_stopping_filter(s, 3.0, 7, **rule), 1 - exact[7], atol=1e-12
+        ns.predict_residual(s, 3.0, range(201), **rule), exact, rtol=0, atol=1e-12
+    )
+    np.testing.assert_allclose(
+        ns.early_stopping_filter(s, 3.0, 7, **rule), 1 - exact[7], rtol=0, atol=1e-12
     )
     loss = ns.predict_loss(s, {2: 1.0, 4: 2.0}, 3.0, range(201), **rule)
-    np.testing.assert_allclose(loss, exact[:, [2, 4]] ** 2 @ [0.5, 1], atol=1e-12)
+    np.testing.assert_allclose(loss, exact[:, [2, 4]] ** 2 @ [0.5, 1], rtol=0, atol=1e-12)
     steps = ns.steps_to_learn(s, 3.0, **rule)
     assert steps[3] == np.inf and steps[4] == np.flatnonzero(np.abs(exact[:, 4]) > 0.05)[-1] + 1
 
@@ -115,7 +118,7 @@ def test_bad_momentum(rule, words):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("nesterov", [False, True])
+@pytest.mark.parametrize("nesterov", [long(False), True])
 def test_a_real_network_follows_it(nesterov, tmp_path):
     decay = ns.measure_decay(
         NET, CIRCLE, [3, 8], width=16_384, learning_rate=2.0, momentum=0.9, nesterov=nesterov

@@ -19,6 +19,7 @@ def simulated(gram, y, n, repeats, ridge=0.0):
     return np.mean(errors)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ridge", [0.0, 0.5])
 def test_half_of_the_digits_foretell_regressions_on_the_other_half(ridge):
     images, labels = load_digits(return_X_y=True)

@@ -2,6 +2,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
+from cases import long
 
 import ntkspec as ns
 
@@ -9,7 +10,7 @@ CIRCLE, NET = ns.Sphere(1), ns.TwoLayerReLU()
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("dtype", [long("float64"), "float32"])
 def test_wide_network_follows_the_theory_on_the_circle(dtype):
     degrees = range(2, 13) if dtype == "float64" else [2, 12]
     d = ns.measure_decay(
@@ -17,11 +18,14 @@ def test_wide_network_follows_the_theory_on_the_circle(dtype):
     )
     k = np.array(degrees)
     eq13 = np.where(k % 2, 1 / k**2, (k**2 + 1) / (k**2 - 1) ** 2) / np.pi**2
-    np.testing.assert_allclose(d.predicted, (1 - 10 * eq13 / 2) ** d.steps[:, None], atol=1e-12)
+    np.testing.assert_allclose(
+        d.predicted, (1 - 10 * eq13 / 2) ** d.steps[:, None], rtol=0, atol=1e-12
+    )
     assert np.abs(d.measured - d.predicted).max() < 0.02
     assert (d.measured[0] == 1).all() and 0 < d.kernel_drift < 0.01
 
 
+@pytest.mark.long
 def test_without_bias_an_odd_frequency_stays():
     d = ns.measure_decay(ns.TwoLayerReLU(bias=False), CIRCLE, [3, 4], width=16_384, steps=300)
     assert d.measured[:, 0].min() > 0.999 and d.measured[-1, 1] < 0.01
@@ -48,7 +52,7 @@ def test_other_domains_and_networks(network, domain, degrees, settings):
     assert d.gaps["total"].max() < 0.05 and d.predicted[-1].max() < 0.2
 
 
-@pytest.mark.optimised
+@pytest.mark.long
 def test_equinox_network_on_a_higher_sphere():
     network = (lambda key: eqx.nn.MLP(5, "scalar", 512, 1, key=key), lambda m, x: jax.vmap(m)(x))
     with jax.enable_x64(True):
@@ -61,7 +65,7 @@ def test_equinox_network_on_a_higher_sphere():
     assert d.measured[-1, 0] < 0.01 < d.measured[-1, 1] < 0.5
 
 
-@pytest.mark.optimised
+@pytest.mark.long
 def test_stax_network_brings_its_kernel():
     network = ns.stax.serial(ns.stax.Dense(8192, 2, 0.5), ns.stax.Erf(), ns.stax.Dense(1, 1, 0.5))
     d = ns.measure_decay(network, CIRCLE, [1, 3], n=32, split=True)
@@ -84,7 +88,7 @@ def test_each_cause_of_the_gap_answers_to_its_own_setting():
     assert np.polyfit(np.log(widths), np.log(finite), 1)[0] == pytest.approx(-0.5, abs=0.15)
 
 
-@pytest.mark.optimised
+@pytest.mark.long
 @pytest.mark.parametrize(("d", "n"), [(1, 256), (2, 800), (6, 800)])
 def test_empirical_spectrum_of_a_wide_network(d, n):
     with pytest.warns(ns.SpectrumWarning, match="larger n"):

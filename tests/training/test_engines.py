@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from cases import long, long_after
 
 import ntkspec as ns
 from ntkspec.backend import hardware
@@ -17,6 +18,7 @@ from ntkspec.networks.two_layer import Units
 from ntkspec.training import fused
 from ntkspec.training.engines import blocked, masked
 
+pytestmark = pytest.mark.as_shipped
 CIRCLE, NET = ns.Sphere(1), ns.TwoLayerReLU()
 X = CIRCLE.sample(50)
 
@@ -32,7 +34,7 @@ def awkward_points(kind):
 
 # Adam magnifies rounding by its rate over its ε. At ten times this rate, even the two engines that
 # form the whole matrix differ by 1e-10.
-@pytest.mark.parametrize("optimizer", [optax.sgd(2.0), optax.adam(1e-3)], ids=["sgd", "adam"])
+@pytest.mark.parametrize("optimizer", [optax.sgd(2.0), long(optax.adam(1e-3))], ids=["sgd", "adam"])
 @pytest.mark.parametrize(("kind", "bias"), [("grid", True), ("crowded", True), ("crowded", False)])
 def test_engines_agree_on_awkward_points(optimizer, kind, bias):
     x, start = awkward_points(kind), np.random.default_rng(0).normal(size=(2 + bias, 200))
@@ -63,10 +65,10 @@ def against_dense(engine, d, network=NET, **changes):
     )
     assert fast.engine == engine
     np.testing.assert_allclose(fast.losses, dense.losses, rtol=1e-10)
-    np.testing.assert_allclose(fast.params.w, dense.params.w, atol=1e-10)
+    np.testing.assert_allclose(fast.params.w, dense.params.w, rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("d", [2, 6])
+@pytest.mark.parametrize("d", [2, long(6)])
 def test_blocked_engine_equals_the_dense_one(d):
     against_dense("blocked", d, width=20_000)
 
@@ -101,10 +103,12 @@ def fused_blocks(monkeypatch):
     monkeypatch.setattr(blocked.Blocked, "shape", blocked.Shape(32, is_fused=True))
 
 
+@pytest.mark.long
 def test_fused_blocks_split_over_devices(fused_blocks, cpus):
     against_dense("blocked", 2, width=52, devices=cpus)
 
 
+@pytest.mark.long
 def test_fused_blocks_in_lanes(fused_blocks, act_as):
     act_as("cpu")
     sphere, x = ns.Sphere(2), ns.Sphere(2).sample(40)
@@ -131,7 +135,7 @@ def test_shapes_are_timed_once_and_the_quickest_wins(monkeypatch):
 
 
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("d", [1, 2, 7, 64])
+@pytest.mark.parametrize("d", long_after(1, [2, 1, 7, 64]))
 def test_masked_engine_equals_the_dense_one(d, bias):
     against_dense("masked", d, ns.TwoLayerReLU(bias))
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import long
 
 import ntkspec as ns
 from ntkspec.training.lanes import Lanes
@@ -88,7 +89,7 @@ def test_runs_that_end_at_once_diverge_or_reach_the_cap_leave_the_others_alone()
     "optimizer",
     [
         optax.adam(optax.linear_schedule(0.3, 0.01, 100)),
-        optax.chain(optax.add_noise(1e-4, 0.5, jax.random.key(0)), optax.sgd(4.0)),
+        long(optax.chain(optax.add_noise(1e-4, 0.5, jax.random.key(0)), optax.sgd(4.0))),
     ],
     ids=["schedule", "keys"],
 )

@@ -51,6 +51,7 @@ def test_capped_runs_are_never_fitted():
     )
 
 
+@pytest.mark.long
 def test_four_devices(cpus):
     assert_same(job.results(cpus), job.results(None))
     with pytest.raises(ValueError, match="multiple of the 3 devices"):

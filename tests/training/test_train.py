@@ -28,10 +28,10 @@ def test_steps_are_those_of_the_textbook():
         losses.append(np.sum((outputs - Y) ** 2) / 2)
         w -= 0.02 * (x.T * (outputs - Y)) @ (x @ w > 0) * a
     np.testing.assert_allclose(run.losses, losses, rtol=1e-12)
-    np.testing.assert_allclose(run.predict(X), outputs, atol=1e-12)
+    np.testing.assert_allclose(run.predict(X), outputs, rtol=0, atol=1e-12)
 
 
-@pytest.mark.optimised
+@pytest.mark.long
 def test_many_points_go_in_blocks():
     x = ns.Sphere(2).sample(60_000)
     run = ns.train(ns.MLP(1), x, x[:, 0], width=600, optimizer=optax.sgd(0.5), steps=2)
@@ -131,7 +131,7 @@ def linear(params, x):
 )
 def test_every_convention_of_init(init):
     run = ns.train((init, linear), 3 * X, 3 * X @ [2, -1], optimizer=optax.sgd(0.2), steps=100)
-    np.testing.assert_allclose(run.params["w"].ravel(), [2, -1], atol=1e-9)
+    np.testing.assert_allclose(run.params["w"].ravel(), [2, -1], rtol=0, atol=1e-9)
 
 
 def test_equinox_model_comes_back_whole():
@@ -147,7 +147,7 @@ def test_empirical_kernel_in_little_memory(monkeypatch, entries):
     active = (np.c_[x, np.ones(70)] @ start > 0).astype(float)
     monkeypatch.setattr(tangent_gram, "JACOBIAN_ENTRIES", entries)
     exact = (x @ x.T + 1) / 2 * (active @ active.T) / 30
-    np.testing.assert_allclose(ns.empirical_kernel(NET, x, width=30), exact, atol=1e-14)
+    np.testing.assert_allclose(ns.empirical_kernel(NET, x, width=30), exact, rtol=0, atol=1e-14)
 
 
 @pytest.mark.parametrize(
