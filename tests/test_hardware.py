@@ -19,6 +19,7 @@ from ntkspec.objective.objective import Objective, Recipe
 from ntkspec.spectral import sample
 from ntkspec.spectral.operators import gram_of
 from ntkspec.training import progress
+from ntkspec.training.evaluation import Evaluation
 from ntkspec.training.job import Job
 from ntkspec.training.lanes import Lanes
 from ntkspec.training.loop import CHUNK, STRIDE
@@ -200,6 +201,19 @@ def test_products_are_fast_only_on_request(batch_size, products):
             ns.MLP(2), X, X[:, 0], batch_size=batch_size, center=False, **settings, **precision
         )
     assert products == [{True}, {True}, {False}, {False}]
+
+
+def test_held_out_losses_keep_all_their_digits(monkeypatch):
+    seen, at = [], Evaluation.at
+
+    def spy(self, *given):
+        seen.append((self.objective.network.points, jax.config.jax_default_matmul_precision))
+        return at(self, *given)
+
+    monkeypatch.setattr(Evaluation, "at", spy)
+    settings = {"width": 8, "optimizer": optax.sgd(0.1), "steps": 2, "dtype": "float32"}
+    ns.train(ns.MLP(1), X, X[:, 0], test=(X[:5], X[:5, 0]), precision="fast", **settings)
+    assert set(seen) == {(40, "default"), (5, "highest")}
 
 
 def test_sweeps_and_decays_take_the_precision(products, tmp_path, act_as):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from ntkspec.backend.arrays import Array, Scalar
 from ntkspec.backend.precision import is_traced
 from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.kernels import activations
 from ntkspec.kernels.functions import Elementwise
 from ntkspec.kernels.kernel import Kernel
@@ -17,6 +18,7 @@ from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.stack import Stack
 
 MAX_DEPTH = 1000
+DEFAULT_SLOPE = 0.01
 
 
 def describe(network: Any) -> str:
@@ -69,7 +71,7 @@ class MLP:
     b_std: Scalar = 0.0
     bias_init: str = "normal"
     residual: bool = False
-    negative_slope: Scalar = 0.01
+    negative_slope: Scalar = DEFAULT_SLOPE
     outputs: int = 1
 
     def __post_init__(self) -> None:
@@ -85,6 +87,8 @@ class MLP:
         if not is_traced(self.negative_slope):
             slope = arguments.number("negative_slope", self.negative_slope, zero=True, below=1)
             put("negative_slope", slope)
+            if slope != DEFAULT_SLOPE and self.activation != "leaky_relu":
+                warn("negative_slope has no effect unless activation='leaky_relu'", SpectrumWarning)
         put("outputs", arguments.integer("outputs", self.outputs, 1))
 
     __repr__ = describe

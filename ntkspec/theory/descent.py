@@ -21,6 +21,8 @@ LOG_TIE = 0.02
 def _loss_scale(modes: Modes, reduction: str, n: int | None) -> int:
     """What the loss is multiplied by, against the mean."""
     if arguments.choice("reduction", reduction, ("mean", "sum")) == "mean":
+        if n is not None:
+            warn("n has no effect unless reduction='sum'", SpectrumWarning)
         return 1
     return modes.sample_size(n, "reduction='sum'")
 

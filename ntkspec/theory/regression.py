@@ -99,13 +99,13 @@ def learning_curve(
         array([1.1, 0.3, 0. ])
     """
     sizes, ridge = arguments.integers("n", n, 1), arguments.number("ridge", ridge, zero=True)
-    noise = arguments.number("noise", noise, zero=True)
+    noise, seed = arguments.number("noise", noise, zero=True), arguments.seed(seed)
     require_spectrum(spectrum)
     if isinstance(spectrum, Spectrum):
         return _by_degree(spectrum, target_power, sizes, ridge, noise)
     if noise:
         raise ValueError("a sample's labels hold their own noise: add any more to y itself")
-    test_mse, errors = resampled_curve(spectrum, target_power, sizes, ridge, arguments.seed(seed))
+    test_mse, errors = resampled_curve(spectrum, target_power, sizes, ridge, seed)
     return LearningCurve(
         name=spectrum.name,
         n=sizes,

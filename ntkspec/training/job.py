@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from ntkspec.backend import hardware, placement
 from ntkspec.backend.arrays import Leaves
-from ntkspec.backend.precision import FAST
+from ntkspec.backend.precision import FAST, working_in
 from ntkspec.backend.programs import Program
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import TrainingWarning, progress_bar, warn
@@ -121,20 +121,26 @@ class Job:
         placing = contextlib.nullcontext() if self.devices is None else placement.own_placement()
         with placing, self.loop.working():
             under_way = Progress(self.loop, problem._replace(data=self._place(problem.data)))
-            checks = []
-            if held_out is not None:
-                tester = Evaluation(held_out, [Dense(each) for each in held_out.networks])
-                data = tester.centred(self._place(tester.arrange(held_out)))
-
-                def record_test() -> None:
-                    loss = tester.loss(data, under_way.parameters())
-                    tests[under_way.step] = float(placement.gather(loss))
-
-                checks.append(record_test)
+            checks = [] if held_out is None else [self._tester(held_out, under_way, tests)]
             with progress_bar(self.plan.steps, "training", " steps", progress) as bar:
                 outcome = under_way.finish(bar, checks)
             end = placement.gather(under_way.parameters())
         return self.result(outcome, end, tests), outcome
+
+    def _tester(
+        self, held_out: Objective, under_way: Progress, tests: dict[int, float]
+    ) -> Callable[[], None]:
+        """What adds the held-out loss of the present step to `tests`, in full precision."""
+        evaluation = Evaluation(held_out, [Dense(network) for network in held_out.networks])
+        with working_in(self.network.dtype):
+            data = evaluation.centred(self._place(evaluation.arrange(held_out)))
+
+        def record() -> None:
+            trained = under_way.parameters()
+            with working_in(self.network.dtype):
+                tests[under_way.step] = float(placement.gather(evaluation.loss(data, trained)))
+
+        return record
 
     def _place(self, data: Data) -> Data:
         if self.devices is None:

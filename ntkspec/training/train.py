@@ -84,7 +84,7 @@ def train(
             of the stopping rule, which use all the points. By default a hundredth of `steps`.
         trainable: What to train, in place of what the network's library would: a function of
             `(path, leaf)`, with paths such as "params/Dense_0/kernel"; a function of the leaf; a
-            pytree of booleans; or in NNX a type of variable.
+            pytree of booleans; or a filter of NNX.
         precision: Of float32 matrix products: "full", or "fast" for the device's own, which keep
             about three digits on a GPU (TF32) and two on a TPU (bfloat16).
 

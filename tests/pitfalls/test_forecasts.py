@@ -118,6 +118,13 @@ def test_an_argument_that_does_not_apply_is_refused(call, kernel, changes, messa
         call(kernel, None if kernel is GRAM else X, **rest, **changes)
 
 
+def test_a_harmless_one_is_warned_of():
+    with pytest.warns(ns.SpectrumWarning, match="negative_slope has no effect"):
+        ns.MLP(2, negative_slope=0.2)
+    with pytest.warns(ns.SpectrumWarning, match="n has no effect"):
+        ns.max_learning_rate(ns.sample_spectrum(GRAM), n=61)
+
+
 def test_one_that_says_what_is_so_is_welcome(tmp_path):
     nngp = ns.MLP(2).nngp
     told = ns.sample_spectrum(nngp, X, get="nngp", dtype="float64")
