@@ -139,10 +139,8 @@ def run(args: argparse.Namespace) -> int:
         head = {"kernel": s.name, "domain": repr(domain), "method": s.method}
         emit(args.json, storage.to_json("spectrum", {**head, **columns}))
     if args.csv is not None:
-        text, rows = (
-            io.StringIO(),
-            zip(*(column.tolist() for column in columns.values()), strict=True),
-        )
+        text = io.StringIO()
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         csv.writer(text, lineterminator="\n").writerows([list(columns), *rows])
         emit(args.csv, text.getvalue())
     if "-" not in (args.json, args.csv):

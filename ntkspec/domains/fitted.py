@@ -73,10 +73,8 @@ class Fitted(Bands):
         return np.sqrt(self._weights[part, None]) * self._basis(part, degrees)
 
     def split(self, values: np.ndarray) -> tuple[np.ndarray, float]:
-        weighted, products = (
-            values * np.sqrt(self._weights),
-            np.zeros((len(values), len(self._inverse))),
-        )
+        weighted = values * np.sqrt(self._weights)
+        products = np.zeros((len(values), len(self._inverse)))
         for part, waves in itertools.zip_longest(self._parts, self._kept):
             products += weighted[:, part] @ (
                 self._weighted(part, self.top + 1) if waves is None else waves
@@ -103,10 +101,8 @@ def _waves_of(
     sizes: Iterator[float]
     basis: Callable[[int, np.ndarray], np.ndarray]
     if isinstance(domain, Sphere):
-        sizes, basis = (
-            (np.exp(domain.log_multiplicities(k)).round() for k in itertools.count()),
-            domain.basis,
-        )
+        sizes = (np.exp(domain.log_multiplicities(k)).round() for k in itertools.count())
+        basis = domain.basis
     else:
         sizes, basis = (math.comb(domain.d, k) for k in range(domain.d + 1)), _parities
     return sizes, lambda part, degrees: np.hstack([basis(k, x[part]) for k in range(degrees)])

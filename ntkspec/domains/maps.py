@@ -130,10 +130,8 @@ class Map(Bands):
         means = np.array([self._cells.sums(own) for own in values]) / np.maximum(self._counts, 1)
         means[:, self._cells.is_pole] = means[:, self._cells.is_pole, :1]
         along = fft.rfft(means, norm="forward") * self._root[:, None]
-        power, left = (
-            np.zeros(self.top + 1),
-            float((means**2).mean(axis=2).sum(axis=0) @ self._root**2),
-        )
+        power = np.zeros(self.top + 1)
+        left = float((means**2).mean(axis=2).sum(axis=0) @ self._root**2)
         for m, (waves, inverse) in enumerate(zip(self._waves, self._inverses, strict=True)):
             # The real and imaginary parts are those of the cosine and the sine, each half as large.
             parts = np.vstack([along[..., m].real, along[..., m].imag]) * (np.sqrt(2) if m else 1)

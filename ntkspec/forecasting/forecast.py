@@ -122,10 +122,8 @@ def forecast(
         )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     last_step = arguments.integer("steps", steps, 0, search.MAX_STEPS)
-    rtol, rate = (
-        arguments.number("rtol", rtol, below=1),
-        1.0 if learning_rate is None else learning_rate,
-    )
+    rtol = arguments.number("rtol", rtol, below=1)
+    rate = 1.0 if learning_rate is None else learning_rate
     dynamics = dynamics_of(rate, momentum, nesterov, is_averaged=adam is not None)
     mesh = None if devices is None else placement.mesh_of(devices)
     placing = contextlib.nullcontext() if mesh is None else placement.own_placement()

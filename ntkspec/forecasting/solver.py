@@ -64,10 +64,8 @@ class Solver:
     def solve(self, dynamics: Dynamics, last_step: int, rtol: float) -> tuple[Krylov, Rows]:
         """What the curves need, up to `last_step`; and the directions."""
         problem, wanted = self.problem, FIRST_CHECK
-        start, kept = (
-            np.sqrt(problem.weights) * problem.residual,
-            Rows(len(problem.held_out.targets)),
-        )
+        start = np.sqrt(problem.weights) * problem.residual
+        kept = Rows(len(problem.held_out.targets))
         norm = float(linalg.norm(start))
         lanczos = Lanczos(
             Weighted(_Watched(problem.gram, self.bar, kept), problem.weights),

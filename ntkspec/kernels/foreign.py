@@ -127,10 +127,8 @@ class FunctionGram(Gram):
         show what is lost between equal points, and nearly equal ones lose in proportion."""
         values, errors = self._noise(x, STRETCH_FOR_NETWORKS)
         usual, noise = self._noise(x / (np.abs(x).max() or 1), STRETCH_FOR_NETWORKS)
-        lost, roots = (
-            np.nanmax(noise.diagonal() / usual.diagonal(), initial=EPS),
-            np.sqrt(values.diagonal()),
-        )
+        lost = np.nanmax(noise.diagonal() / usual.diagonal(), initial=EPS)
+        roots = np.sqrt(values.diagonal())
         gaps = 1 - np.abs(values) / np.outer(roots, roots)
         return errors + np.abs(values) * lost**2 / np.maximum(gaps, lost)
 

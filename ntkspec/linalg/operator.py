@@ -41,7 +41,7 @@ class Weighted(Operator):
     """√w K √w, which has the eigenvalues of the loss ½ Σ w r² under the kernel K.
 
     With c weights for each row of K, it is c copies of K that do not mix, with their rows
-    interleaved: so a kernel of one output serves a target of c.
+    interleaved: so a kernel of one output serves a target of c. That form gives only products.
     """
 
     def __init__(self, inner: Operator, weights: np.ndarray) -> None:

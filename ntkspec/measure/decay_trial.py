@@ -138,10 +138,8 @@ class Trial:
         else:
             s = _spectrum_with(kernel, self.domain, self.degrees)
             known = s.degrees.tolist()
-            values, modes = (
-                s.eigenvalues[[known.index(k) for k in self.degrees.tolist()]],
-                modes_of(s),
-            )
+            values = s.eigenvalues[[known.index(k) for k in self.degrees.tolist()]]
+            modes = modes_of(s)
             log_largest, top = modes.log_largest, modes.name_largest()
             warn_if_truncated(modes, dynamics, rate=np.inf if rate is None else rate)
         dynamics = dynamics.at_half_the_limit(log_largest) if rate is None else dynamics

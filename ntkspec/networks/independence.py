@@ -62,10 +62,8 @@ def is_observed(network: "Network", most: int) -> bool:
     if size < points:
         order = np.append(order, np.random.default_rng(0).permutation(points))
     blocks = np.resize(order, (-(-len(order) // size), size))
-    check, x = (
-        programs.reusable(functools.partial(agrees, network)),
-        inputs.cast(network.x, network.dtype),
-    )
+    check = programs.reusable(functools.partial(agrees, network))
+    x = inputs.cast(network.x, network.dtype)
     with working_in(network.dtype):
         return all(check(network.trained, network.fixed, inputs.take(x, own)) for own in blocks)
 

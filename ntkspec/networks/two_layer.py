@@ -125,10 +125,8 @@ class TwoLayerReLU:
 def _infinite_width(bias: bool, get: str, scale: Scalar, t: jax.Array) -> jax.Array:
     """The kernel from neural-tangents, where the first layer's share of the NTK is ntk − nngp."""
     if bias:
-        first, last = (
-            stax.Dense(1, 2**0.5, 0.0, parameterization="standard"),
-            stax.Dense(1, 0.5**0.5),
-        )
+        first = stax.Dense(1, 2**0.5, 0.0, parameterization="standard")
+        last = stax.Dense(1, 0.5**0.5)
     else:
         first, last = stax.Dense(1, 2**0.5), stax.Dense(1, 1.0)
     both = tangents.at_cosines(stax.serial(first, stax.Relu(), last)[2], t, ("ntk", "nngp"))

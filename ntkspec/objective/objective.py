@@ -86,9 +86,8 @@ class Objective:
         """That of the user's terms, in the widest precision in which they all run."""
         networks = _built(params, given, options, kind="term")
         if len({network.dtype for network in networks}) > 1:
-            networks = _built(
-                params, given, dataclasses.replace(options, dtype=FLOAT32), kind="term"
-            )
+            narrow = dataclasses.replace(options, dtype=FLOAT32)
+            networks = _built(params, given, narrow, kind="term")
         return cls._summed(sharing(networks), given, kind="term")
 
     @classmethod
@@ -98,10 +97,8 @@ class Objective:
         summands = []
         for network, (name, term) in zip(networks, given.items(), strict=True):
             with terms.naming(name, kind):
-                loss, weights = (
-                    losses.Squared(network.layout),
-                    terms.point_weights(term, network.points),
-                )
+                loss = losses.Squared(network.layout)
+                weights = terms.point_weights(term, network.points)
                 summands.append(Summand(network, loss.read("y", term.y), weights, loss))
         if not any(summand.weights.any() for summand in summands):
             raise ValueError(f"every {kind} has the weight 0: {list(given)}")
@@ -111,15 +108,13 @@ class Objective:
         """The same loss on the points of a `test` argument, if it has any."""
         given = terms.find(test)
         if test is not None and (given is not None) != self.has_terms:
-            wanted = (
-                "a dict of terms, as the loss is" if self.has_terms else "a pair (x, y), not terms"
-            )
-            raise TypeError(f"test must be {wanted}")
+            if self.has_terms:
+                raise TypeError("test must be a dict of terms, as the loss is")
+            raise TypeError("test must be a pair (x, y), not terms")
         if given is not None:
             (params, _), variables = self.network.model.given, self.network.variables
-            built = _built(
-                params, given, Options(dtype=variables.dtype, trainable=True), "held-out term"
-            )
+            options = Options(dtype=variables.dtype, trainable=True)
+            built = _built(params, given, options, kind="held-out term")
             networks = [dataclasses.replace(network, variables=variables) for network in built]
             return self._summed(networks, given, kind="held-out term")
         if (pair := inputs.held_out(test)) is None:

@@ -103,10 +103,8 @@ def fourier_coefficients(kernel: ns.Kernel, bias: bool) -> list[Check]:
     k = np.arange(2.0, 101)
     even = (k**2 + 1) / (np.pi * (k**2 - 1)) ** 2
     if bias:
-        first, rest = (
-            [0.5 / np.pi**2 + 1 / 8, 1 / np.pi**2 + 1 / 8],
-            np.where(k % 2, (np.pi * k) ** -2, even),
-        )
+        first = [0.5 / np.pi**2 + 1 / 8, 1 / np.pi**2 + 1 / 8]
+        rest = np.where(k % 2, (np.pi * k) ** -2, even)
     else:
         first, rest = [1 / np.pi**2, 1 / 4], np.where(k % 2, 0, 2 * even)
     exact = np.concatenate([first, rest])

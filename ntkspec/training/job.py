@@ -55,10 +55,8 @@ class Job:
     @property
     def kind(self) -> Hashable:
         """Equal for jobs that can share a loop. Two seeds cannot if they draw other constants."""
-        program, block = (
-            Program.of(self.network.trace),
-            self.network.block_size(self.network.points),
-        )
+        program = Program.of(self.network.trace)
+        block = self.network.block_size(self.network.points)
         probes = None if self._probes is None else self._probes.shape
         settings = self.plan.identity, self.objective.recipe, self.loop.keeps_change
         return program, block, probes, settings
@@ -105,10 +103,8 @@ class Job:
         with hardware.on_one_of(self.devices):
             if hardware.free_memory() is None:  # The size takes a trace, which the host is spared.
                 return
-            size, fix = (
-                self.loop.size(problem),
-                "use a smaller network, fewer points or dtype='float32'",
-            )
+            size = self.loop.size(problem)
+            fix = "use a smaller network, fewer points or dtype='float32'"
             hardware.require_memory(min(runs, 1) * size, f"training {what}", fix)
             hardware.require_memory(runs * size, f"{runs:,} runs of {what}", "lower batch")
 

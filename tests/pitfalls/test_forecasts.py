@@ -150,10 +150,8 @@ def test_a_call_that_takes_a_kernel_takes_a_model():
 
 def test_a_rate_for_rescaled_weights_says_so():
     weights, network = np.full(61, 10_000 / 61), ({"w": np.ones(3)}, linear)
-    f, s = (
-        ns.forecast(network, X, Y, weights=weights, steps=5),
-        ns.sample_spectrum(GRAM, weights=weights),
-    )
+    f = ns.forecast(network, X, Y, weights=weights, steps=5)
+    s = ns.sample_spectrum(GRAM, weights=weights)
     words = r"divided by 1e\+04.*ns\.Term"
     for result in (f, s):
         assert "divided by 1e+04" in repr(result) and "ns.Term" in repr(result)

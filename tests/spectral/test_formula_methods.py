@@ -26,10 +26,8 @@ def assert_within_errors(s, exact_logs, exact_errors=0.0):
 def test_reference_table(case):
     name, depth, activation, w_var, b_var, get, d = case
     if name == "mlp":
-        net, methods = (
-            ns.MLP(int(depth), activation, float(w_var) ** 0.5, float(b_var) ** 0.5),
-            ["auto"],
-        )
+        net = ns.MLP(int(depth), activation, float(w_var) ** 0.5, float(b_var) ** 0.5)
+        methods = ["auto"]
     else:
         net, methods = ns.TwoLayerReLU(name.endswith("bias")), ["closed_form", "series"]
     degrees, exact = map(np.array, zip(*REFERENCE[case].items(), strict=True))

@@ -69,10 +69,8 @@ def test_null_directions_are_told_from_weak_ones():
 
 def test_any_kernel_fn_on_any_inputs():
     layers = ns.stax.Conv(4, (2, 2)), ns.stax.Relu(), ns.stax.GlobalAvgPool(), ns.stax.Dense(1)
-    kernel_fn, images = (
-        ns.stax.serial(*layers)[2],
-        np.random.default_rng(0).normal(size=(12, 4, 4, 2)),
-    )
+    kernel_fn = ns.stax.serial(*layers)[2]
+    images = np.random.default_rng(0).normal(size=(12, 4, 4, 2))
     s = ns.sample_spectrum(kernel_fn, images, get="nngp")
     with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
         gram = np.asarray(jax.jit(lambda x: kernel_fn(x, None, "nngp"))(images))

@@ -212,10 +212,8 @@ def test_adam_is_frozen_at_its_state():
     for _ in range(5):
         grads = {"w": x.T @ (x @ np.array(params["w"]) - Y) / 61}
         updates, state = adam.update(grads, state)
-        params, squares = (
-            optax.apply_updates(params, updates),
-            0.99 * squares + 0.01 * grads["w"] ** 2,
-        )
+        params = optax.apply_updates(params, updates)
+        squares = 0.99 * squares + 0.01 * grads["w"] ** 2
     settings = {"steps": 200, "learning_rate": 0.01, "center": False, "b2": 0.99, "eps": 1e-3}
     f = ns.forecast((params, models.linear), x, Y, adam_state=state, **settings)
 

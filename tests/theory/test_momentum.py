@@ -72,10 +72,8 @@ def test_slow_modes_keep_their_relative_accuracy(size, nesterov):
 
 @pytest.mark.parametrize("nesterov", [False, True])
 def test_public_predictions_take_momentum(nesterov):
-    s, rule = (
-        ns.spectrum(ns.TwoLayerReLU(bias=False).ntk, CIRCLE, 4),
-        {"momentum": 0.8, "nesterov": nesterov},
-    )
+    s = ns.spectrum(ns.TwoLayerReLU(bias=False).ntk, CIRCLE, 4)
+    rule = {"momentum": 0.8, "nesterov": nesterov}
     limit = ns.max_learning_rate(s, **rule)
     below, above = (
         np.abs(by_optax(s.eigenvalues[1:2], 3000, limit * f, 0.8, nesterov)[-1])

@@ -24,10 +24,8 @@ def simulated(gram, y, n, repeats, ridge=0.0):
 def test_half_of_the_digits_foretell_regressions_on_the_other_half(ridge):
     images, labels = load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(labels))
-    x, y = (
-        images[order] / np.linalg.norm(images[order], axis=1, keepdims=True),
-        np.eye(10)[labels[order]],
-    )
+    x = images[order] / np.linalg.norm(images[order], axis=1, keepdims=True)
+    y = np.eye(10)[labels[order]]
     sizes, gram = [300, 10, 100, 30], KERNEL.gram(x[900:])
     curve = ns.learning_curve(ns.sample_spectrum(KERNEL, x[:900]), y[:900], sizes, ridge)
     others = np.array([simulated(gram, y[900:], n, 30, ridge) for n in sizes])

@@ -43,10 +43,8 @@ def test_an_epoch_uses_every_point_once(size, steps):
 
 def test_a_long_run_does_not_depend_on_its_chunks():
     settings = {"optimizer": optax.sgd(1e-4), "steps": 2500, "batch_size": 4}
-    plain, checked = (
-        ns.train(ONE, X, Y, **settings),
-        ns.train(ONE, X, Y, test=(X, Y), test_every=7, **settings),
-    )
+    plain = ns.train(ONE, X, Y, **settings)
+    checked = ns.train(ONE, X, Y, test=(X, Y), test_every=7, **settings)
     np.testing.assert_array_equal(plain.losses, checked.losses)
     assert (ns.train(ONE, X, Y, seed=1, **settings).losses != plain.losses).any()
 

@@ -106,10 +106,8 @@ def test_any_optimizer(optimizer):
 
 
 def test_cross_entropy():
-    net, settings = (
-        ns.standard_mlp(3, 16, residual=True),
-        {"optimizer": optax.sgd(0.2), "steps": 5000},
-    )
+    net = ns.standard_mlp(3, 16, residual=True)
+    settings = {"optimizer": optax.sgd(0.2), "steps": 5000}
     run = ns.train(net, X, Y > 0, loss="cross-entropy", target_loss=0.2, **settings)
     assert run.converged and run.losses[0] == pytest.approx(np.log(2))
     assert run.losses[-1] == pytest.approx(np.mean(np.log1p(np.exp(-np.sign(Y) * run.predict(X)))))
