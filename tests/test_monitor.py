@@ -92,6 +92,14 @@ def test_a_loaded_monitor_goes_on(case, tmp_path):
         np.testing.assert_allclose(back.remainder, monitor.remainder, rtol=1e-10)
 
 
+@pytest.mark.parametrize(("domain", "x", "wave"), SCATTERED, ids=[repr(c[0]) for c in SCATTERED])
+def test_a_pickled_monitor_goes_on(domain, x, wave):
+    monitor = ns.Monitor(domain, x, wave(x))
+    back = pickle.loads(pickle.dumps(monitor))
+    back.record(0, wave(x) / 2)
+    np.testing.assert_allclose(back.power[0], monitor.target_power / 4, rtol=0, atol=1e-12)
+
+
 def test_a_forecast_is_recorded_as_the_spectrum_predicts():
     circle, kernel = ns.Sphere(1), ns.TwoLayerReLU().ntk
     x, _ = circle.grid(256)

@@ -282,7 +282,8 @@ def with_edge(*arguments, **weight):
         (with_edge(lambda p, x: jnp.sum(x @ p["w"]), EDGE), "term 'edge'.*jax.vmap"),
         (with_edge(lambda p, x: p["w"].T @ x, EDGE), "(?s)term 'edge'.*jax.vmap"),
         (with_edge(jax.grad(lambda p, x: x @ p["w"][:, 0], 1), EDGE), "(?s)term 'edge'.*jax.vmap"),
-        (with_edge(lambda p, x: p["typo"], EDGE), "term 'edge'.*typo"),
+        ({"network": (START, both)}, "the parameters alone"),
+        ({"network": ns.MLP(1).ntk}, "the parameters alone"),
         ({"x": {**LINEAR, "edge": (gap, EDGE)}}, "term 'edge' is a tuple"),
         ({"x": ns.Term(gap, EDGE, weight=0)}, "every term has the weight 0"),
         ({"x": {}}, "neither points nor terms"),
@@ -302,6 +303,37 @@ def test_mistakes_name_the_term_or_the_argument(changes, message):
     for call, settings in [(ns.train, SGD), (ns.forecast, {"steps": 5})]:
         with pytest.raises((TypeError, ValueError), match=message):
             call(**{"network": START, "x": LINEAR, **settings, **changes})
+
+
+def test_a_functions_own_error_keeps_its_type():
+    with pytest.raises(KeyError, match="(?s)typo.*term 'edge'"):
+        ns.train(START, **with_edge(lambda p, x: p["typo"], EDGE), **SGD)
+
+
+def test_a_term_that_is_not_finite_is_named():
+    terms = with_edge(lambda p, x: p["b"][0] / x, [1.0, 0.0])
+    for call, settings in [(ns.sample_spectrum, {}), (ns.forecast, {"steps": 5})]:
+        with pytest.raises(ValueError, match="row 1, the outputs of term 'edge'"):
+            call(START, **terms, **settings)
+    with pytest.warns(ns.TrainingWarning, match="the outputs of term 'edge'"):
+        ns.train(START, **terms, **SGD)
+    with pytest.raises(ValueError, match="where a gradient is not"):
+        ns.sample_spectrum(np.ones(1), ns.Term(lambda w, x: jnp.sqrt(w * x), [1.0, 0.0]))
+
+
+def test_a_target_that_is_zero_but_for_rounding():
+    exact, rounded = (
+        ns.train(START, ns.Term(gap, EDGE, y), dtype="float32", **SGD) for y in (0, np.sin(np.pi))
+    )
+    np.testing.assert_array_equal(rounded.losses, exact.losses)
+    with pytest.raises(ValueError, match="size 1e-16.*scale it"):
+        zeros = jax.tree.map(np.zeros_like, START)
+        ns.train(zeros, ns.Term(gap, EDGE, np.sin(np.pi)), dtype="float32", **SGD)
+
+
+def test_a_broadcast_target_does_not_count_the_points():
+    term = ns.Term(lambda w, x: w * jnp.stack(x, axis=1), (NEW[:, 0], NEW[:, 1]), [1.0, 2.0])
+    assert ns.train(np.zeros(2), term, **SGD).losses[0] == pytest.approx(2.5)
 
 
 def test_what_only_train_takes_is_refused_too():

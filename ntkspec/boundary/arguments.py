@@ -175,13 +175,18 @@ def any_array(name: str, values: Any) -> np.ndarray:
     return real_array(name, array)
 
 
+def squarable_range(dtype: Any) -> tuple[float, float]:
+    """The sizes whose squares, which make a loss or a power, keep all their digits in a dtype."""
+    limits = np.finfo(dtype)
+    return np.sqrt(limits.tiny / limits.eps), np.sqrt(limits.max * limits.eps)
+
+
 def require_squarable(name: str, values: np.ndarray, dtype: Any = float) -> None:
-    """Refuses values whose squares, which make a loss or a power, a dtype cannot hold."""
-    size, limits = np.abs(values).max(initial=0), np.finfo(dtype)
-    low, high = np.sqrt(limits.tiny / limits.eps), np.sqrt(limits.max * limits.eps)
+    """Refuses values whose largest is outside the `squarable_range`, unless it is 0."""
+    size, (low, high) = np.abs(values).max(initial=0), squarable_range(dtype)
     if size and not low <= size <= high:
         raise ValueError(
-            f"{name} has the size {size:.0e}, and {limits.dtype} can square only {low:.0e} to "
+            f"{name} has the size {size:.0e}, and {np.dtype(dtype)} can square only {low:.0e} to "
             f"{high:.0e}: scale it"
         )
 

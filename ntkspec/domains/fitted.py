@@ -105,7 +105,13 @@ def _waves_of(
         basis = domain.basis
     else:
         sizes, basis = (math.comb(domain.d, k) for k in range(domain.d + 1)), _parities
-    return sizes, lambda part, degrees: np.hstack([basis(k, x[part]) for k in range(degrees)])
+    return sizes, functools.partial(_stacked, basis, x)
+
+
+def _stacked(
+    basis: Callable[[int, np.ndarray], np.ndarray], x: np.ndarray, part: slice, degrees: int
+) -> np.ndarray:
+    return np.hstack([basis(k, x[part]) for k in range(degrees)])
 
 
 def _parities(degree: int, x: np.ndarray) -> np.ndarray:

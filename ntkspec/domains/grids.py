@@ -12,8 +12,9 @@ from ntkspec.domains.torus import Torus
 
 # The spans of a torus's coordinates that people mean as one whole period.
 USUAL_PERIODS = (1.0, 2.0, 2 * math.pi, 360.0)
+SPANS_AGREE_WITHIN = 1e-7
 ENDS_AGREE_WITHIN = 1e-5  # of the target's size
-# With any other span, the last line is the first again if that concentrates the spectrum so much.
+# A reading that concentrates the spectrum so much is taken, whatever the span suggests.
 CONCENTRATED_BELOW = 0.9
 
 
@@ -51,12 +52,14 @@ class Grid:
             if not span or np.abs(first - last).max() > rounding:
                 continue
             shorter = np.delete(points, -1, axis)
-            is_period = np.isclose(
-                span, 1 if is_literal else USUAL_PERIODS, rtol=1e-7, atol=0
-            ).any()
-            if is_period or (
-                not is_literal and _is_sharper(target[:, shorter], target[:, points], axis + 1)
-            ):
+            without, with_end = target[:, shorter], target[:, points]
+            if is_literal:
+                is_repeated = math.isclose(span, 1, rel_tol=SPANS_AGREE_WITHIN)
+            elif any(math.isclose(span, own, rel_tol=SPANS_AGREE_WITHIN) for own in USUAL_PERIODS):
+                is_repeated = not _is_sharper(with_end, without, axis + 1)
+            else:
+                is_repeated = _is_sharper(without, with_end, axis + 1)
+            if is_repeated:
                 points = shorter
         return Grid(points)
 

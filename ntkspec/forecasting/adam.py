@@ -18,6 +18,7 @@ from ntkspec.objective.objective import Objective
 DEFAULT_B1 = 0.9
 DEFAULT_B2 = 0.999
 DEFAULT_EPS = 1e-8
+INJECTED = ["b1", "b2", "eps", "eps_root", "learning_rate"]
 STATES_AFTER_ADAMW = 2  # its weight decay and its rate
 FITS_WITHIN = 1.5  # times the gradient's norm, for √v̂
 # Adamax's `nu` is a running maximum of |g|, so no entry of its `mu` is much larger. In Adam it is a
@@ -55,9 +56,10 @@ class FrozenAdam:
         given = {"b2": arguments.number("b2", b2, below=1), "eps": arguments.number("eps", eps)}
         injected = {
             name: _number(value)
-            for part in before
+            for own, names in ((after, ["learning_rate"]), (before, INJECTED))
+            for part in own
             for name, value in getattr(part, "hyperparams", {}).items()
-            if name in ("b1", "b2", "eps", "eps_root", "learning_rate")
+            if name in names
         }
         for name, default in {"b2": DEFAULT_B2, "eps": DEFAULT_EPS}.items():
             own = injected.get(name, given[name])
@@ -117,9 +119,19 @@ def _doubt(before: list[Any], moments: Any, after: list[Any]) -> str | None:
             "MultiSteps updates only once in several steps. Pass its inner_opt_state, and count "
             "steps in updates"
         )
-    if len(after) > STATES_AFTER_ADAMW:
+    if _count_steps(after) > STATES_AFTER_ADAMW:
         return "more follows Adam in the chain than a rate and weight decay, as in LAMB"
     return None
+
+
+def _count_steps(parts: list[Any]) -> int:
+    """How many transformations these are. A wrapper is none, and nor is a sign after a schedule."""
+    inner = [part for part in parts if "inner_state" not in part._fields]
+    is_signed = [type(part) for part in inner[-2:]] == [
+        optax.ScaleByScheduleState,
+        optax.EmptyState,
+    ]
+    return len(inner) - is_signed
 
 
 def _gradient(objective: Objective) -> Leaves:

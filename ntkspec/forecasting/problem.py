@@ -47,18 +47,14 @@ class Problem:
         cls, objective: Objective, test: object, preconditioner: Leaves | None, mesh: Mesh | None
     ) -> "Problem":
         """That of a finite network's linearisation."""
+        objective.require_squarable()
         others = objective.held_out(test)
         gram = TangentGram(
             objective.networks, others.networks if others else (), preconditioner, mesh
         )
 
         def offsets(linearisation: Linearisation) -> np.ndarray:
-            outputs = linearisation.compiled(Linearisation.outputs)(gram.trained)
-            if not np.isfinite(outputs).all():
-                raise ValueError(
-                    "the network's outputs are not finite at its start, as happens with a token "
-                    "beyond its embedding"
-                )
+            outputs = linearisation.finite_outputs()
             return 0 * outputs if objective.recipe.center else outputs
 
         residual, held_out = objective.targets - offsets(gram.linearisation), HeldOut.none()

@@ -1,6 +1,6 @@
 """Factorisations of a whole matrix: on an accelerator that has float64, and else by SciPy."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ MAX_DENSE = 12_000
 # The matrix, its factor and the solver's workspace. SciPy writes the factor over the matrix.
 COPIES_ON_HOST = 4
 COPIES_ON_DEVICE = 6
+
+Matrix = TypeVar("Matrix", np.ndarray, jax.Array)
 
 
 class Whitened(NamedTuple):
@@ -39,14 +41,18 @@ def eigenpairs(
     size, count = operator.size, count or operator.size
     if _goes_to_device(size, fix):
         with float64():
-            found = jnp.linalg.eigh(operator.device_matrix(), symmetrize_input=False)
+            found = jnp.linalg.eigh(_finite(operator.device_matrix()), symmetrize_input=False)
             values, vectors = (np.array(array[..., -count:]) for array in found)
-    elif count == size:
-        values, vectors = linalg.eigh(operator.matrix(), overwrite_a=True, driver="evd")
     else:
-        wanted = (size - count, size - 1)
-        values, vectors = linalg.eigh(operator.matrix(), overwrite_a=True, subset_by_index=wanted)
+        how = {"driver": "evd"} if count == size else {"subset_by_index": (size - count, size - 1)}
+        values, vectors = linalg.eigh(_finite(operator.matrix()), overwrite_a=True, **how)
     return values[::-1], vectors[:, ::-1]
+
+
+def _finite(matrix: Matrix) -> Matrix:
+    if not np.isfinite(matrix.diagonal()).all():
+        raise ValueError("the kernel is not finite at some point, as where a gradient is not")
+    return matrix
 
 
 def whiten(operator: Operator, noise: float, y: np.ndarray, fix: str) -> Whitened:
@@ -54,13 +60,13 @@ def whiten(operator: Operator, noise: float, y: np.ndarray, fix: str) -> Whitene
     diagonal = np.diag_indices(operator.size)
     if _goes_to_device(operator.size, fix):
         with float64():
-            matrix = operator.device_matrix().at[diagonal].add(noise)
+            matrix = _finite(operator.device_matrix()).at[diagonal].add(noise)
             root = jnp.linalg.cholesky(matrix, symmetrize_input=False)
             white = jax.scipy.linalg.solve_triangular(root, y, lower=True)
             return Whitened(
                 np.array(root.diagonal()), np.array(white), float(matrix.diagonal().max())
             )
-    on_host = operator.matrix()
+    on_host = _finite(operator.matrix())
     on_host[diagonal] += noise
     largest = float(on_host.diagonal().max())
     try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +12,9 @@ import numpy as np
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Leaves, PyTree
-from ntkspec.backend.precision import has_float64_throughout, is_staging, training_dtype, working_in
+from ntkspec.backend.precision import has_float64_throughout, training_dtype, working_in
 from ntkspec.boundary.feedback import TrainingWarning, warn
-from ntkspec.networks import inputs, libraries
+from ntkspec.networks import libraries
 from ntkspec.networks.model import Model, Options, example_of
 from ntkspec.networks.network import Network, Variables
 from ntkspec.networks.trainable import is_inexact, paths, selected
@@ -117,20 +118,18 @@ def _draws(network: Network) -> list[int]:
 
 
 def _moves(network: Network, pick: Callable[[PyTree], PyTree]) -> bool:
-    """Whether a call writes other values to some of the variables. Traced ones cannot show that."""
+    """Whether a call writes to some of the variables."""
+    written: list[bool] = []
 
-    def differs(trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
-        before = jax.tree.leaves(pick(network.model.present(network.whole(trained, fixed))))
-        with jax.numpy_rank_promotion("allow"):
-            after = pick(network.model.after_a_call(network.whole(trained, fixed), x))
-        same = jax.tree.map(jnp.array_equal, before, jax.tree.leaves(after))
-        return ~jnp.array(same).all()
+    def call(trained: Leaves, fixed: Leaves, x: PyTree) -> None:
+        before = pick(network.model.present(network.whole(trained, fixed)))
+        after = pick(network.model.after_a_call(network.whole(trained, fixed), x))
+        written.extend(map(operator.is_not, jax.tree.leaves(before), jax.tree.leaves(after)))
 
-    if is_staging() or network.is_traced:
-        return False
-    with working_in(network.dtype):
-        x = inputs.cast(network.sample().x, network.dtype)
-        return bool(programs.reusable(differs)(network.trained, network.fixed, x))
+    with working_in(network.dtype), jax.numpy_rank_promotion("allow"):
+        shapes = network.input_shapes(network.points)
+        programs.trace_of(call, network.trained, network.fixed, shapes)
+    return any(written)
 
 
 def _refuse_callbacks_in_float64(network: Network) -> None:

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from ntkspec.backend import placement, programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.backend.precision import working_in
+from ntkspec.boundary.layout import Name, row_ranges
 from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
 
@@ -54,6 +55,15 @@ class Linearisation:
 
         return call
 
+    def finite_outputs(self) -> np.ndarray:
+        """f at the networks' own parameters, on the host; or an error that says where it is not."""
+        outputs = self.compiled(Linearisation.outputs)(self.networks[0].trained)
+        layouts = [network.layout for network in self.networks]
+        for layout, rows in zip(layouts, row_ranges(layouts), strict=True):
+            if (bad := np.flatnonzero(~np.isfinite(outputs[rows]))).size:
+                raise ValueError(f"in row {bad[0] // layout.outputs}, {not_finite(layout.term)}")
+        return outputs
+
     def outputs(self, trained: Leaves) -> jax.Array:
         """f."""
         return self._at_all_points(lambda network, x: network.apply(trained, self.fixed, x))
@@ -90,6 +100,13 @@ class Linearisation:
                 values = jax.lax.map(jax.checkpoint(own, prevent_cse=False), blocks)
             rows.append(values.ravel()[: network.layout.size])
         return jnp.concatenate(rows)
+
+
+def not_finite(term: Name | None) -> str:
+    """What to say of outputs that are NaN or infinite at the start."""
+    if term is None:
+        return "the network's outputs are not finite, as happens with a token beyond its embedding"
+    return f"the outputs of term {term!r} are not finite"
 
 
 def _in_blocks(network: Network, mesh: Mesh | None) -> PyTree:

@@ -142,7 +142,7 @@ class Model(abc.ABC):
         """The way out, if a layer is in training mode and the library has let that pass.
 
         `params` is what `present` gives, and `draws` says whether `apply` draws random numbers.
-        `moves(pick)` says whether a call changes the arrays that `pick` takes from the variables.
+        `moves(pick)` says whether a call writes to the arrays that `pick` takes from the variables.
         """
         return None
 

@@ -12,6 +12,7 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import Name, by_row
 from ntkspec.networks import inputs, libraries
 from ntkspec.networks.building import FLOAT32, build, sharing
+from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.model import Model, Options
 from ntkspec.networks.network import Network
 from ntkspec.objective import losses, terms
@@ -53,9 +54,6 @@ class Summand:
     y: np.ndarray
     weights: np.ndarray
     loss: losses.Loss
-
-    def __post_init__(self) -> None:
-        arguments.require_squarable("y", self.y, self.network.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,6 +155,14 @@ class Objective:
         """The targets' root mean square."""
         return float(np.sqrt(np.average(self.targets**2, weights=self.row_weights)))
 
+    def require_squarable(self) -> None:
+        """Refuses a loss that the precision cannot hold. Outputs can make up for tiny targets."""
+        residual, dtype = self.targets, self.network.dtype
+        lowest, _ = arguments.squarable_range(dtype)
+        if not self.recipe.center and 0 < np.abs(residual).max() < lowest:
+            residual = residual - Linearisation.of(self.networks).finite_outputs()
+        arguments.require_squarable("y", residual, dtype)
+
 
 def objective_of(
     network: object,
@@ -196,5 +202,5 @@ def _built(
     networks = []
     for model, (name, term) in zip(terms.models_of(params, given), given.items(), strict=True):
         with terms.naming(name, kind):
-            networks.append(build(model, term.x, options, inputs.count_targets(term.y)))
+            networks.append(build(model, term.x, options))
     return networks

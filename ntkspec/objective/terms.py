@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -74,6 +75,12 @@ def find(given: object) -> dict[Name, Term] | None:
 
 def models_of(params: object, terms: Mapping[Name, Term]) -> list[Applied]:
     """Each term's function, as a model of those parameters."""
+    last = params[-1] if isinstance(params, tuple | list) and params else params
+    if callable(last) and jax.tree_util.all_leaves([last]) and libraries.find(last) is None:
+        raise TypeError(
+            "terms come after the parameters alone, and not after a kernel or (params, apply): "
+            "each Term has its own function"
+        )
     holder = libraries.holder_of(params)
     title = f"{holder.name} under {len(terms)} term{'' if len(terms) == 1 else 's'}"
     return [
@@ -94,9 +101,12 @@ def point_weights(term: Term, points: int) -> np.ndarray:
 
 @contextlib.contextmanager
 def naming(name: Name, kind: str = "term") -> Iterator[None]:
-    """Puts a term's name in front of any error, its function's own too."""
+    """Gives a term's name to any error, its function's own too."""
     try:
         yield
-    except Exception as error:
+    except (TypeError, ValueError) as error:
         same = TypeError if isinstance(error, TypeError) else ValueError
         raise same(f"{kind} {name!r}: {error}") from error
+    except Exception as error:
+        error.add_note(f"in {kind} {name!r}")
+        raise

@@ -1,5 +1,6 @@
 """From any of the things that stand for a kernel on points to a `Gram`, at the public call."""
 
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import training_dtype
 from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.kernels.foreign import GETS, FunctionGram, MatrixGram
 from ntkspec.kernels.gram import Gram
 from ntkspec.kernels.kernel import Kernel
@@ -59,8 +61,8 @@ def gram_of(
     is_matrix = model is None and not callable(kernel)
     if is_matrix and np.ndim(kernel) < 2:
         raise TypeError(
-            f"kernel={kernel!r} must be a network, its .ntk or .nngp, another Kernel, a kernel_fn "
-            "from ns.stax, a function k(x1, x2), or a matrix"
+            f"kernel={reprlib.repr(kernel)} must be a network, its .ntk or .nngp, another Kernel, "
+            "a kernel_fn from ns.stax, a function k(x1, x2), or a matrix"
         )
     if is_matrix and x is not None:
         raise TypeError("a matrix is the Gram matrix already: pass it without x")
@@ -74,12 +76,12 @@ def gram_of(
             )
         require_get(get, "ntk", "a finite network")
         return TangentGram([build(model, x, options)])
-    is_narrow = options.dtype is not None and training_dtype(options.dtype) != np.float64
+    if options.dtype is not None and training_dtype(options.dtype) != np.float64:
+        warn("dtype has no effect on a kernel, which is always in float64", SpectrumWarning)
     arguments.refuse(
         "applies to a finite network, and not to a kernel",
         width=options.width,
         trainable=options.trainable,
-        dtype=options.dtype if is_narrow else None,
     )
     gram: Gram
     if is_matrix:

@@ -87,6 +87,7 @@ def sample_spectrum(
         require_get(get, "ntk", "a finite network")
         objective = objective_of(kernel, x, None, options, weights=weights)
         gram, w = TangentGram(objective.networks), objective.point_weights
+        gram.linearisation.finite_outputs()
     count = gram.size if top is None else arguments.integer("top", top, 1, gram.size)
     rtol = arguments.number("rtol", rtol, below=1)
     operator, places = Weighted(gram, by_row(w, gram.layouts)), _places_on_grid(gram, w)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ntkspec.networks.linearisation import Linearisation
+from ntkspec.networks.linearisation import Linearisation, not_finite
 from ntkspec.objective.objective import Objective
 from ntkspec.training.plan import Plan
 from ntkspec.training.run import Run
@@ -19,10 +19,9 @@ def divergence(run: Run) -> str:
     """The warning for a run that has diverged."""
     first, last = run.losses[[0, -1]]
     if not np.isfinite(first):
-        return (
-            f"training diverged before its first step, where the loss is {first}: the "
-            "network's outputs are not finite, as happens with a token beyond its embedding"
-        )
+        names = [name for name, losses in run.term_losses.items() if not np.isfinite(losses[0])]
+        cause = not_finite(next(iter(names), None))
+        return f"training diverged before its first step, where the loss is {first}: {cause}"
     return (
         f"training diverged: the loss went from {first:.3g} to {last:.3g} in "
         f"{run.steps} steps. Lower the learning rate: see max_learning_rate."

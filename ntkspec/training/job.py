@@ -42,6 +42,7 @@ class Job:
     devices: Sequence[jax.Device] | None = None
 
     def __post_init__(self) -> None:
+        self.objective.require_squarable()
         if self.devices is not None:
             placement.mesh_of(self.devices)
         if self.plan.precision == FAST and self.network.dtype != np.float32:

@@ -96,6 +96,12 @@ def test_equal_ends_are_not_always_one_point():
     assert_only(powers(ns.Torus(1), centres, np.cos(2 * np.pi * 20 * centres)), {20: 0.5})
 
 
+def test_361_pixels_are_not_degrees():
+    pixels = np.arange(361.0)
+    y = np.cos(2 * np.pi * 20 * (pixels + 0.5) / 361)
+    assert_only(powers(ns.Torus(1), pixels, y), {20: 0.5})
+
+
 def test_a_circle_may_repeat_its_end():
     turns = np.linspace(0, 2 * np.pi, 64)
     assert_only(

@@ -20,6 +20,7 @@ from ntkspec.networks.model import Options
 pytestmark = pytest.mark.usefixtures("broadcasting")
 POINTS, SIDE = 40, 4  # more than the 32 that a sample has
 RNG = np.random.default_rng(0)
+TABLE = np.sin(np.arange(2 * POINTS * SIDE)).reshape(-1, SIDE)
 
 
 @jax.custom_jvp
@@ -64,6 +65,9 @@ COUPLINGS = {
     "attending": lambda h, ids: jax.nn.softmax(h @ h.T) @ h,
     "counted": lambda h, ids: h / len(h),
     "placed": lambda h, ids: h * jnp.arange(len(h))[:, None] / 9,
+    "by position": lambda h, ids: h + jnp.asarray(TABLE)[: len(h)],
+    "by a window": lambda h, ids: h + jax.lax.dynamic_slice_in_dim(TABLE, 2, len(h)),
+    "by an index": lambda h, ids: h + jnp.asarray(TABLE)[: len(h), [1, 0, 3, 2]],
     "first": lambda h, ids: h.at[0].set(0),
     "in the tangent": lambda h, ids: centred_tangent(h),
     "in the cotangent": lambda h, ids: centred_cotangent(h),
@@ -140,6 +144,31 @@ def test_randomly_coupled_models(coupling, disguise, zero_start, seed, jitted):
 def test_no_coupling_is_proved_away(coupling):
     params, apply, x = coupled(coupling, "none")
     assert not is_proved((params, apply), x)
+
+
+# With as many points as features, each of these takes the one axis for the other.
+SQUARE = {
+    "divided": lambda h: h / (h**2).sum(axis=1),
+    "stretched": lambda h: h + jnp.broadcast_to(h.sum(axis=1), h.shape),
+    "sliced": lambda h: h + h[:1, : len(h)].T,
+    "swapped for one point": lambda h: (lambda a, b: a - b if len(h) > 1 else b - a)(h, h**2),
+}
+
+
+@pytest.mark.parametrize("mix", SQUARE.values(), ids=SQUARE)
+def test_as_many_points_as_features(mix):
+    w, x = RNG.normal(size=(2, SIDE, SIDE))
+    network = (w, lambda w, x: jnp.sin(mix(x @ w) + x).sum(axis=1))
+    with jax.enable_x64(True):
+        exact = jax.jit(lambda w, x: exact_kernel(w, network[1], x))(w, x)
+    assert not is_proved(network, x)
+    assert_close(ns.empirical_kernel(network, x), exact)
+
+
+def test_a_learnt_code_for_each_point():
+    codes, x = RNG.normal(size=9), RNG.normal(size=5)
+    kernel = ns.empirical_kernel((codes, lambda codes, x: x * codes[: len(x)]), x)
+    assert_close(kernel, np.diag(x**2))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import optax
 import pytest
 from cases import long
 from compiling import compilations
+from flax import nnx
 from models import INPUTS, LABELS
 
 import ntkspec as ns
@@ -101,6 +102,11 @@ def equinox_training():
 def test_training_mode_is_refused_with_the_way_out(make, fix):
     with pytest.raises(ValueError, match=fix):
         ns.train(make(), INPUTS["conv"], LABELS, **SHORT)
+
+
+def test_it_is_refused_under_jit_too():
+    with pytest.raises(ValueError, match=r"model.eval\(\).*averages"):
+        nnx.jit(ns.empirical_kernel)(nnx_training(deterministic=True), INPUTS["conv"])
 
 
 def test_the_ways_out_work():

@@ -56,6 +56,8 @@ def test_injected_settings_are_read():
     assert told.losses[0] - told.losses[-1] == pytest.approx(float(real[0] - real[-1]), rel=0.2)
     with pytest.raises(ValueError, match="b2=0.99, but adam_state holds 0.9"):
         forecast_of(injected, b2=0.99)
+    rate = optax.inject_hyperparams(optax.scale_by_learning_rate)(0.01)
+    assert forecast_of(optax.chain(optax.scale_by_adam(), rate)).learning_rate == np.float32(0.01)
 
 
 @pytest.mark.parametrize(
@@ -70,8 +72,22 @@ def test_injected_settings_are_read():
             optax.chain(optax.clip_by_global_norm(99), optax.adamw(optax.constant_schedule(0.01))),
             None,
         ),
+        (optax.lamb(optax.constant_schedule(0.01)), "LAMB"),
+        (optax.adamw(0.01, mask=lambda p: jax.tree.map(lambda _: True, p)), None),
+        (
+            optax.chain(
+                optax.scale_by_adam(),
+                optax.add_decayed_weights(1e-4),
+                optax.scale_by_schedule(optax.constant_schedule(0.01)),
+                optax.scale(-1),
+            ),
+            None,
+        ),
     ],
-    ids=["clipped", "accumulated", "lamb", "adamax", "amsgrad", "never clipped"],
+    ids=[
+        *("clipped", "accumulated", "lamb", "adamax", "amsgrad"),
+        *("never clipped", "scheduled lamb", "masked decay", "written out"),
+    ],
 )
 def test_a_state_that_is_not_adams_is_named(optimizer, sign):
     if sign is None:
@@ -104,7 +120,6 @@ def test_adam_on_complex_leaves():
         (ns.forecast, GRAM, {"width": 8}, "width applies"),
         (ns.forecast, GRAM, {"b2": 7}, "b2 describes"),
         (ns.forecast, ns.MLP(1), {"width": 4, "eps": 0.1}, "eps describes"),
-        (ns.forecast, KERNEL, {"dtype": "float32"}, "dtype applies"),
         (ns.sample_spectrum, GRAM, {"get": "nngp"}, "does not apply to matrix"),
         (ns.sample_spectrum, GRAM, {"trainable": True}, "trainable applies"),
         (ns.sample_spectrum, lambda a, b: a @ b.T, {"get": "junk"}, "unknown"),
@@ -121,6 +136,8 @@ def test_an_argument_that_does_not_apply_is_refused(call, kernel, changes, messa
 def test_a_harmless_one_is_warned_of():
     with pytest.warns(ns.SpectrumWarning, match="negative_slope has no effect"):
         ns.MLP(2, negative_slope=0.2)
+    with pytest.warns(ns.SpectrumWarning, match="dtype has no effect"):
+        ns.forecast(KERNEL, X, Y, steps=3, dtype="float32")
     with pytest.warns(ns.SpectrumWarning, match="n has no effect"):
         ns.max_learning_rate(ns.sample_spectrum(GRAM), n=61)
 

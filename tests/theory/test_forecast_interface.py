@@ -66,6 +66,7 @@ def test_nonlinearity_is_the_distance_from_the_linearisation_and_is_warned_of():
             ns.forecast(network, x, [1, 1], learning_rate=0.05, steps=99, test=(x, [held_out] * 2))
 
 
+@pytest.mark.optimised  # Unoptimised code draws weights that differ from earlier tests' in a bit.
 @pytest.mark.parametrize("network", [KERNEL, ns.MLP(2)], ids=["kernel", "network"])
 def test_devices_and_blocks_change_nothing(network, cpus, monkeypatch, act_as):
     settings = {"steps": 200, "learning_rate": 0.2, **TEST} | (

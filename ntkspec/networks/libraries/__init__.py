@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+import reprlib
 import sys
 
 from ntkspec.networks.libraries.pair import Pair
@@ -34,8 +35,8 @@ def adopt(given: object) -> Model:
     model = find(given)
     if model is None:
         raise TypeError(
-            f"network={given!r} must be an MLP, a TwoLayerReLU, FourierFeatures, an instance of a "
-            "Flax or Equinox module, or your own (init, apply)"
+            f"network={reprlib.repr(given)} must be an MLP, a TwoLayerReLU, FourierFeatures, an "
+            "instance of a Flax or Equinox module, or your own (init, apply)"
         )
     return model
 
