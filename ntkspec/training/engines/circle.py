@@ -101,13 +101,16 @@ class Circle(TwoLayerEngine):
         """For each unit, the index of its first active point, and of the one after its last."""
         wx, wy = w[0], w[1]
         b = w[2] if self.two_layer.bias else 0
-        room = wx * wx + wy * wy - b * b  # Without room, the unit is always on or always off.
-        s = jnp.sqrt(jnp.maximum(room, 0))
+        room = wx * wx + wy * wy - b * b
+        # A unit without room is always on or always off, for which s is infinite or 0. XLA stores
+        # a root, so the weights' update need not read them again, and can be made in place.
+        s = jnp.sqrt(jnp.where(room > 0, room, jnp.where(b > 0, jnp.inf, 0)))
+        has_ends = (s > 0) & (s < jnp.inf)
         start = _turn(s * wy - b * wx, -s * wx - b * wy, jnp)
         end = _turn(-s * wy - b * wx, s * wx - b * wy, jnp)
-        wraps = jnp.where(room > 0, start > end, b > 0)
+        wraps = jnp.where(has_ends, start > end, s > 0)
         last = points.count_before(end, inclusive=False)
-        first = jnp.where(room > 0, points.count_before(start, inclusive=True), last)
+        first = jnp.where(has_ends, points.count_before(start, inclusive=True), last)
         # XLA would otherwise repeat this search inside every scatter and gather.
         return jax.lax.optimization_barrier(
             (first + (len(points.x) + 1) * wraps.astype(jnp.int32), last)
