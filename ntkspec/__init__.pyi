@@ -32,6 +32,9 @@ from .spectral.result import Spectrum as Spectrum
 from .spectral.sample import sample_spectrum as sample_spectrum
 from .spectral.sample_result import SampleSpectrum as SampleSpectrum
 from .spectral.traceable import project as project
+from .steering.balance import balance as balance
+from .steering.equalize import equalize as equalize
+from .steering.equalizer import Equalizer as Equalizer
 from .theory.bounds import generalization_bound as generalization_bound
 from .theory.descent import early_stopping_filter as early_stopping_filter
 from .theory.descent import max_learning_rate as max_learning_rate
@@ -43,6 +46,7 @@ from .theory.evidence import log_evidence as log_evidence
 from .theory.regression import LearningCurve as LearningCurve
 from .theory.regression import learning_curve as learning_curve
 from .theory.tuning import tune_features as tune_features
+from .training.newton.gauss_newton import gauss_newton as gauss_newton
 from .training.run import Run as Run
 from .training.train import train as train
 

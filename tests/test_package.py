@@ -12,7 +12,7 @@ import ntkspec as ns
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("boundary", "backend", "linalg", "domains", "kernels", "networks", "objective"),
-    *("spectral", "theory", "training", "forecasting", "measure"),
+    *("spectral", "theory", "steering", "training", "forecasting", "measure"),
     *("files", "plot", "paper", "cli", "__main__", "__init__"),
 ]
 

@@ -9,7 +9,8 @@ MAX_DIMENSION = 3
 
 @dataclass(frozen=True)
 class Box:
-    """An interval, an image or a volume, in your own coordinates. It serves a `Monitor`.
+    """An interval, an image or a volume, in your own coordinates. It serves a `Monitor` and
+    `equalize`.
 
     Its waves are those of the orthonormal DCT-II, where index j along an axis is j/2 cycles across
     the box. So an image's edges do not leak into high frequencies, but a sine spreads to the

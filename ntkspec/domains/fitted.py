@@ -72,6 +72,15 @@ class Fitted(Bands):
     def _weighted(self, part: slice, degrees: int) -> np.ndarray:
         return np.sqrt(self._weights[part, None]) * self._basis(part, degrees)
 
+    def orthonormal(self) -> tuple[np.ndarray, np.ndarray]:
+        """The waves times √weights, as columns, each made orthogonal to those before; and their
+        degrees."""
+        size, degrees = len(self._inverse), self.top + 1
+        root = linalg.cholesky(np.linalg.inv(self._inverse))
+        whiten = linalg.solve_triangular(root, np.eye(size))
+        waves = np.vstack([self._weighted(part, degrees) @ whiten for part in self._parts])
+        return waves, np.repeat(np.arange(degrees), np.diff([*self._starts, size]))
+
     def split(self, values: np.ndarray) -> tuple[np.ndarray, float]:
         weighted = values * np.sqrt(self._weights)
         products = np.zeros((len(values), len(self._inverse)))

@@ -41,6 +41,15 @@ class Grid:
             return None
         return cls(np.argsort(cells).reshape(sides))
 
+    def degrees(self, domain: Box | Torus | Hypercube) -> np.ndarray:
+        """That of each wave, in the order of the cosine transform, or on a torus of the FFT."""
+        indices = [np.arange(side) for side in self.shape]
+        if isinstance(domain, Torus):
+            indices = [np.minimum(j, len(j) - j) for j in indices]
+        squares = np.asarray(sum(j**2 for j in np.ix_(*indices)))
+        # On two points the cosines are 1 and ±1, so on a cube they are the parities.
+        return squares if isinstance(domain, Hypercube) else ring(squares, domain)
+
     def without_repeated_ends(self, x: np.ndarray, target: np.ndarray, is_literal: bool) -> "Grid":
         """On a torus, the last line may be the first again, if the target agrees.
 
@@ -80,16 +89,13 @@ class Transformed(Bands):
         self._weights = weights
         self._order = None if is_sorted else order
         self._window = np.sqrt(len(weights) * weights[order]) if np.ptp(weights) else None
-        indices = [np.arange(side) for side in grid.shape]
-        self._counts = np.ones(1)
+        degrees, self._counts = grid.degrees(domain), np.ones(1)
         if self._is_periodic:
-            indices = [np.minimum(j, len(j) - j) for j in indices]
             # The real transform leaves out the mirror image of each wave along the last axis.
-            self._counts = np.bincount(indices[-1]).astype(float)
-            indices[-1] = np.arange(len(self._counts))
-        squares = np.ravel(sum(j**2 for j in np.ix_(*indices)))
-        # On two points the cosines are 1 and ±1, so on a cube they are the parities.
-        self._degrees = squares if isinstance(domain, Hypercube) else ring(squares, domain)
+            last = np.arange(grid.shape[-1])
+            self._counts = np.bincount(np.minimum(last, len(last) - last)).astype(float)
+            degrees = degrees[..., : len(self._counts)]
+        self._degrees = degrees.ravel()
         self.top = int(self._degrees.max())
 
     def split(self, values: np.ndarray) -> tuple[np.ndarray, float]:

@@ -1,5 +1,7 @@
 """Factorisations of a whole matrix: on an accelerator that has float64, and else by SciPy."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -39,7 +41,7 @@ def eigenpairs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `count` largest eigenvalues, and their vectors as columns; or an error with `fix`."""
     size, count = operator.size, count or operator.size
-    if _goes_to_device(size, fix):
+    if goes_to_device(size, fix):
         with float64():
             found = jnp.linalg.eigh(_finite(operator.device_matrix()), symmetrize_input=False)
             values, vectors = (np.array(array[..., -count:]) for array in found)
@@ -58,7 +60,7 @@ def _finite(matrix: Matrix) -> Matrix:
 def whiten(operator: Operator, noise: float, y: np.ndarray, fix: str) -> Whitened:
     """Solves with the Cholesky factor; or an error that ends in `fix`."""
     diagonal = np.diag_indices(operator.size)
-    if _goes_to_device(operator.size, fix):
+    if goes_to_device(operator.size, fix):
         with float64():
             matrix = _finite(operator.device_matrix()).at[diagonal].add(noise)
             root = jnp.linalg.cholesky(matrix, symmetrize_input=False)
@@ -76,7 +78,49 @@ def whiten(operator: Operator, noise: float, y: np.ndarray, fix: str) -> Whitene
     return Whitened(factor.diagonal(), linalg.solve_triangular(factor, y, lower=True), largest)
 
 
-def _goes_to_device(size: int, fix: str) -> bool:
+class Shifted:
+    """A whole matrix A, kept where it is factorised, to solve (A + shift · I) z = b.
+
+    Attributes:
+        trace: That of A.
+    """
+
+    def __init__(self, operator: Operator, fix: str) -> None:
+        self._is_on_device = goes_to_device(operator.size, fix)
+        with float64():
+            self._matrix = operator.device_matrix() if self._is_on_device else operator.matrix()
+            self.trace = float(self._matrix.trace())
+
+    def solver(self, shift: float) -> Callable[[np.ndarray], np.ndarray] | None:
+        """What gives z from b; None if rounding has left the matrix short of positive definite."""
+        return self._on_device(shift) if self._is_on_device else self._on_host(shift)
+
+    def _on_host(self, shift: float) -> Callable[[np.ndarray], np.ndarray] | None:
+        matrix = np.array(self._matrix).T  # LAPACK works in place on columns.
+        matrix[np.diag_indices_from(matrix)] += shift
+        try:
+            root, _ = linalg.cho_factor(matrix, lower=True, overwrite_a=True, check_finite=False)
+        except linalg.LinAlgError:
+            return None
+        # For one vector this is several times faster than `cho_solve`.
+        solve = functools.partial(linalg.blas.dtrsv, root, lower=True)
+        return lambda b: solve(solve(b), trans=True)
+
+    def _on_device(self, shift: float) -> Callable[[np.ndarray], np.ndarray] | None:
+        with float64():
+            matrix = jnp.asarray(self._matrix).at[np.diag_indices(len(self._matrix))].add(shift)
+            root = jnp.linalg.cholesky(matrix, symmetrize_input=False)
+            if not np.isfinite(root.diagonal()).all():
+                return None
+
+        def solve(b: np.ndarray) -> np.ndarray:
+            with float64():
+                return np.array(jax.scipy.linalg.cho_solve((root, True), b))
+
+        return solve
+
+
+def goes_to_device(size: int, fix: str) -> bool:
     """Whether the device is to factorise a matrix, once it is sure that there is room."""
     one_copy, what = 8 * size**2, f"factorising a matrix of {size:,} rows (points × outputs)"
     if size > MAX_DENSE:

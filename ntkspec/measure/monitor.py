@@ -11,6 +11,7 @@ from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
 from ntkspec.domains.choice_of_bands import bands_of
+from ntkspec.domains.coordinates import points_of
 
 # A degree with less than this share of the target holds only what float32's rounding leaves.
 EMPTY_BELOW = 1e-13
@@ -73,7 +74,7 @@ class Monitor(Tabular):
         is_literal: bool,
     ) -> None:
         self.domain, self._is_literal = domain, is_literal
-        self._points, self._layout = _points_of(domain, x)
+        self._points, self._layout = points_of(domain, x)
         n, targets = len(self._points), arguments.any_array("y", y)
         arguments.require_squarable("y", targets)
         self._channels = _channels_of(targets.shape, self._layout)
@@ -228,29 +229,6 @@ class SavedMonitor:
     power: np.ndarray
     remainder: np.ndarray
     is_literal: bool  # as `bands_of` takes it
-
-
-def _points_of(
-    domain: Box | Torus | Sphere | Hypercube, x: ArrayLike
-) -> tuple[np.ndarray, tuple[int, ...]]:
-    """A row for each point, and the shape that the points came in."""
-    array, coordinates = arguments.real_array("x", x), domain.d
-    if isinstance(domain, Sphere):
-        rows = array.reshape(-1, array.shape[-1]) if array.ndim > 1 else array
-        return domain.checked(rows), array.shape[:-1]
-    if coordinates == 1 and array.ndim == 1:
-        array = array[:, None]
-    if array.ndim < 2 or array.shape[-1] != coordinates or not array.size:
-        raise ValueError(
-            f"x has shape {array.shape}: {domain} needs (points, {coordinates}), with the "
-            "coordinates last, as np.stack(np.meshgrid(...), axis=-1) gives them"
-        )
-    rows = array.reshape(-1, coordinates).copy()
-    if isinstance(domain, Hypercube) and not np.allclose(
-        abs(rows), abs(rows[0, 0]) or 1, rtol=1e-3
-    ):
-        raise ValueError(f"x is not on {domain}: each row needs {domain.d} entries ±1/√{domain.d}")
-    return rows, array.shape[:-1]
 
 
 def _channels_of(shape: tuple[int, ...], layout: tuple[int, ...]) -> tuple[int, ...]:

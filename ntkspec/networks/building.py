@@ -12,7 +12,13 @@ import numpy as np
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Leaves, PyTree
-from ntkspec.backend.precision import has_float64_throughout, training_dtype, working_in
+from ntkspec.backend.precision import (
+    has_float64_throughout,
+    is_staging,
+    is_traced,
+    training_dtype,
+    working_in,
+)
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.networks import libraries
 from ntkspec.networks.model import Model, Options, example_of
@@ -38,6 +44,24 @@ def build(model: Model, x: object, options: Options, points: int | None = None) 
             _refuse_callbacks_in_float64(network)
             return _as_the_user_means_it(network, options)
     raise failures[0]
+
+
+def traced_or_not(
+    make: Callable[[Options], list[Network]], options: Options, given: PyTree
+) -> tuple[list[Network], bool]:
+    """For a call that works under jit, vmap and grad: its networks, and whether it is under one.
+
+    `given` holds the user's arrays. A trace cannot have float64 unless JAX has it throughout.
+    """
+    if not (is_staging() or is_traced(*jax.tree.leaves(given))):
+        networks = make(options)
+        if not any(network.is_traced for network in networks):  # They may close over a tracer.
+            return networks, False
+    if jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
+        return make(options), True
+    if options.dtype is not None and training_dtype(options.dtype) == np.float64:
+        raise ValueError("dtype='float64' under jit, grad or vmap needs jax.enable_x64 around them")
+    return make(dataclasses.replace(options, dtype=FLOAT32)), True
 
 
 def sharing(networks: Sequence[Network]) -> list[Network]:

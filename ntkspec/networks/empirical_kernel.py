@@ -1,17 +1,15 @@
 """`empirical_kernel`: the products of a finite network's gradients, on the host or traced."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ntkspec.backend.arrays import Array, PyTree
-from ntkspec.backend.precision import is_staging, is_traced, training_dtype, working_in
+from ntkspec.backend.precision import working_in
 from ntkspec.boundary import arguments
-from ntkspec.networks import factors, independence, inputs, libraries
-from ntkspec.networks.building import build
+from ntkspec.networks import factors, independence, libraries
+from ntkspec.networks.building import build, traced_or_not
 from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.model import Options
 from ntkspec.networks.network import Network
@@ -55,26 +53,18 @@ def empirical_kernel(
         (4, 10, 3, 10)
     """
     model = libraries.adopt(network)
-    options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
-    traced = is_staging() or is_traced(*jax.tree.leaves((network, x, x2)))
-    if not traced:
+
+    def make(options: Options) -> list[Network]:
         first = build(model, x, options)
-        traced = first.is_traced  # The model may close over what is traced.
-    if traced:
-        first = build(model, x, dataclasses.replace(options, dtype=_traced_dtype(dtype)))
-    networks = [first] if x2 is None else [first, first.on(x2, "x2")]
-    c, last = first.layout.outputs, networks[-1]
-    matrix = _traced(networks) if traced else _on_host(networks)
-    return matrix if c == 1 else matrix.reshape(first.points, c, last.points, last.layout.outputs)
+        return [first] if x2 is None else [first, first.on(x2, "x2")]
 
-
-def _traced_dtype(dtype: DTypeLike | None) -> DTypeLike | None:
-    """A trace cannot have float64 unless JAX has it throughout."""
-    if jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
-        return dtype
-    if dtype is not None and training_dtype(dtype) == np.float64:
-        raise ValueError("dtype='float64' under jit, grad or vmap needs jax.enable_x64 around them")
-    return np.float32
+    options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
+    networks, is_traced = traced_or_not(make, options, given=(network, x, x2))
+    first, last = networks[0].layout, networks[-1].layout
+    matrix = _traced(networks) if is_traced else _on_host(networks)
+    if first.outputs == 1:
+        return matrix
+    return matrix.reshape(first.points, first.outputs, last.points, last.outputs)
 
 
 def _on_host(networks: list[Network]) -> np.ndarray:
@@ -95,35 +85,24 @@ def _on_host(networks: list[Network]) -> np.ndarray:
 
 def _traced(networks: list[Network]) -> jax.Array:
     """By factors, if the points are independent. What is not proved is checked as it runs."""
-    trained, fixed, dtype = networks[0].trained, networks[0].fixed, networks[0].dtype
-    given = [jax.tree.map(jnp.asarray, inputs.cast(network.x, dtype)) for network in networks]
+    trained, fixed = networks[0].trained, networks[0].fixed
 
     def by_factors() -> jax.Array:
-        pairs = zip(factors.jacobians_of(networks), given, strict=True)
-        rows = [jacobian.at(trained, fixed, x) for jacobian, x in pairs]
+        pairs = zip(factors.jacobians_of(networks), networks, strict=True)
+        rows = [jacobian.at(trained, fixed, network.traced_inputs()) for jacobian, network in pairs]
         return factors.products(rows[0], rows[-1])
 
     def by_products() -> jax.Array:
-        first, last = (
-            Linearisation((networks[i],), [inputs.take(given[i], np.newaxis)], fixed)
-            for i in (0, -1)
-        )
-        size = networks[0].layout.size
+        parts, size = Linearisation.traced(networks).parts(), networks[0].layout.size
 
         @jax.checkpoint
         def row(index: jax.Array) -> jax.Array:
-            return last.jvp(trained, first.vjp(trained, jnp.arange(size) == index))
+            return parts[-1].jvp(trained, parts[0].vjp(trained, jnp.arange(size) == index))
 
         return jax.lax.map(row, jnp.arange(size), batch_size=min(ROWS_AT_ONCE, size))
 
-    with working_in(dtype):
-        unproved = [i for i, network in enumerate(networks) if not independence.is_proved(network)]
-        if not unproved:
-            return by_factors()
-        if not all(networks[i].takes_one_point for i in unproved):
+    with working_in(networks[0].dtype):
+        verdicts = list(map(independence.under_a_trace, networks))
+        if any(verdict is False for verdict in verdicts):
             return by_products()
-        checks = [
-            independence.agrees(networks[i], *jax.lax.stop_gradient((trained, fixed, given[i])))
-            for i in unproved
-        ]
-        return jax.lax.cond(jnp.array(checks).all(), by_factors, by_products)
+        return independence.either(verdicts[0] & verdicts[-1], by_factors, by_products)

@@ -23,6 +23,7 @@ from jax.extend import core
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.backend.precision import working_in
+from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
 
 # If they keep an array's size, these only move or flip its entries, which changes no inner product.
@@ -76,16 +77,24 @@ class Jacobian(NamedTuple):
     at: Callable[..., Factors]
     row: Factors
 
+    @property
+    def entries(self) -> int:
+        """How many numbers a row takes."""
+        return max(1, sum(leaf.size for leaf in jax.tree.leaves(self.row)))
 
-def jacobians_of(networks: Sequence[Network]) -> list[Jacobian]:
+
+def jacobians_of(networks: Sequence[Network], factored: bool = True) -> list[Jacobian]:
     """For networks that share their variables, and whose points do not interact.
 
-    Call the results in the networks' precision.
+    Call the results in the networks' precision. Unless they are `factored`, the rows are whole,
+    with the leaves in their own order.
     """
     with working_in(networks[0].dtype):
         gradients, closures = zip(*map(_gradient_at_a_point, networks), strict=True)
         shared = None
-        if len(set(gradients)) > 1:
+        if not factored:
+            shared = (False,) * len(networks[0].trained)
+        elif len(set(gradients)) > 1:
             # The factors of two programs meet only if both put a leaf's entries in the same order.
             by_leaf = zip(*map(_orders, gradients), strict=True)
             shared = tuple(None not in orders and len(set(orders)) == 1 for orders in by_leaf)
@@ -138,9 +147,9 @@ def _from_gradient(gradient: programs.Program, shared: tuple[bool, ...] | None) 
         biases = others if shared is None else []
         outers = [_with_bias(value, biases) for value in itertools.compress(values, flags)]
         whole = [jnp.zeros(0, dtype)]
-        for array in (value.array for value in others):
+        for array in (value.array for value in others):  # JAX's gradients are conjugated.
             whole += map(
-                jnp.ravel, (array.real, array.imag) if jnp.iscomplexobj(array) else [array]
+                jnp.ravel, (array.real, -array.imag) if jnp.iscomplexobj(array) else [array]
             )
         return Factors(jnp.concatenate(whole), outers)
 
@@ -164,6 +173,16 @@ def products(first: Factors, second: Factors) -> jax.Array:
         left, right = _inner(own.left, other.left), _inner(own.right, other.right)
         total += ((left + own.ones[0]) * (right + own.ones[1])).sum(axis=(1, 3))
     return total
+
+
+def squares(rows: Factors) -> jax.Array:
+    """The diagonal of J Jᵀ."""
+
+    def of_one(row: Factors) -> jax.Array:
+        alone = inputs.take(row, np.newaxis)
+        return products(alone, alone)[0, 0]
+
+    return jax.vmap(of_one)(rows)
 
 
 def _inner(first: jax.Array, second: jax.Array) -> jax.Array:

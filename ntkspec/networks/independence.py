@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,9 @@ from ntkspec.networks.point_axes import keeps_points_apart
 
 if TYPE_CHECKING:
     from ntkspec.networks.network import Network
+
+# Whether it is so: known now, or found as a trace runs.
+Verdict: TypeAlias = bool | jax.Array
 
 # Outputs and gradients may change by this many roundings when their points are alone.
 ROUNDINGS_ALLOWED = 1000
@@ -66,6 +70,25 @@ def is_observed(network: "Network", most: int) -> bool:
     x = inputs.cast(network.x, network.dtype)
     with working_in(network.dtype):
         return all(check(network.trained, network.fixed, inputs.take(x, own)) for own in blocks)
+
+
+def under_a_trace(network: "Network") -> Verdict:
+    """Whether it is so, under the caller's own jit, vmap or grad. What is not proved is checked."""
+    if is_proved(network):
+        return True
+    if not network.takes_one_point:
+        return False
+    given = network.trained, network.fixed, network.traced_inputs()
+    return agrees(network, *jax.lax.stop_gradient(given))
+
+
+def either(
+    verdict: Verdict, apart: Callable[[], jax.Array], together: Callable[[], jax.Array]
+) -> jax.Array:
+    """The first if the points can be taken apart, and else the second."""
+    if isinstance(verdict, bool):
+        return apart() if verdict else together()
+    return jax.lax.cond(verdict, apart, together)
 
 
 def agrees(network: "Network", trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:

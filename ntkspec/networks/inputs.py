@@ -13,7 +13,6 @@ from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import is_traced
 from ntkspec.boundary import arguments
 
-SAMPLE_POINTS = 32
 MAX_TRIALS = 16  # of which integer leaves to keep, before all are kept
 
 
@@ -63,9 +62,9 @@ def in_blocks(inputs: PyTree, most: int, multiple: int = 1) -> tuple[PyTree, np.
     return take(inputs, slots), slots
 
 
-def sample(inputs: PyTree) -> PyTree:
-    """A few of the points, always the same ones, in their order."""
-    chosen = np.random.default_rng(0).permutation(count(inputs))[:SAMPLE_POINTS]
+def sample(inputs: PyTree, points: int) -> PyTree:
+    """At most that many of the points, always the same ones, in their order."""
+    chosen = np.random.default_rng(0).permutation(count(inputs))[:points]
     return take(inputs, np.sort(chosen))
 
 

@@ -1,5 +1,6 @@
 """`Linearisation`: a model on points, prepared once and differentiated at any parameters."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -41,19 +42,34 @@ class Linearisation:
     def of(cls, networks: Sequence[Network], mesh: Mesh | None = None) -> "Linearisation":
         """Puts the points on the default device, or splits them over a `mesh`."""
         with working_in(networks[0].dtype):
-            blocks = [_in_blocks(network, mesh) for network in networks]
+            blocks = [_in_blocks(network, network.x, mesh) for network in networks]
             return cls(tuple(networks), blocks, placement.put(networks[0].fixed, mesh))
+
+    @classmethod
+    def traced(cls, networks: Sequence[Network]) -> "Linearisation":
+        """For use under the caller's own jit, vmap or grad: all the points are one block."""
+        blocks = [inputs.take(network.traced_inputs(), np.newaxis) for network in networks]
+        return cls(tuple(networks), blocks, networks[0].fixed)
+
+    def parts(self) -> list["Linearisation"]:
+        """One for each network."""
+        pairs = zip(self.networks, self.blocks, strict=True)
+        return [Linearisation((network,), [blocks], self.fixed) for network, blocks in pairs]
+
+    def points(self) -> list[PyTree]:
+        """Each network's inputs, out of their blocks."""
+        joined = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), self.blocks)
+        return [inputs.take(x, slice(n.points)) for n, x in zip(self.networks, joined, strict=True)]
+
+    def on(self, points: Sequence[PyTree]) -> "Linearisation":
+        """The same on as many other inputs for each network, which takes no new compilation."""
+        with working_in(self.networks[0].dtype):
+            blocks = list(map(_in_blocks, self.networks, points))
+        return dataclasses.replace(self, blocks=blocks)
 
     def compiled(self, function: Callable[..., PyTree]) -> Callable[..., Any]:
         """`function(self, *arrays)` in the networks' precision, giving float64 on the host."""
-        program = programs.reusable(function)
-
-        def call(*arrays: PyTree) -> PyTree:
-            with working_in(self.networks[0].dtype):
-                results = placement.gather(program(self, *arrays))
-            return jax.tree.map(lambda array: array.astype(np.result_type(array, float)), results)
-
-        return call
+        return functools.partial(for_host(function), self)
 
     def finite_outputs(self) -> np.ndarray:
         """f at the networks' own parameters, on the host; or an error that says where it is not."""
@@ -102,6 +118,18 @@ class Linearisation:
         return jnp.concatenate(rows)
 
 
+def for_host(function: Callable[..., PyTree]) -> Callable[..., Any]:
+    """Compiles `function(linearisation, *arrays)`, to give float64 on the host."""
+    program = programs.reusable(function)
+
+    def call(linearisation: Linearisation, *arrays: PyTree) -> PyTree:
+        with working_in(linearisation.networks[0].dtype):
+            results = placement.gather(program(linearisation, *arrays))
+        return jax.tree.map(lambda array: array.astype(np.result_type(array, float)), results)
+
+    return call
+
+
 def not_finite(term: Name | None) -> str:
     """What to say of outputs that are NaN or infinite at the start."""
     if term is None:
@@ -109,10 +137,10 @@ def not_finite(term: Name | None) -> str:
     return f"the outputs of term {term!r} are not finite"
 
 
-def _in_blocks(network: Network, mesh: Mesh | None) -> PyTree:
+def _in_blocks(network: Network, x: PyTree, mesh: Mesh | None = None) -> PyTree:
     """Points that do not interact are padded until the devices can share them equally."""
     shares = mesh.size if mesh is not None and network.points > 1 and network.is_pointwise else 1
     most = network.block_size(network.points) * shares
-    blocks, slots = inputs.in_blocks(inputs.cast(network.x, network.dtype), most, multiple=shares)
+    blocks, slots = inputs.in_blocks(inputs.cast(x, network.dtype), most, multiple=shares)
     is_split = mesh is not None and slots.shape[1] % mesh.size == 0
     return placement.put(blocks, mesh, axis=1 if is_split else None)

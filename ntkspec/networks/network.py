@@ -21,6 +21,7 @@ from ntkspec.networks.trainable import is_inexact
 
 # Of all operations' results in one pass. The compiler fuses most, and so holds far fewer.
 ACTIVATIONS_AT_ONCE = 2**26
+SAMPLE_POINTS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,11 @@ class Variables:
     def trained(self) -> list[Array]:
         """The trained leaves."""
         return [self.leaves[i] for i in self.trained_at]
+
+    @property
+    def size(self) -> int:
+        """How many real numbers are trained."""
+        return sum(2 * leaf.size if jnp.iscomplexobj(leaf) else leaf.size for leaf in self.trained)
 
     @functools.cached_property
     def fixed_at(self) -> list[int]:
@@ -109,6 +115,10 @@ class Network:
         leaves = _filled(leaves, own.fixed_at, self.fixed if fixed is None else fixed)
         return jax.tree.unflatten(self.structure, leaves)
 
+    def present(self, trained: Leaves) -> PyTree:
+        """The variables as the network's library has them."""
+        return self.model.present(self.whole(trained))
+
     def for_optimizer(self, trained: Leaves) -> PyTree:
         """Trained leaves in the pytree that a mask for optax is written against."""
         leaves = _filled([None] * self.structure.num_leaves, self.variables.trained_at, trained)
@@ -149,6 +159,10 @@ class Network:
     def after(self, trained: Leaves) -> "Network":
         """The same network with other values in the trained leaves."""
         return dataclasses.replace(self, variables=self.variables.after(trained))
+
+    def traced_inputs(self) -> PyTree:
+        """The inputs as JAX's arrays. Call it in the working precision."""
+        return jax.tree.map(jnp.asarray, inputs.cast(self.x, self.dtype))
 
     def input_shapes(self, points: int) -> PyTree:
         """The shapes and dtypes of that many inputs."""
@@ -193,9 +207,9 @@ class Network:
             and self.trace_on(1).out_avals[0].size * self.points == self.trace.out_avals[0].size
         )
 
-    def sample(self) -> "Network":
+    def sample(self, points: int = SAMPLE_POINTS) -> "Network":
         """The same network on a few of its points, or on all if it takes no fewer."""
-        few = dataclasses.replace(self, x=inputs.sample(self.x))
+        few = dataclasses.replace(self, x=inputs.sample(self.x, points))
         is_any_size = self.model.is_pointwise or few.points == self.points
         return few if is_any_size or few.takes(few.points) else self
 

@@ -22,9 +22,9 @@ _BY_POINT = """
     abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh cbrt ceil clamp complex
     concatenate conj convert_element_type copy cos cosh digamma div dynamic_slice eq erf
     erf_inv erfc exp exp2 expm1 fft floor ge gt imag integer_pow is_finite le lgamma log log1p
-    logistic lt max min mul name ne neg not or pow real reduce_and reduce_max reduce_min reduce_or
-    reduce_precision reduce_prod reduce_sum rem round rsqrt select_n sign sin sinh slice split sqrt
-    square squeeze stack stop_gradient sub tan tanh transpose unstack xor
+    logistic lt max min mul name ne neg not one_minus_square or pow real reduce_and reduce_max
+    reduce_min reduce_or reduce_precision reduce_prod reduce_sum rem round rsqrt select_n sign sin
+    sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh transpose unstack xor
 """.split()  # noqa: SIM905
 # Parameters with an entry for each axis of the first operand, which count its points.
 _EXTENTS = {"limit_indices", "slice_sizes"}

@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 
 from ntkspec.backend import placement
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.backend.precision import working_in
+from ntkspec.backend.precision import matrix_library, working_in
 from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.domains.points import near_unit
 from ntkspec.kernels.gram import Gram
 from ntkspec.linalg.operator import cut
-from ntkspec.networks import factors, inputs
-from ntkspec.networks.linearisation import Linearisation
+from ntkspec.networks import factors, flat, inputs
+from ntkspec.networks.linearisation import Linearisation, for_host
 from ntkspec.networks.network import Network
 
 JACOBIAN_ENTRIES = 2**26
@@ -42,15 +42,25 @@ class _Parameters(NamedTuple):
         return jax.tree.map(jnp.multiply, gradient, self.preconditioner)
 
 
+class _Part(NamedTuple):
+    """Some rows of the kernel: those of some points of the network at that position."""
+
+    rows: slice
+    position: int
+    points: slice
+    jacobian: factors.Jacobian
+
+
 class TangentGram(Gram):
     """J P Jᵀ at a network's parameters, where P is a diagonal preconditioner or the identity.
 
-    Its rows are those of each of the `networks` in turn, which share their variables.
+    Its rows are those of each of the `networks` in turn, which share their variables. Unless it
+    is `factored`, the Jacobian's rows are kept whole, and can be had from `rows`.
 
     Attributes:
         linearisation: Theirs.
         held_out: That of the held-out networks, if there are any.
-        trained: The parameters, where the points are.
+        x: Each network's points.
     """
 
     def __init__(
@@ -59,6 +69,7 @@ class TangentGram(Gram):
         held_out: Sequence[Network] = (),
         preconditioner: Leaves | None = None,
         mesh: Mesh | None = None,
+        factored: bool = True,
     ) -> None:
         first = networks[0]
         super().__init__(f"empirical NTK of {first.model.name}", [n.layout for n in networks])
@@ -68,21 +79,63 @@ class TangentGram(Gram):
         self.held_out = [Linearisation.of(held_out, mesh)] if held_out else []
         with working_in(first.dtype):
             self._parameters = placement.put(_Parameters(first.trained, preconditioner), mesh)
-        self.trained = self._parameters.trained
-        self._matvec = self.linearisation.compiled(_matvec)
-        self._real_change = self.linearisation.compiled(_real_change)
-        self._left: tuple[slice, factors.Factors] | None = None
+        self.x, self._is_factored = [network.x for network in networks], factored
+        self._matvec, self._real_change = for_host(_matvec), for_host(_real_change)
+        self._outputs = for_host(Linearisation.outputs)
+        self._jvp, self._vjp = for_host(Linearisation.jvp), for_host(Linearisation.vjp)
+        self._kept: dict[int, factors.Factors] = {}  # Rows of the Jacobian, by the first.
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Leaves out compiled code and devices, so that a forecast can be pickled."""
         return TangentGram, self._arguments
 
-    @functools.cached_property
+    def at(self, trained: Leaves, points: Sequence[PyTree] | None = None) -> "TangentGram":
+        """The same at other parameters, or on as many other points too. It compiles nothing."""
+        with working_in(self.networks[0].dtype):
+            trained = jax.device_put(list(trained))
+        moved = self._changed(_parameters=self._parameters._replace(trained=trained))
+        if points is not None:
+            moved.linearisation, moved.x = self.linearisation.on(points), list(points)
+        return moved
+
+    def _changed(self, **attributes: object) -> "TangentGram":
+        """A copy that shares the compiled code, which `copy.copy` would leave out."""
+        other = object.__new__(TangentGram)
+        vars(other).update(vars(self) | {"_parts": self._parts, "_kept": {}} | attributes)
+        return other
+
+    @property
+    def trained(self) -> Leaves:
+        """The parameters, where the points are."""
+        return self._parameters.trained
+
+    def outputs(self, trained: Leaves) -> np.ndarray:
+        """f, at any parameters."""
+        return self._outputs(self.linearisation, trained)
+
+    def jvp(self, direction: Leaves) -> np.ndarray:
+        """J · direction."""
+        return self._jvp(self.linearisation, self.trained, direction)
+
+    def vjp(self, values: np.ndarray) -> list[np.ndarray]:
+        """Jᵀ · values."""
+        is_whole = all(
+            part.start in self._kept and not self.rows(part).outers for part in self.parts
+        )
+        if not is_whole:
+            return self._vjp(self.linearisation, self.trained, values)
+        with matrix_library() as xp:  # The rows are at hand, which is several times faster.
+            sums = [
+                xp.einsum("i,ij", values[p], xp.asarray(self.rows(p).whole)) for p in self.parts
+            ]
+        return flat.like(self.trained, np.sum(sums, axis=0))
+
+    @property
     def inputs(self) -> np.ndarray | None:  # type: ignore[override]
-        network, *others = self.networks
-        if others or not isinstance(network.x, np.ndarray) or not network.is_pointwise:
+        x, *others = self.x
+        if others or not isinstance(x, np.ndarray) or not self.networks[0].is_pointwise:
             return None
-        return network.x.reshape(self.points, -1)
+        return x.reshape(self.points, -1)
 
     @property
     def directions(self) -> np.ndarray | None:  # type: ignore[override]
@@ -92,58 +145,79 @@ class TangentGram(Gram):
         return self.inputs if network.x.ndim == 2 and near_unit(self.inputs) else None
 
     def max_rank(self, used: np.ndarray) -> int:
-        leaves = self.networks[0].trained
-        parameters = sum(2 * leaf.size if jnp.iscomplexobj(leaf) else leaf.size for leaf in leaves)
-        return min(super().max_rank(used), parameters)
+        return min(super().max_rank(used), self.networks[0].variables.size)
 
     def matmat(self, block: np.ndarray) -> np.ndarray:
-        return np.column_stack([self._matvec([], self._parameters, column) for column in block.T])
+        return self._products(block, others=[])
 
     def matmat_with_held_out(self, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        both = np.column_stack([self._matvec(self.held_out, self._parameters, c) for c in block.T])
+        both = self._products(block, others=self.held_out)
         return both[: self.size], both[self.size :]
+
+    def _products(self, block: np.ndarray, others: list[Linearisation]) -> np.ndarray:
+        given = self.linearisation, others, self._parameters
+        return np.column_stack([self._matvec(*given, column) for column in block.T])
 
     def real_change(self, values: np.ndarray) -> np.ndarray:
         """The real outputs' change under the step that moves the linearised ones by K · values."""
-        return self._real_change(self._parameters, values)
+        return self._real_change(self.linearisation, self._parameters, values)
 
     @functools.cached_property
-    def _factored(self) -> dict[int, tuple[slice, factors.Jacobian, PyTree]]:
-        """By its first row: each part, its Jacobian and its points. Empty if there can be none."""
+    def _parts(self) -> dict[int, _Part]:
+        """By their first rows. There are none if the Jacobian cannot be had point by point."""
         if self._parameters.preconditioner is not None or not all(
             n.is_pointwise for n in self.networks
         ):
             return {}
         parts, first = {}, 0
-        for network, jacobian in zip(
-            self.networks, factors.jacobians_of(self.networks), strict=True
-        ):
+        jacobians = factors.jacobians_of(self.networks, self._is_factored)
+        for position, (network, jacobian) in enumerate(zip(self.networks, jacobians, strict=True)):
             outputs, side = network.layout.outputs, _points_at_once(network, jacobian)
             if side * outputs < min(network.layout.size, FEWEST_ROWS):
                 return {}
             for points in cut(network.points, side):
                 rows = slice(first, first + outputs * (points.stop - points.start))
-                x = inputs.cast(inputs.take(network.x, points), network.dtype)
-                parts[first], first = (rows, jacobian, x), rows.stop
+                parts[first], first = _Part(rows, position, points, jacobian), rows.stop
         return parts
 
     @property
+    def has_rows(self) -> bool:
+        """Whether `rows` can be called."""
+        return bool(self._parts)
+
+    def rows(self, part: slice) -> factors.Factors:
+        """Those of the Jacobian, in one of the `parts`."""
+        if part.start in self._kept:
+            return self._kept[part.start]
+        own, dtype = self._parts[part.start], self.networks[0].dtype
+        x = inputs.cast(inputs.take(self.x[own.position], own.points), dtype)
+        with working_in(dtype):
+            rows = own.jacobian.at(self.trained, self.linearisation.fixed, x)
+        if self._keeps_all_rows:
+            self._kept[part.start] = rows
+        return rows
+
+    @property
+    def _entries_in_a_row(self) -> int:
+        return max(part.jacobian.entries for part in self._parts.values())
+
+    @property
+    def _keeps_all_rows(self) -> bool:
+        return self.size * self._entries_in_a_row <= JACOBIAN_ENTRIES
+
+    @property
     def parts(self) -> list[slice]:
-        return [rows for rows, _, _ in self._factored.values()] or row_ranges(self.layouts)
+        return [part.rows for part in self._parts.values()] or row_ranges(self.layouts)
 
     def block(self, rows: slice, columns: slice) -> Array:
-        if not self._factored:
+        if not self.has_rows:
             units = (np.eye(self.size, 1, -row) for row in range(rows.start, rows.stop))
             return np.stack([self.matmat(unit)[columns, 0] for unit in units])
+        left = self.rows(rows)
+        if not self._keeps_all_rows:
+            self._kept = {rows.start: left}
         with working_in(self.networks[0].dtype):
-            if self._left is None or self._left[0] != rows:
-                self._left = rows, self._factors(rows)
-            left = self._left[1]
-            return factors.products(left, left if columns == rows else self._factors(columns))
-
-    def _factors(self, rows: slice) -> factors.Factors:
-        _, jacobian, x = self._factored[rows.start]
-        return jacobian.at(self.trained, self.linearisation.fixed, x)
+            return factors.products(left, self.rows(columns))
 
     def matrix(self, out: np.ndarray | None = None) -> np.ndarray:
         what = f"the empirical kernel of {self.points:,} points"
@@ -167,8 +241,7 @@ def _real_change(own: Linearisation, at: _Parameters, values: jax.Array) -> jax.
 def _points_at_once(network: Network, jacobian: factors.Jacobian) -> int:
     """How many points' rows of the Jacobian there is room for."""
     outputs, row = network.layout.outputs, jacobian.row
-    entries = sum(leaf.size for leaf in jax.tree.leaves(row))
     positions = max((outer.left.shape[0] for outer in row.outers), default=1)
     # Each output of a point keeps its own copy of the activations' cotangents.
-    rows = min(JACOBIAN_ENTRIES // max(entries, 1), network.block_size(network.layout.size))
+    rows = min(JACOBIAN_ENTRIES // jacobian.entries, network.block_size(network.layout.size))
     return min(rows, max(MOST_FACTOR_ROWS // positions, FEWEST_ROWS, outputs)) // outputs

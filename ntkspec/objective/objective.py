@@ -11,7 +11,7 @@ from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import Name, by_row
 from ntkspec.networks import inputs, libraries
-from ntkspec.networks.building import FLOAT32, build, sharing
+from ntkspec.networks.building import build
 from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.model import Model, Options
 from ntkspec.networks.network import Network
@@ -81,12 +81,8 @@ class Objective:
 
     @classmethod
     def of_terms(cls, params: object, given: Mapping[Name, Term], options: Options) -> "Objective":
-        """That of the user's terms, in the widest precision in which they all run."""
-        networks = _built(params, given, options, kind="term")
-        if len({network.dtype for network in networks}) > 1:
-            narrow = dataclasses.replace(options, dtype=FLOAT32)
-            networks = _built(params, given, narrow, kind="term")
-        return cls._summed(sharing(networks), given, kind="term")
+        """That of the user's terms."""
+        return cls._summed(terms.networks_of(params, given, options), given, kind="term")
 
     @classmethod
     def _summed(
@@ -112,7 +108,7 @@ class Objective:
         if given is not None:
             (params, _), variables = self.network.model.given, self.network.variables
             options = Options(dtype=variables.dtype, trainable=True)
-            built = _built(params, given, options, kind="held-out term")
+            built = terms.networks_of(params, given, options, kind="held-out term")
             networks = [dataclasses.replace(network, variables=variables) for network in built]
             return self._summed(networks, given, kind="held-out term")
         if (pair := inputs.held_out(test)) is None:
@@ -155,6 +151,12 @@ class Objective:
         """The targets' root mean square."""
         return float(np.sqrt(np.average(self.targets**2, weights=self.row_weights)))
 
+    def is_to_be_balanced(self, balance: object) -> bool:
+        """From a `balance` argument."""
+        if arguments.flag("balance", balance) and not self.has_terms:
+            raise ValueError("balance weighs a loss's terms: pass (params, terms), with ns.Term")
+        return bool(balance)
+
     def require_squarable(self) -> None:
         """Refuses a loss that the precision cannot hold. Outputs can make up for tiny targets."""
         residual, dtype = self.targets, self.network.dtype
@@ -194,13 +196,3 @@ def objective_of(
         center=arguments.said(center) or None,
     )
     return Objective.of_terms(network, given, options)
-
-
-def _built(
-    params: object, given: Mapping[Name, Term], options: Options, kind: str
-) -> list[Network]:
-    networks = []
-    for model, (name, term) in zip(terms.models_of(params, given), given.items(), strict=True):
-        with terms.naming(name, kind):
-            networks.append(build(model, term.x, options))
-    return networks

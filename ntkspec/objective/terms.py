@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import jax
@@ -14,15 +14,19 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import Name
 from ntkspec.networks import libraries
 from ntkspec.networks.applied import Applied
+from ntkspec.networks.building import FLOAT32, build, sharing
+from ntkspec.networks.model import Options
+from ntkspec.networks.network import Network
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
     """One part of a loss: weight · ½ mean ‖function(params, x) − y‖², with the mean over `x`.
 
-    `train`, `forecast` and `sample_spectrum` take `(params, terms)` in place of a network and its
-    data, where `terms` is a dict of these by name. The loss is their sum, in your own units: no
-    weight is rescaled, and nothing is centred. Terms may differ in their points and outputs.
+    `train`, `gauss_newton`, `forecast` and `sample_spectrum` take `(params, terms)` in place of a
+    network and its data, where `terms` is a dict of these by name. The loss is their sum, in your
+    own units: no weight is rescaled, and nothing is centred. Terms may differ in their points and
+    outputs.
 
     Args:
         function: `function(params, x)` takes a batch of points, and gives a number or a row for
@@ -87,6 +91,19 @@ def models_of(params: object, terms: Mapping[Name, Term]) -> list[Applied]:
         Applied((params, terms), title, holder=holder, function=term.function, term=name)
         for name, term in terms.items()
     ]
+
+
+def networks_of(
+    params: object, terms: Mapping[Name, Term], options: Options, kind: str = "term"
+) -> list[Network]:
+    """Each term's function on its points, in the widest precision in which they all run."""
+    networks = []
+    for model, (name, term) in zip(models_of(params, terms), terms.items(), strict=True):
+        with naming(name, kind):
+            networks.append(build(model, term.x, options))
+    if len({network.dtype for network in networks}) > 1:
+        return networks_of(params, terms, replace(options, dtype=FLOAT32), kind)
+    return sharing(networks)
 
 
 def point_weights(term: Term, points: int) -> np.ndarray:

@@ -22,6 +22,7 @@ EXPERIMENTS = {
     "eq14": "The generalisation bound grows linearly with frequency",
     "cao": "Degrees are learnt in order in ten dimensions",
     "lazy": "Where the theory ends: the gap by width and amplitude",
+    "equalized": "Under the equalised loss, the steps grow as k², k or 1",
     "density": "Where points are denser, a frequency is learnt sooner",
     "noisy_labels": "A network learns the digits before their wrong labels",
     "modular": "Modular addition, which the kernel cannot learn and the network does",

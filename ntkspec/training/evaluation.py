@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
@@ -14,6 +15,7 @@ from ntkspec.networks import inputs
 from ntkspec.networks.independence import is_proved
 from ntkspec.objective.losses import Loss
 from ntkspec.objective.objective import Objective
+from ntkspec.steering.equalizer import Equalizer
 from ntkspec.training.batches import Batch
 from ntkspec.training.engine import Engine
 
@@ -34,11 +36,32 @@ class Points(NamedTuple):
 
 
 class Data(NamedTuple):
-    """All the arrays of an objective."""
+    """All the arrays of an objective.
+
+    Attributes:
+        factors: What each term is multiplied by in the loss that is descended on.
+        equalizer: What that loss is instead, for a single term.
+    """
 
     start: Leaves
     fixed: Leaves
     terms: list[Points]
+    factors: Array | None = None
+    equalizer: Equalizer | None = None
+
+
+class Found(NamedTuple):
+    """What a pass finds. The compiler drops whatever is not used.
+
+    Attributes:
+        record: The user's own loss, then each term's if there are several, and the projections.
+        descended: The loss that is descended on.
+        gradient: Its gradient.
+    """
+
+    record: jax.Array
+    descended: jax.Array
+    gradient: Leaves
 
 
 class Evaluation:
@@ -57,7 +80,7 @@ class Evaluation:
             )
         )
         self._offsets = programs.reusable(self._initial_outputs)
-        self.loss = programs.reusable(lambda data, trained: self.at(data, trained)[0][0])
+        self.loss = programs.reusable(lambda data, trained: self.at(data, trained).record[0])
 
     def arrange(self, objective: Objective, probes: np.ndarray | None = None) -> Data:
         """On the host. `probes` has the shape (points, outputs, probes)."""
@@ -98,31 +121,50 @@ class Evaluation:
             else chosen
         )
 
-    def at(self, data: Data, trained: Leaves) -> tuple[jax.Array, Leaves]:
-        """A record, and the gradient. To be traced; the compiler drops whichever is not used.
-
-        The record holds the loss, then each term's if there are several, and then the projections.
-        """
-        losses, gradients, projections = [], [], []
-        for engine, term, points in zip(
-            self.engines, self.objective.terms, data.terms, strict=True
-        ):
+    def at(self, data: Data, trained: Leaves) -> Found:
+        """To be traced."""
+        losses, descended, gradients, projections = [], [], [], []
+        terms = zip(self.engines, self.objective.terms, data.terms, strict=True)
+        for i, (engine, term, points) in enumerate(terms):
             total = functools.partial(_total, term.loss)
             arrays = points._replace(inputs=None, probes=None)
-            outputs, gradient = engine.run(
-                trained, data.fixed, points.inputs, arrays, jax.grad(total)
-            )
+            run = functools.partial(engine.run, trained, data.fixed, points.inputs)
+            if data.equalizer is None:
+                outputs, gradient = run(arrays, jax.grad(total))
+                value = total(outputs, arrays)
+            else:  # A point's slope depends on all the outputs, so they come first.
+                outputs = engine.outputs(trained, data.fixed, points.inputs, points.y)
+                value, slopes = jax.value_and_grad(self._equalized)(outputs, points, data.equalizer)
+                _, gradient = run(slopes, lambda _, own: own)
+            if data.factors is not None:
+                value, gradient = optax.tree.scale(data.factors[i], (value, gradient))
             losses.append(total(outputs, arrays))
+            descended.append(value)
             gradients.append(gradient)
             if points.probes is not None:
                 residual = points.y - _centred(outputs, points)
                 found = jnp.tensordot(residual, points.probes, outputs.ndim, precision="highest")
                 projections.append(found)
         shown = [sum(losses), *losses] if len(losses) > 1 else losses
-        record = jnp.concatenate([jnp.stack(shown), *projections])
-        return record, [
-            functools.reduce(jnp.add, leaves) for leaves in zip(*gradients, strict=True)
-        ]
+        return Found(
+            record=jnp.concatenate([jnp.stack(shown), *projections]),
+            descended=functools.reduce(jnp.add, descended),
+            gradient=[functools.reduce(jnp.add, leaves) for leaves in zip(*gradients, strict=True)],
+        )
+
+    def _equalized(self, outputs: jax.Array, points: Points, equalizer: Equalizer) -> jax.Array:
+        residual = (_centred(outputs, points) - points.y).reshape(-1, outputs.shape[-1])
+        by_point = residual[self._places].reshape(len(equalizer.waves.weights), -1)
+        return float(self.objective.point_weights.sum()) * equalizer.loss(by_point, 0)
+
+    @functools.cached_property
+    def _places(self) -> slice | np.ndarray:
+        """Where the first term's points are, among its engine's slots."""
+        network = self.objective.network
+        with jax.ensure_compile_time_eval():
+            slots = self.engines[0].arrange(inputs.cast(network.x, network.dtype))[1].ravel()
+        places = np.argsort(slots)[-network.points :]
+        return slice(network.points) if (places == np.arange(network.points)).all() else places
 
     @property
     def _losses_recorded(self) -> int:

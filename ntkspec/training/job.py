@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -23,9 +23,10 @@ from ntkspec.training.engines.dense import Dense
 from ntkspec.training.evaluation import Data, Evaluation
 from ntkspec.training.loop import Loop, Problem
 from ntkspec.training.outcome import Outcome
-from ntkspec.training.plan import Plan
+from ntkspec.training.plan import Callback, Plan
 from ntkspec.training.progress import Progress
 from ntkspec.training.run import Run, Trajectory
+from ntkspec.training.steering import Steering
 
 # Rounding shows in a run's curves from about this share of the target.
 ROUNDING_SHOWS_ABOVE = 0.003
@@ -40,6 +41,7 @@ class Job:
     probes: object = None
     engine_name: str = "auto"
     devices: Sequence[jax.Device] | None = None
+    steering: Steering = field(default_factory=Steering)
 
     def __post_init__(self) -> None:
         self.objective.require_squarable()
@@ -68,7 +70,7 @@ class Job:
         name, minibatches = self.engine_name, self.plan.has_minibatches(self.objective)
         with hardware.on_one_of(self.devices):
             chosen = [engines.choose(name, each, minibatches) for each in self.objective.networks]
-        return Loop(Evaluation(self.objective, chosen, minibatches), self.plan)
+        return Loop(Evaluation(self.objective, chosen, minibatches), self.plan, self.steering)
 
     @property
     def engine(self) -> Engine:
@@ -119,10 +121,15 @@ class Job:
         with placing, self.loop.working():
             under_way = Progress(self.loop, problem._replace(data=self._place(problem.data)))
             checks = [] if held_out is None else [self._tester(held_out, under_way, tests)]
+            if self.plan.callback is not None:
+                checks.append(functools.partial(self._call_back, self.plan.callback, under_way))
             with progress_bar(self.plan.steps, "training", " steps", progress) as bar:
                 outcome = under_way.finish(bar, checks)
             end = placement.gather(under_way.parameters())
         return self.result(outcome, end, tests), outcome
+
+    def _call_back(self, callback: Callback, under_way: Progress) -> None:
+        callback(under_way.step, self.network.present(placement.gather(under_way.parameters())))
 
     def _tester(
         self, held_out: Objective, under_way: Progress, tests: dict[int, float]
@@ -146,7 +153,8 @@ class Job:
         if (width or 0) % mesh.size:
             raise ValueError(f"width={width} must be a multiple of the {mesh.size} devices")
         start, fixed = placement.split_units((data.start, data.fixed), mesh)
-        return Data(start, fixed, placement.put(data.terms, mesh))
+        others = placement.put(data._replace(start=[], fixed=[]), mesh)
+        return others._replace(start=start, fixed=fixed)
 
     def result(self, outcome: Outcome, end: Leaves, tests: dict[int, float]) -> Run:
         """The `Run` that ended at these parameters, with a warning if it diverged or collapsed."""

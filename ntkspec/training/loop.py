@@ -18,6 +18,7 @@ from ntkspec.objective.objective import Objective
 from ntkspec.training.batches import Batch
 from ntkspec.training.evaluation import Data, Evaluation
 from ntkspec.training.plan import Plan
+from ntkspec.training.steering import Steering
 from ntkspec.training.stepper import Stepper
 
 CHUNK = 8192  # the most steps between two returns to Python
@@ -108,9 +109,10 @@ class Loop:
         chunk: The most turns in one call of `advance`.
     """
 
-    def __init__(self, evaluation: Evaluation, plan: Plan) -> None:
+    def __init__(self, evaluation: Evaluation, plan: Plan, steering: Steering) -> None:
         objective = evaluation.objective
         self.evaluation, self.plan, self.dtype = evaluation, plan, objective.network.dtype
+        self.steering = steering
         self.stepper = Stepper(plan.optimizer, objective.network.for_optimizer)
         self.has_minibatches = evaluation.has_minibatches
         self.keeps_change = _keeps_change(evaluation)
@@ -128,7 +130,7 @@ class Loop:
         """On the host, for the loop's own objective or any other with the same program."""
         threshold = self.plan.threshold(objective)
         return Problem(
-            data=self.evaluation.arrange(objective, probes),
+            data=self.steering.prepared(self.evaluation.arrange(objective, probes)),
             threshold=np.asarray(-np.inf if self.has_minibatches else threshold, self.dtype),
             total_weight=np.asarray(objective.point_weights.sum(), self.dtype),
             cap=np.asarray(self.plan.steps, np.int32),
@@ -170,16 +172,14 @@ class Loop:
         self, problem: Problem, now: State, batches: Sequence[Batch | None] = ()
     ) -> tuple[State, jax.Array]:
         """The next state, and the record of this one."""
-        at = functools.partial(
-            self.evaluation.at, self.evaluation.on_batches(problem.data, batches)
-        )
-        trained = self._trained(problem, now)
-        record, grads = at(trained)
+        data = self.evaluation.on_batches(self.steering.at_step(problem.data, now.step), batches)
+        at, trained = functools.partial(self.evaluation.at, data), self._trained(problem, now)
+        record, descended, gradient = at(trained)
         updates, optimizer = self.stepper.update(
-            now.optimizer, trained, record[0], grads, lambda other: at(other)[0][0]
+            now.optimizer, trained, descended, gradient, lambda other: at(other).descended
         )
         if self.stepper.evaluates_elsewhere(optimizer):
-            record, _ = at(self._parameters(problem, now))
+            record = at(self._parameters(problem, now)).record
         loss = record[0]
         first_ceiling = RUNAWAY * jnp.maximum(loss, problem.total_weight)
         ceiling = jnp.where(now.step == 0, first_ceiling, now.ceiling)

@@ -9,6 +9,7 @@ from ntkspec.backend import placement
 from ntkspec.training.loop import Loop, Problem, State
 
 STATUSES = CONVERGED, STEP_CAP, DIVERGED = "converged", "step_cap", "diverged"
+STALLED = "stalled"  # Only Gauss–Newton can tell that no step would help.
 # A run whose loss rose by this factor, and did not come back, has diverged too.
 SPIKE = 10
 STALLED_ABOVE = 0.99  # of the highest loss in a run's last tenth

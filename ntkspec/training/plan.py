@@ -2,11 +2,13 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import optax
 
+from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import FULL, product_precision
 from ntkspec.boundary import arguments
 from ntkspec.networks.network import Network
@@ -15,40 +17,32 @@ from ntkspec.objective.objective import Objective
 MAX_STEPS = 10**8
 DEFAULT_TESTS = 100  # per run, if `test_every` is not given
 
+Callback: TypeAlias = Callable[[int, PyTree], object]
 
-@dataclass(frozen=True)
-class Plan:
-    """The optimiser, the batches and the stopping rule, as `train` describes them."""
 
-    optimizer: optax.GradientTransformation
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """The steps, the batches and the stopping rule, as `train` describes them."""
+
     steps: int
     tolerance: float | None = None
     target_loss: float | None = None
     batch_size: int | None = None
     test_every: int | None = None
-    precision: str = FULL
+    callback: Callback | None = None
 
     def __post_init__(self) -> None:
         put = functools.partial(object.__setattr__, self)
-        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
-            raise TypeError(
-                f"optimizer={self.optimizer!r} must come from optax, such as optax.sgd(1.0)"
-            )
         put("steps", arguments.integer("steps", self.steps, 0, MAX_STEPS))
-        put("precision", product_precision(self.precision))
         for name in ("batch_size", "test_every"):
             if getattr(self, name) is not None:
                 put(name, arguments.integer(name, getattr(self, name), 1))
+        if self.callback is not None and not callable(self.callback):
+            raise TypeError(f"callback={self.callback!r} must be a function of (step, params)")
         if self.target_loss is not None:
             put("target_loss", arguments.number("target_loss", self.target_loss))
         if self.tolerance is not None:
             put("tolerance", arguments.number("tolerance", self.tolerance, below=1))
-
-    @property
-    def identity(self) -> Hashable:
-        """Equal for plans with the same settings and the very same optimiser."""
-        settings = (value for name, value in vars(self).items() if name != "optimizer")
-        return id(self.optimizer), *settings
 
     @property
     def check_every(self) -> int:
@@ -77,3 +71,25 @@ class Plan:
                 "tolerance is a share of the targets, which are all 0: pass target_loss"
             )
         return self.tolerance**2 * float(objective.row_weights @ objective.targets**2) / 2
+
+
+@dataclass(frozen=True)
+class Plan(Budget):
+    """The same with an optimiser, and the precision of its products."""
+
+    optimizer: optax.GradientTransformation
+    precision: str = FULL
+
+    def __post_init__(self) -> None:
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
+            raise TypeError(
+                f"optimizer={self.optimizer!r} must come from optax, such as optax.sgd(1.0)"
+            )
+        object.__setattr__(self, "precision", product_precision(self.precision))
+        super().__post_init__()
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for plans with the same settings and the very same optimiser."""
+        settings = (value for name, value in vars(self).items() if name != "optimizer")
+        return id(self.optimizer), *settings

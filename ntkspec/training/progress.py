@@ -1,5 +1,5 @@
-"""A run under way. Python runs between chunks of steps only, for progress, Ctrl-C and the losses
-on all the points."""
+"""A run under way. Python runs between chunks of steps only, for progress, Ctrl-C, steering and
+the losses on all the points."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -68,6 +68,7 @@ class Progress:
         if self.loop.has_minibatches and np.isfinite(self._threshold):
             checks = [self._apply_stopping_rule, *checks]
         every = plan.check_every if checks else plan.steps + 1
+        refresh_every = self.loop.steering.every or plan.steps + 1
         while True:
             before = self.step
             if before != checked and (has_ended or before % every == 0):
@@ -76,12 +77,18 @@ class Progress:
                     check()
             if has_ended:
                 return self._outcome()
-            count = min(
-                pace.start(), every - before % every, plan.steps + 1 - before, self.loop.chunk
-            )
+            if self.loop.steering.every and before % refresh_every == 0 and before < plan.steps:
+                self._refresh()
+            until_due = min(period - before % period for period in (every, refresh_every))
+            count = min(pace.start(), until_due, plan.steps + 1 - before, self.loop.chunk)
             has_ended = self._advance(count)
             pace.stop(count)
             bar.update(self.step - before)
+
+    def _refresh(self) -> None:
+        trained = placement.gather(self.parameters())
+        data = self.loop.steering.refreshed(self._problem.data, trained, self.step)
+        self._problem = self._problem._replace(data=data)
 
     def _advance(self, count: int) -> bool:
         """Takes that many turns, and says whether the run has ended."""

@@ -16,7 +16,7 @@ from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.network import Network, Variables
 from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.networks.trainable import is_inexact
-from ntkspec.training.outcome import CONVERGED, DIVERGED
+from ntkspec.training.outcome import CONVERGED, DIVERGED, STALLED
 
 OUTPUTS_KEPT = 4096
 CENTRED = (
@@ -64,7 +64,7 @@ class Trajectory:
         """The variables as the network's library has them; without that, their float leaves."""
         if not self.networks:
             return [leaf for leaf in self.start.after(trained).leaves if is_inexact(leaf)]
-        return self.networks[0].model.present(self.networks[0].whole(trained))
+        return self.networks[0].present(trained)
 
     def _some_outputs(self) -> np.ndarray:
         at = Linearisation.of(self.networks).compiled(Linearisation.outputs)
@@ -104,10 +104,12 @@ class Run(Tabular):
         network: The network, as it was given; or the pair `(params, terms)`.
         width: Its width, if it is built in.
         losses: `losses[t]` is the loss after t steps, from t = 0; with minibatches, on the batch
-            that comes next.
+            that comes next. From `gauss_newton` it is the lowest so far, on all the points.
         projections: The residual y − f's weighted mean against each probe, (steps + 1, probes).
-        status: Why it stopped: "converged", "diverged", or "step_cap" after all its steps.
-        engine: The engine's name.
+        status: Why it stopped: "converged", "diverged", or "step_cap" after all its steps; or,
+            from `gauss_newton`, "stalled" if no step could lower the loss.
+        engine: The engine's name. From `gauss_newton` it is "kernel" or "parameters", for the
+            side on which it solved.
         centered: Whether the initial output is subtracted from the network's.
         test_steps: The steps at which the held-out loss was taken, the first and the last among
             them. Empty without `test=`.
@@ -219,4 +221,6 @@ class Run(Tabular):
         if self.term_losses:
             parts = (f"{name} {losses[-1]:.4g}" for name, losses in self.term_losses.items())
             note = f"The last loss by term: {', '.join(parts)}."
+        if self.status == STALLED:
+            note = f"It stopped where no step could lower the loss. {note}".strip()
         return Table(title, list(cells), [list(cells.values())], note)

@@ -9,13 +9,17 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary.feedback import TrainingWarning, warn
+from ntkspec.domains import Sphere, Torus
+from ntkspec.domains.box import Box
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
 from ntkspec.objective.objective import CENTRED, objective_of
 from ntkspec.objective.terms import Term
+from ntkspec.steering.equalizer import Equalizer
 from ntkspec.training.job import Job
-from ntkspec.training.plan import Plan
+from ntkspec.training.plan import Callback, Plan
 from ntkspec.training.run import Run
+from ntkspec.training.steering import steering_of
 
 
 def train(
@@ -43,6 +47,10 @@ def train(
     test_every: int | None = None,
     trainable: Filter | None = None,
     precision: str = "full",
+    balance: bool = False,
+    equalize: Box | Torus | Sphere | Equalizer | None = None,
+    strength: float | None = None,
+    callback: Callback | None = None,
 ) -> Run:
     """Trains a finite network in a jitted loop, on JAX's default device.
 
@@ -87,9 +95,18 @@ def train(
             pytree of booleans; or a filter of NNX.
         precision: Of float32 matrix products: "full", or "fast" for the device's own, which keep
             about three digits on a GPU (TF32) and two on a TPU (bfloat16).
+        balance: Whether to multiply each term's weight by that from `balance`, which is taken anew
+            every 100 steps.
+        equalize: The domain that `x` are coordinates of, to descend on the loss of `equalize`. Its
+            gains are measured every 100 steps, and fade between 40% and 80% of `steps`. Or an
+            `Equalizer` for these points, which is used as it is throughout.
+        strength: That of `equalize=domain` before it fades; 0.5 by default.
+        callback: Is called as `callback(step, params)` at the first step, every `test_every`
+            steps, and at the last. `params` are as in `run.params`.
 
     Returns:
-        The run, with `losses` of shape (steps taken + 1,).
+        The run, with `losses` of shape (steps taken + 1,). They are those of your own loss, and
+        so is the stopping rule, whatever `balance` or `equalize` descend on.
 
     Warns:
         TrainingWarning: If the run diverges, in which case it stops and its `status` says so; if it
@@ -111,15 +128,17 @@ def train(
         target_loss=target_loss,
         batch_size=batch_size,
         test_every=test_every,
+        callback=callback,
         precision=precision,
     )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     objective = objective_of(
         network, x, y, options, weights=weights, loss=loss, reduction=reduction, center=center
     )
-    job = Job(objective, plan, probes=probes, engine_name=engine, devices=devices)
+    steering = steering_of(objective, plan, x, balance, equalize, strength)
+    job = Job(objective, plan, probes, engine_name=engine, devices=devices, steering=steering)
     stops_on_checks = plan.has_minibatches(objective) and plan.threshold(objective) > -math.inf
-    if test_every is not None and test is None and not stops_on_checks:
+    if test_every is not None and test is None and callback is None and not stops_on_checks:
         warn("test_every has no effect without held-out points: pass test=...", TrainingWarning)
     run, outcome = job.run(objective.held_out(test), progress)
     job.warn_of_rounding(outcome.offset_size, objective.target_size)

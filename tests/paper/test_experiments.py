@@ -59,6 +59,13 @@ CASES = {
             < r["runs"][0]["real"]["accuracy"][-1]
         ),
     ),
+    "equalized": (
+        {},
+        lambda r: all(
+            case["gap"] < 0.02 and abs(case["measured_exponent"] - power) < 0.2
+            for case, power in zip(r["cases"], (2, 1, 0), strict=True)
+        ),
+    ),
     "density": (
         {"degree": 12, "points": 100},
         lambda r: np.allclose(r["measured_steps"], r["predicted_steps"], rtol=0.05),

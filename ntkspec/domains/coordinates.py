@@ -1,0 +1,33 @@
+"""The user's points on a domain, in whatever shape they came."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ntkspec.boundary import arguments
+from ntkspec.domains.box import Box
+from ntkspec.domains.cube import Hypercube
+from ntkspec.domains.sphere import Sphere
+from ntkspec.domains.torus import Torus
+
+
+def points_of(
+    domain: Box | Torus | Sphere | Hypercube, x: ArrayLike
+) -> tuple[np.ndarray, tuple[int, ...]]:
+    """A row for each point, and the shape that the points came in."""
+    array, coordinates = arguments.real_array("x", x), domain.d
+    if isinstance(domain, Sphere):
+        rows = array.reshape(-1, array.shape[-1]) if array.ndim > 1 else array
+        return domain.checked(rows), array.shape[:-1]
+    if coordinates == 1 and array.ndim == 1:
+        array = array[:, None]
+    if array.ndim < 2 or array.shape[-1] != coordinates or not array.size:
+        raise ValueError(
+            f"x has shape {array.shape}: {domain} needs (points, {coordinates}), with the "
+            "coordinates last, as np.stack(np.meshgrid(...), axis=-1) gives them"
+        )
+    rows = array.reshape(-1, coordinates).copy()
+    if isinstance(domain, Hypercube) and not np.allclose(
+        abs(rows), abs(rows[0, 0]) or 1, rtol=1e-3
+    ):
+        raise ValueError(f"x is not on {domain}: each row needs {domain.d} entries ±1/√{domain.d}")
+    return rows, array.shape[:-1]

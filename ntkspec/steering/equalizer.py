@@ -1,0 +1,122 @@
+"""`Equalizer`: a squared loss with a gain for each degree."""
+
+import itertools
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ntkspec.backend.arrays import Array
+from ntkspec.backend.precision import is_traced
+from ntkspec.boundary import arguments
+from ntkspec.boundary.tables import Table, Tabular
+from ntkspec.domains import Sphere, Torus
+from ntkspec.domains.box import Box
+from ntkspec.steering.waves import Waves
+
+FLOOR = 1e-5  # of the largest eigenvalue. It bounds the gains.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Equalizer(Tabular):
+    """A squared loss with a gain for each degree, from `equalize`.
+
+    It is a pytree. Pass it to your jitted step as an argument, and a fresh one on the same points
+    compiles nothing, whatever its strength.
+
+    Attributes:
+        domain: The domain.
+        strength: From 0, for the plain loss, to 1, under which all degrees are equally fast.
+    """
+
+    domain: Box | Torus | Sphere = field(metadata={"static": True})
+    strength: Any
+    waves: Waves
+    shares: Array  # of all functions on the points, that get each degree's gain
+    relative: Array  # The eigenvalues over the largest, which float32 can hold at any scale.
+    largest: Any
+
+    @property
+    def degrees(self) -> np.ndarray:
+        """0, 1, …, up to the highest that has a gain of its own."""
+        return np.arange(len(self.relative))
+
+    @property
+    def eigenvalues(self) -> Array:
+        """λ_k, from which the gains are made, as (degrees,)."""
+        return self.largest * self.relative
+
+    @property
+    def gains(self) -> Array:
+        """g_k ∝ (λ_k / λ_max + 1e-5)^−strength, as (degrees,).
+
+        Their mean over all the waves is 1, so white noise keeps its loss.
+        """
+        return self._gains_at(self.strength)
+
+    def _gains_at(self, strength: Any) -> Array:
+        gains = (self.relative + FLOOR) ** -strength
+        return gains / (gains * self.shares).sum()
+
+    def loss(
+        self, outputs: ArrayLike, y: ArrayLike, strength: ArrayLike | None = None
+    ) -> jax.Array:
+        """½ Σ_k g_k · (the mean square of outputs − y in degree k, summed over the channels).
+
+        At strength 0 it is ½ mean ‖outputs − y‖². It works under `jax.jit` and `jax.grad`.
+
+        Args:
+            outputs: A row for each point, in the order of `x`; or in the grid's own shape, as in
+                (height, width, channels). They may be complex.
+            y: The targets, in either of those shapes, or one number for all.
+            strength: One in place of its own, to fade it from step to step. It may be traced.
+
+        Returns:
+            A scalar.
+        """
+        values, targets = self._by_point("outputs", outputs), self._by_point("y", y)
+        if targets.ndim and targets.shape != values.shape:
+            raise ValueError(
+                f"outputs has shape {np.shape(outputs)}, and y has {np.shape(y)}: both need the "
+                "same number of channels"
+            )
+        residual = values - targets
+        if jnp.iscomplexobj(residual):
+            residual = jnp.hstack([residual.real, residual.imag])
+        # A half-precision network's outputs have no fast transform.
+        residual = residual.astype(jnp.promote_types(residual.dtype, jnp.float32))
+        squares, rest = self.waves.squares(residual)
+        gains = jnp.asarray(
+            self._gains_at(self.strength if strength is None else strength), residual.dtype
+        )
+        by_wave = gains.at[self.waves.degrees].get(mode="clip")
+        return (jnp.sum(by_wave * squares) + self.waves.gain_of_rest(gains) * rest) / 2
+
+    def _by_point(self, name: str, values: Any) -> jax.Array:
+        is_jax = isinstance(values, jax.Array) or is_traced(values)
+        array = jnp.asarray(values if is_jax else arguments.any_array(name, values))
+        points = len(self.waves.weights)
+        if not array.ndim and name == "y":
+            return array
+        if points not in itertools.accumulate(array.shape, operator.mul):
+            raise ValueError(
+                f"{name} has shape {array.shape}: it needs the {points:,} points first, as one "
+                "axis or in the grid's shape, and then any channels"
+            )
+        return array.reshape(points, -1)
+
+    def table(self) -> Table:
+        """The table that it prints as.
+
+        Returns:
+            A row per degree, with its eigenvalue and gain.
+        """
+        columns = np.asarray(self.eigenvalues), np.asarray(self.gains)
+        rows = list(zip(self.degrees, *columns, strict=True))
+        title = f"Equalizer on {self.domain}, at strength {float(self.strength):g}"
+        return Table(title, ("degree", "eigenvalue", "gain"), rows)

@@ -1,0 +1,149 @@
+"""`Waves`: an orthogonal transform of values at fixed points, which JAX can differentiate."""
+
+import abc
+import math
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import fft
+
+from ntkspec.backend.arrays import Array
+from ntkspec.boundary import arguments
+from ntkspec.domains import Sphere, Torus
+from ntkspec.domains.box import Box
+from ntkspec.domains.fitted import MOST_WAVES, MOST_WAVES_ASKED, Fitted
+from ntkspec.domains.grids import Grid
+from ntkspec.domains.maps import columns_around
+
+_STATIC = {"static": True}
+
+
+@dataclass(frozen=True, eq=False)
+class Waves(abc.ABC):
+    """The subclasses are pytrees.
+
+    Attributes:
+        weights: The points', which sum to 1.
+        degrees: Each wave's.
+    """
+
+    weights: Array
+    degrees: Array
+
+    @abc.abstractmethod
+    def squares(self, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The mean square of (points, channels) values in each wave, and in none of them."""
+
+    @abc.abstractmethod
+    def gain_of_rest(self, gains: Array) -> Array:
+        """That of what is in no wave, given each degree's."""
+
+    def counts(self) -> np.ndarray:
+        """How many independent functions get each degree's gain."""
+        return np.bincount(self.degrees)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class OfGrid(Waves):
+    """Those of a full grid of equal weights, by a fast transform.
+
+    Attributes:
+        order: The point in each cell, and then those that repeat a torus's first lines. None if
+            that is their own order.
+    """
+
+    order: Array | None
+    shape: tuple[int, ...] = field(metadata=_STATIC)
+    is_periodic: bool = field(metadata=_STATIC)
+
+    def squares(self, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        ordered = values if self.order is None else values[self.order]
+        cells, repeats = jnp.split(ordered, [math.prod(self.shape)])
+        by_channel, axes = cells.T.reshape(-1, *self.shape), range(1, len(self.shape) + 1)
+        if self.is_periodic:
+            waves = jnp.fft.fftn(by_channel, axes=tuple(axes), norm="ortho")
+            squares = waves.real**2 + waves.imag**2
+        else:
+            squares = by_channel
+            for axis in axes:
+                squares = fft.dct(squares, axis=axis, norm="ortho")
+            squares = squares**2
+        return squares.sum(axis=0).ravel() / len(values), jnp.sum(repeats**2) / len(values)
+
+    def gain_of_rest(self, gains: Array) -> Array:
+        """A single line holds all degrees, and a high gain on the low ones would be unstable."""
+        return gains.min()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class OfPoints(Waves):
+    """Those that any points resolve, as a matrix. What lies beyond counts as the highest degree.
+
+    Attributes:
+        basis: Orthonormal columns, (points, waves), which include the roots of the weights.
+    """
+
+    basis: Array
+
+    def squares(self, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        weighted = jnp.sqrt(self.weights).astype(values.dtype)[:, None] * values
+        basis = self.basis.astype(values.dtype)
+        parts = jnp.matmul(weighted.T, basis, precision="highest").T
+        # As a difference of squares the rest would be mostly rounding, under the highest gain.
+        rest = weighted - jnp.matmul(basis, parts, precision="highest")
+        return jnp.sum(parts**2, axis=1), jnp.sum(rest**2)
+
+    def gain_of_rest(self, gains: Array) -> Array:
+        return gains[-1]
+
+    def counts(self) -> np.ndarray:
+        counts = super().counts()
+        counts[-1] += np.count_nonzero(self.weights) - counts.sum()
+        return counts
+
+
+def waves_of(
+    domain: Box | Torus | Sphere,
+    x: np.ndarray,
+    weights: np.ndarray,
+    max_degree: int | None = None,
+    target: np.ndarray | None = None,
+) -> Waves:
+    """For checked points, on the host. A `target`, (channels, points), shows if ends repeat."""
+    grid = None if np.ptp(weights) else _grid_of(domain, x, target)
+    if grid is None:
+        most = min(len(x), MOST_WAVES if max_degree is None else MOST_WAVES_ASKED)
+        arguments.require_memory(
+            3 * 8 * len(x) * most,
+            f"equalising {len(x):,} points that are no full grid of equal weights",
+            "use such a grid, or fewer points",
+        )
+        basis, degrees = Fitted(domain, x, weights, max_degree).orthonormal()
+        return OfPoints(weights, degrees.astype(np.int32), basis)
+    flat = Torus(1) if isinstance(domain, Sphere) else domain
+    cells = grid.points.ravel()
+    order = np.append(cells, np.setdiff1d(np.arange(len(x)), cells)).astype(np.int32)
+    return OfGrid(
+        weights=weights,
+        degrees=grid.degrees(flat).ravel().astype(np.int32),
+        order=None if (np.diff(order) == 1).all() else order,
+        shape=grid.shape,
+        is_periodic=isinstance(flat, Torus),
+    )
+
+
+def _grid_of(domain: Box | Torus | Sphere, x: np.ndarray, target: np.ndarray | None) -> Grid | None:
+    if isinstance(domain, Sphere):
+        columns = columns_around(x) if domain.d == 1 else None
+        if columns is None or len(x) > columns.max() + 2:  # At most the two ends may coincide.
+            return None
+        return Grid(np.unique(columns, return_index=True)[1])
+    grid = Grid.of(x)
+    if grid is None or isinstance(domain, Box):
+        return grid
+    target = np.zeros((1, len(x))) if target is None else target
+    return grid.without_repeated_ends(x, target, is_literal=False)

@@ -1,0 +1,1 @@
+"""Damped Gauss–Newton: `gauss_newton`, its steps, and the linear problem in each."""

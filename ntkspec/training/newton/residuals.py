@@ -1,0 +1,87 @@
+"""`Residuals`: an objective's squared loss on some of its points, on the host."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ntkspec.backend.arrays import Leaves
+from ntkspec.boundary.layout import by_row, row_ranges
+from ntkspec.networks import inputs
+from ntkspec.networks.network import Network
+from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.objective.objective import Objective
+
+
+@dataclass(frozen=True, eq=False)
+class Residuals:
+    """½ Σ weights · (f − targets)², over the rows of a `gram`."""
+
+    gram: TangentGram
+    targets: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, objective: Objective, factored: bool = True) -> "Residuals":
+        """On all its points."""
+        gram = TangentGram(objective.networks, factored=factored)
+        offsets = gram.outputs(gram.trained) if objective.recipe.center else 0
+        return cls(gram, objective.targets + offsets, objective.row_weights)
+
+    def at(self, trained: Leaves) -> np.ndarray:
+        """√weights · (f − targets)."""
+        return np.sqrt(self.weights) * (self.gram.outputs(trained) - self.targets)
+
+    def term_losses(self, trained: Leaves) -> np.ndarray:
+        """Each term's part of the loss."""
+        residual = self.at(trained)
+        return np.array([loss_of(residual[rows]) for rows in row_ranges(self.gram.layouts)])
+
+    def scaled(self, factors: np.ndarray) -> "Residuals":
+        """With each term's weights multiplied by its factor."""
+        by_term = np.repeat(factors, [layout.size for layout in self.gram.layouts])
+        return dataclasses.replace(self, weights=self.weights * by_term)
+
+    def batches(self, sizes: Sequence[int], factored: bool) -> Iterator["Residuals"]:
+        """Without end, on that many points of each term, with weights that stand for all."""
+        networks, layouts = self.gram.networks, self.gram.layouts
+        gram = TangentGram(list(map(_on_a_batch, networks, sizes)), factored=factored)
+        shares = np.repeat(
+            [n.points / size for n, size in zip(networks, sizes, strict=True)], sizes
+        )
+        factors = by_row(shares, gram.layouts)
+        rows_of_points = [
+            np.arange(own.start, own.stop).reshape(layout.points, -1)
+            for layout, own in zip(layouts, row_ranges(layouts), strict=True)
+        ]
+        streams = map(_shuffled, networks, sizes, itertools.count())
+        for chosen in zip(*streams, strict=True):
+            points = [inputs.take(n.x, own) for n, own in zip(networks, chosen, strict=True)]
+            rows = np.concatenate(list(map(inputs.take, rows_of_points, chosen)), axis=None)
+            on_points = gram.at(gram.trained, points)
+            yield Residuals(on_points, self.targets[rows], self.weights[rows] * factors)
+
+
+def loss_of(residual: np.ndarray) -> float:
+    """Half the squared norm, and infinite in place of NaN."""
+    loss = float(residual @ residual) / 2
+    return math.inf if math.isnan(loss) else loss
+
+
+def _on_a_batch(network: Network, size: int) -> Network:
+    if (few := network.sample(size)).points != size:
+        term = network.model.term
+        what = "the network" if term is None else f"term {term!r}"
+        raise ValueError(f"{what} runs only on all its {network.points:,} points: drop batch_size")
+    return few
+
+
+def _shuffled(network: Network, size: int, position: int) -> Iterator[np.ndarray]:
+    """A term's batches. An epoch's last one is filled up with that epoch's first points."""
+    rng, points = np.random.default_rng([network.variables.seed, position]), network.points
+    while True:
+        order = np.arange(points) if size == points else rng.permutation(points)
+        yield from np.resize(order, (math.ceil(points / size), size))

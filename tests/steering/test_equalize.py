@@ -1,0 +1,234 @@
+"""The equalised loss, against waves written out by hand and models whose kernels are known."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from compiling import compilations
+from equations import PARAMS, POISSON
+from waves import cells, cosine
+
+import ntkspec as ns
+
+KERNEL, CIRCLE = ns.TwoLayerReLU().ntk, ns.Sphere(1)
+RNG = np.random.default_rng(0)
+LINE = np.arange(16) / 16
+EIGENVALUES = 1 / (1 + np.arange(5.0)) ** 3
+
+
+def series(amplitudes, x):
+    """Degrees 0 to 4 on a `Torus(1)`, with the `EIGENVALUES`."""
+    phases = 2 * np.pi * x[:, None] * np.arange(1, 5)[None]
+    waves = jnp.hstack([jnp.ones((len(x), 1)), 2**0.5 * jnp.cos(phases), 2**0.5 * jnp.sin(phases)])
+    return waves @ (np.sqrt(np.append(EIGENVALUES, EIGENVALUES[1:])) * amplitudes)
+
+
+SERIES = np.zeros(9), series
+
+
+def loss(e, outputs, y=0, strength=None):
+    with jax.enable_x64(True):
+        return float(jax.jit(ns.Equalizer.loss)(e, outputs, y, strength))
+
+
+def _sphere_case(x, weights):
+    return ns.Sphere(2), x, weights, ns.Sphere(2).harmonic(3, x), 3
+
+
+WAVES = {
+    "line": (ns.Box(1), cells(20), None, cosine((6,), (20,)), 3),
+    "image": (ns.Box(2), cells(12, 10), None, cosine((8, 6), (12, 10)), 5),
+    "volume": (ns.Box(3), cells(6, 5, 7), None, cosine((2, 4, 4), (6, 5, 7)), 3),
+    "torus": (
+        ns.Torus(2),
+        cells(12, 10),
+        None,
+        np.sin(cells(12, 10) @ [np.pi / 2, 0.8 * np.pi]),
+        5,
+    ),
+    "circle": (CIRCLE, CIRCLE.grid(32)[0], None, CIRCLE.harmonic(7, CIRCLE.grid(32)[0]), 7),
+    "sphere": _sphere_case(*ns.Sphere(2).grid(200)),
+}
+
+
+@pytest.mark.parametrize("case", WAVES)
+def test_a_wave_gets_its_degrees_gain_and_strength_zero_is_the_plain_loss(case):
+    domain, x, weights, wave, degree = WAVES[case]
+    e = ns.equalize(KERNEL, domain, x, weights=weights)
+    assert loss(e, wave) == pytest.approx(e.gains[degree] * np.average(wave**2, None, weights) / 2)
+    plain = ns.equalize(KERNEL, domain, x, weights=weights, strength=0)
+    outputs, y = RNG.normal(size=(2, len(x), 3))
+    squares = ((outputs - y) ** 2).sum(axis=1)
+    assert loss(plain, outputs, y) == pytest.approx(np.average(squares, None, weights) / 2)
+    assert loss(e, outputs, y, strength=0.0) == pytest.approx(loss(plain, outputs, y))
+
+
+def test_gains_follow_the_eigenvalues_and_white_noise_keeps_its_loss():
+    x = cells(8, 6)
+    e = ns.equalize(KERNEL, ns.Box(2), x, strength=0.7)
+    known = ns.spectrum(KERNEL, CIRCLE, int(e.degrees[-1])).eigenvalues
+    np.testing.assert_allclose(e.eigenvalues, known)
+    assert np.ptp(np.log(e.gains) + 0.7 * np.log(known / known.max() + 1e-5)) < 1e-12
+    assert loss(e, np.eye(len(x))) == pytest.approx(0.5)
+
+
+def test_order_units_shape_and_dtype_do_not_matter():
+    x, image = cells(6, 8), RNG.integers(256, size=(6, 8, 3), dtype=np.uint8)
+    flat, order = image.reshape(-1, 3).astype(float), RNG.permutation(48)
+    e = ns.equalize(KERNEL, ns.Box(2), x)
+    wanted = loss(e, flat)
+    assert loss(ns.equalize(KERNEL, ns.Box(2), x[order] / 3.5 - 1), flat[order]) == pytest.approx(
+        wanted
+    )
+    shaped = ns.equalize(KERNEL, ns.Box(2), x.reshape(6, 8, 2))
+    assert shaped.loss(np.zeros_like(image), image) == pytest.approx(wanted, rel=1e-5)
+    assert loss(e, flat[:, 0] + 1j * flat[:, 1]) == pytest.approx(loss(e, flat[:, :2]))
+
+
+def test_masked_pixels_play_no_part():
+    x, is_seen = cells(16, 16), RNG.random(256) < 0.8
+    e = ns.equalize(KERNEL, ns.Box(2), x, weights=is_seen)
+    residual = RNG.normal(size=256)
+    assert loss(e, residual + 100 * ~is_seen) == pytest.approx(loss(e, residual))
+    assert loss(e, np.ones(256)) == pytest.approx(e.gains[0] / 2)
+
+
+def test_a_models_eigenvalues_are_measured_and_null_ones_get_a_bounded_gain():
+    e = ns.equalize(SERIES, ns.Torus(1), LINE, strength=1)
+    np.testing.assert_allclose(e.eigenvalues, np.append(EIGENVALUES, [0] * 4), atol=1e-14)
+    assert e.gains.max() / e.gains.min() == pytest.approx(1e5 + 1)
+
+
+def test_a_real_networks_eigenvalues_are_those_of_its_kernel():
+    net, (x, _) = ns.MLP(2, b_std=0.5), CIRCLE.grid(32)
+    e = ns.equalize(net, CIRCLE, x, width=32, samples=400)
+    waves = np.exp(2j * np.pi * np.outer(np.arange(6), np.arange(32)) / 32)
+    kernel = ns.empirical_kernel(net, x, width=32)
+    exact = np.einsum("ki,ij,kj->k", waves.conj(), kernel, waves).real / 32**2
+    np.testing.assert_allclose(e.eigenvalues[:6], exact, rtol=4 * np.sqrt(2 / 400))
+
+
+def test_null_and_unresolved_degrees_of_a_spectrum_get_a_bounded_gain():
+    x = CIRCLE.grid(64)[0]
+    odd = ns.equalize(
+        ns.spectrum(ns.TwoLayerReLU(bias=False).ntk, CIRCLE, 7), CIRCLE, x, strength=1
+    )
+    with pytest.warns(ns.SpectrumWarning):
+        unresolved = ns.spectrum(ns.Kernel.from_function(np.exp), CIRCLE, 30)
+    smooth = ns.equalize(unresolved, CIRCLE, x, strength=1)
+    for e in (odd, smooth):
+        assert e.gains.max() / e.gains.min() == pytest.approx(1e5 + 1, rel=1e-6)
+    assert odd.gains[3] == odd.gains.max() > odd.gains[6] == odd.gains[30]
+
+
+def test_a_fresh_equaliser_compiles_nothing_and_has_the_gradient_of_its_gains():
+    gradient = jax.jit(jax.grad(lambda outputs, e: e.loss(outputs, 0)))
+    wave = np.cos(2 * np.pi * 3 * LINE).astype(np.float32)
+    gradient(wave, ns.equalize(SERIES, ns.Torus(1), LINE))
+    with compilations() as seen:
+        e = ns.equalize((np.ones(9), series), ns.Torus(1), LINE, strength=1)
+        found = gradient(wave, e)
+    assert not seen
+    np.testing.assert_allclose(found, e.gains[3] * wave / 16, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_train_follows_the_law_and_fades_to_the_users_loss(reduction):
+    waves = 2**0.5 * np.cos(2 * np.pi * np.outer([1, 4], LINE))
+    scale, rate, steps = {"mean": 1, "sum": 16}[reduction], 0.5, 150
+    settings = {"equalize": ns.Torus(1), "strength": 0.8, "reduction": reduction, "probes": waves}
+    optimizer = optax.sgd(rate / scale)
+    run = ns.train(SERIES, LINE, waves.sum(axis=0), optimizer=optimizer, steps=steps, **settings)
+    of_waves = np.concatenate([EIGENVALUES, EIGENVALUES[1:], np.zeros(7)])
+    strengths = np.interp(np.arange(steps) / steps, [0.4, 0.8], [0.8, 0])
+    gains = (of_waves[None] + 1e-5) ** -strengths[:, None]
+    speeds = (gains / gains.mean(axis=1, keepdims=True) * of_waves)[:, [1, 4]]
+    left = np.cumprod(1 - rate * speeds, axis=0)
+    np.testing.assert_allclose(run.projections[1:], left, rtol=1e-8)
+    np.testing.assert_allclose(run.losses[1:], scale * (left**2).sum(axis=1) / 2, rtol=1e-8)
+
+
+def test_train_measures_the_kernel_again_as_it_changes():
+    def apply(params, x):
+        return series(params["amplitudes"] * params["size"], x)
+
+    model = {"amplitudes": np.full(9, 0.1), "size": np.ones(9)}, apply
+    y, steps = 3 * np.cos(2 * np.pi * 2 * LINE), 300
+    sgd = {"optimizer": optax.sgd(0.5), "center": False}
+    seen = {}
+    run = ns.train(
+        model,
+        LINE,
+        y,
+        steps=steps,
+        equalize=ns.Torus(1),
+        callback=seen.__setitem__,
+        test_every=100,
+        **sgd,
+    )
+    first = ns.equalize(model, ns.Torus(1), LINE)
+    stale = ns.train(model, LINE, y, steps=110, equalize=first, **sgd)
+    assert list(seen) == [0, 100, 200, 300]
+    np.testing.assert_array_equal(seen[300]["size"], run.params["size"])
+    np.testing.assert_allclose(run.losses[:101], stale.losses[:101], rtol=1e-9)
+    assert abs(run.losses[110] / stale.losses[110] - 1) > 1e-3
+
+
+@pytest.mark.parametrize("engine", ["circle", "blocked", "masked"])
+def test_every_engine_takes_the_same_equalised_steps(engine):
+    x = RNG.permutation(CIRCLE.grid(24)[0])
+    settings = {"width": 32, "optimizer": optax.sgd(1.0), "steps": 5, "equalize": CIRCLE}
+    runs = [
+        ns.train(ns.TwoLayerReLU(), x, CIRCLE.harmonic(4, x), engine=name, **settings)
+        for name in (engine, "dense")
+    ]
+    np.testing.assert_allclose(runs[0].losses, runs[1].losses, rtol=1e-10)
+
+
+def test_prints_its_gains():
+    lines = str(ns.equalize(SERIES, ns.Torus(1), LINE, max_degree=2)).splitlines()
+    assert lines[0] == "Equalizer on Torus(1), at strength 0.5"
+    assert [line.split()[:2] for line in lines[2:]] == [
+        ["0", "1"],
+        ["1", "0.125"],
+        ["2", "0.03704"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: ns.equalize(KERNEL, ns.Box(1), LINE, strength=2),
+            "strength=2 must be from 0 to 1",
+        ),
+        (lambda: ns.equalize(KERNEL, ns.Box(2), LINE), r"needs \(points, 2\)"),
+        (lambda: ns.equalize(KERNEL, "box", LINE), "must be a Box"),
+        (lambda: ns.equalize(KERNEL, ns.Box(1), LINE, samples=3), "samples.* finite network"),
+        (lambda: ns.equalize(KERNEL, ns.Box(1), LINE).loss(np.ones(15), 0), "16 points first"),
+        (lambda: ns.equalize(KERNEL, ns.Box(1), LINE).loss(np.ones((16, 2)), LINE), "channels"),
+        (
+            lambda: jax.jit(lambda p: ns.equalize((p, series), ns.Box(1), LINE))(np.ones(9)),
+            "outside",
+        ),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("given", "settings", "message"),
+    [
+        ((SERIES, LINE, LINE), {"batch_size": 4}, "drop batch_size"),
+        ((SERIES, LINE, LINE > 0.5), {"loss": "cross_entropy"}, "loss='squared'"),
+        ((SERIES, LINE, LINE), {"equalize": None, "strength": 1}, "strength"),
+        ((SERIES, LINE, LINE), {"equalize": True}, "must be a Box"),
+        ((PARAMS, POISSON), {}, "in your own loop"),
+    ],
+)
+def test_train_refuses_what_it_cannot_equalise(given, settings, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ns.train(*given, optimizer=optax.sgd(0.1), steps=1, **{"equalize": ns.Box(1), **settings})
