@@ -1,28 +1,27 @@
 """Runs the benchmarks on JAX's default device, and writes their tables and JSON."""
 
 import argparse
-import multiprocessing
 import os
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from benchmarks import (
     agreement,
     device,
+    equalizing,
     forecasts,
     harness,
     kernels,
     monitor,
     own_models,
     photograph,
+    solvers,
     spectra,
     training,
     trust,
 )
-from benchmarks.harness import Row
+from benchmarks.harness import Row, apart
 from ntkspec.boundary import storage
 from ntkspec.boundary.tables import Table
 
@@ -35,22 +34,12 @@ GROUPS = {
     **trust.GROUPS,
     **monitor.GROUPS,
     **photograph.GROUPS,
+    **solvers.GROUPS,
+    **equalizing.GROUPS,
     **spectra.GROUPS,
     **agreement.GROUPS,
 }
 REPORT_SECONDS = 590
-
-
-def apart(function: Any, *arguments: Any, deadline: float | None = None) -> Any:
-    """Calls a function in a new process, so that its peak memory and cold start are its own."""
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        timeout = None if deadline is None else deadline - time.monotonic()
-        try:
-            return pool.submit(function, *arguments).result(timeout)
-        except TimeoutError:
-            for child in multiprocessing.active_children():
-                child.kill()
-            raise TimeoutError("the time was up") from None
 
 
 def measure(cases: list[tuple], deadline: float | None) -> tuple[list[Row], list[str]]:

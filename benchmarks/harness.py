@@ -1,11 +1,13 @@
 """Clocks, memory and the machine's description."""
 
+import multiprocessing
 import os
 import platform
 import resource
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,18 @@ def seconds(function: Callable[[], Any], repeats: int = 1) -> float:
         jax.block_until_ready(function())
         times.append(time.perf_counter() - started)
     return sorted(times)[repeats // 2]
+
+
+def apart(function: Any, *arguments: Any, deadline: float | None = None) -> Any:
+    """Calls a function in a new process, so that its peak memory and cold start are its own."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        timeout = None if deadline is None else deadline - time.monotonic()
+        try:
+            return pool.submit(function, *arguments).result(timeout)
+        except TimeoutError:
+            for child in multiprocessing.active_children():
+                child.kill()
+            raise TimeoutError("the time was up") from None
 
 
 def peak_memory() -> Row:
