@@ -79,23 +79,23 @@ def whiten(operator: Operator, noise: float, y: np.ndarray, fix: str) -> Whitene
 
 
 class Shifted:
-    """A whole matrix A, kept where it is factorised, to solve (A + shift · I) z = b.
+    """A whole matrix A, kept where it is factorised, to solve (A + diag(shift)) z = b.
 
     Attributes:
-        trace: That of A.
+        diagonal: That of A, on the host.
     """
 
     def __init__(self, operator: Operator, fix: str) -> None:
         self._is_on_device = goes_to_device(operator.size, fix)
         with float64():
             self._matrix = operator.device_matrix() if self._is_on_device else operator.matrix()
-            self.trace = float(self._matrix.trace())
+            self.diagonal = np.array(self._matrix.diagonal())
 
-    def solver(self, shift: float) -> Callable[[np.ndarray], np.ndarray] | None:
+    def solver(self, shift: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
         """What gives z from b; None if rounding has left the matrix short of positive definite."""
         return self._on_device(shift) if self._is_on_device else self._on_host(shift)
 
-    def _on_host(self, shift: float) -> Callable[[np.ndarray], np.ndarray] | None:
+    def _on_host(self, shift: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
         matrix = np.array(self._matrix).T  # LAPACK works in place on columns.
         matrix[np.diag_indices_from(matrix)] += shift
         try:
@@ -106,7 +106,7 @@ class Shifted:
         solve = functools.partial(linalg.blas.dtrsv, root, lower=True)
         return lambda b: solve(solve(b), trans=True)
 
-    def _on_device(self, shift: float) -> Callable[[np.ndarray], np.ndarray] | None:
+    def _on_device(self, shift: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
         with float64():
             matrix = jnp.asarray(self._matrix).at[np.diag_indices(len(self._matrix))].add(shift)
             root = jnp.linalg.cholesky(matrix, symmetrize_input=False)

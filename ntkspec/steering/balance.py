@@ -18,6 +18,7 @@ from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.model import Options
 from ntkspec.networks.network import Network
 from ntkspec.networks.trainable import Filter
+from ntkspec.objective.objective import Objective
 from ntkspec.objective.terms import Term, find, networks_of
 
 REFRESH_EVERY = 100  # steps
@@ -36,8 +37,8 @@ def balance(
 
     With m_i the mean of the diagonal of term i's kernel at these parameters, its weight is
     Σ_j m_j / m_i. The terms' targets and their own weights play no part: multiply these into them.
-    A term that the parameters do not move gets 1. The kernel changes as the network learns, so
-    take the weights again every hundred steps or so, as `train(balance=True)` does.
+    A term that the parameters do not move, beyond the others' rounding, gets 1. The kernel changes
+    as the network learns, so take the weights again every hundred steps, as `train` does.
 
     It costs a few passes for each output, and makes no matrix. The weights are exact, unless a term
     of over 64 rows has points that interact, or over 64 outputs at each. Then m_i is estimated from
@@ -69,7 +70,7 @@ def balance(
     )
     trained = networks[0].trained
     if not is_traced:
-        weights = weigher(networks)(trained)
+        weights = _weights(_measurer(networks)(trained), networks[0].rounding)
         for name, weight in zip(given, weights, strict=True):
             if np.isnan(weight):
                 raise ValueError(f"the gradients of term {name!r} are not finite")
@@ -81,18 +82,19 @@ def balance(
         return dict(zip(given, _weights(means, networks[0].rounding), strict=True))
 
 
-def weigher(
-    networks: Sequence[Network], batch_size: int | None = None
-) -> Callable[[Leaves], np.ndarray]:
-    """What gives the weights at any parameters, on the host."""
+def weigher(objective: Objective, batch_size: int | None) -> Callable[[Leaves], np.ndarray]:
+    """What gives a run's weights at any parameters, on the host. A term of weight 0 has no part."""
+    networks = objective.networks
     if batch_size is not None:
         networks = [network.sample(max(batch_size, SAMPLED_POINTS)) for network in networks]
-    are_pointwise = [network.is_pointwise for network in networks]
-    means_at = Linearisation.of(networks).compiled(
-        functools.partial(mean_diagonals, are_pointwise=are_pointwise)
-    )
+    means_at, is_used = _measurer(networks), [term.weights.any() for term in objective.terms]
+    return lambda trained: _weights(np.where(is_used, means_at(trained), 0), networks[0].rounding)
 
-    return lambda trained: _weights(means_at(trained), networks[0].rounding)
+
+def _measurer(networks: Sequence[Network]) -> Callable[[Leaves], np.ndarray]:
+    are_pointwise = [network.is_pointwise for network in networks]
+    means = functools.partial(mean_diagonals, are_pointwise=are_pointwise)
+    return Linearisation.of(networks).compiled(means)
 
 
 def _weights(means: SameArray, rounding: float) -> SameArray:

@@ -27,7 +27,7 @@ from ntkspec.networks.network import Network
 from ntkspec.networks.trainable import Filter
 from ntkspec.spectral.dispatch import spectrum
 from ntkspec.spectral.result import Spectrum
-from ntkspec.steering.equalizer import Equalizer
+from ntkspec.steering.equalizer import Equalizer, strength_of
 from ntkspec.steering.waves import Waves, waves_of
 
 STRENGTH = 0.5
@@ -66,10 +66,10 @@ def equalize(
         domain: A `Box`, a `Torus` or a `Sphere`. Degrees are those of a `Monitor`.
         x: The coordinates, (points, coordinates) or as in (height, width, 2), which the network
             takes. A full grid, in any order, has a fast transform. Any other points have a matrix
-            of the first 1,024 waves, and what lies beyond them gets the last degree's gain.
+            of up to 1,024 waves that they resolve, and the rest gets the last degree's gain.
         strength: From 0, for the plain loss, to 1, under which all degrees are equally fast.
         weights: The points' weights in the loss, such as those of `Sphere.grid`, or a mask. They
-            are scaled to sum to 1. With unequal ones, a grid counts as any other points.
+            are scaled to sum to 1. On a grid they act as a window.
         max_degree: The highest degree with a gain of its own, if the points resolve it. Off a grid
             it may have up to 8,192 waves.
         samples: How many random directions measure a network's eigenvalues: 8, or 32 in one
@@ -114,8 +114,7 @@ def plain_equalizer(
     """One for the user's points, on the host, whose eigenvalues are still all equal."""
     if not isinstance(domain, Box | Torus | Sphere):
         raise TypeError(f"domain={domain!r} must be a Box(d), a Torus(d) or a Sphere(d)")
-    if (strength := arguments.number("strength", strength, zero=True)) > 1:
-        raise ValueError(f"strength={strength:g} must be from 0 to 1")
+    strength = strength_of(strength)
     try:
         points, shape = points_of(domain, x)
     except (TypeError, ValueError) as error:
@@ -139,6 +138,7 @@ def plain_equalizer(
     return Equalizer(
         domain=domain,
         strength=np.float64(strength),
+        shape=shape,
         waves=waves,
         shares=counts / counts.sum(),
         relative=np.ones(len(counts)),
@@ -199,7 +199,11 @@ def require_outputs_at(network: Network, points: int) -> None:
 
 def _on_points(given: object, x: Any, options: Options, points: int) -> Network:
     """The network gets a grid in its own shape if it can take that, and else a row per point."""
-    model = libraries.adopt(given)
+    try:
+        model = libraries.adopt(given)
+    except TypeError as error:
+        error.add_note("equalize also takes a Kernel, or a Spectrum by degree.")
+        raise
     try:
         network = build(model, x, options)
         require_outputs_at(network, points)

@@ -21,6 +21,13 @@ from ntkspec.steering.waves import Waves
 FLOOR = 1e-5  # of the largest eigenvalue. It bounds the gains.
 
 
+def strength_of(given: object) -> float:
+    """From a `strength` argument."""
+    if (strength := arguments.number("strength", given, zero=True)) > 1:
+        raise ValueError(f"strength={strength:g} must be from 0 to 1")
+    return strength
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Equalizer(Tabular):
@@ -36,6 +43,7 @@ class Equalizer(Tabular):
 
     domain: Box | Torus | Sphere = field(metadata={"static": True})
     strength: Any
+    shape: tuple[int, ...] = field(metadata={"static": True})  # that the points came in
     waves: Waves
     shares: Array  # of all functions on the points, that get each degree's gain
     relative: Array  # The eigenvalues over the largest, which float32 can hold at any scale.
@@ -79,6 +87,8 @@ class Equalizer(Tabular):
         Returns:
             A scalar.
         """
+        if strength is not None and not is_traced(strength):
+            strength = strength_of(strength)
         values, targets = self._by_point("outputs", outputs), self._by_point("y", y)
         if targets.ndim and targets.shape != values.shape:
             raise ValueError(
@@ -88,8 +98,6 @@ class Equalizer(Tabular):
         residual = values - targets
         if jnp.iscomplexobj(residual):
             residual = jnp.hstack([residual.real, residual.imag])
-        # A half-precision network's outputs have no fast transform.
-        residual = residual.astype(jnp.promote_types(residual.dtype, jnp.float32))
         squares, rest = self.waves.squares(residual)
         gains = jnp.asarray(
             self._gains_at(self.strength if strength is None else strength), residual.dtype
@@ -100,10 +108,14 @@ class Equalizer(Tabular):
     def _by_point(self, name: str, values: Any) -> jax.Array:
         is_jax = isinstance(values, jax.Array) or is_traced(values)
         array = jnp.asarray(values if is_jax else arguments.any_array(name, values))
+        # Integers would wrap around, and half precision has no fast transform.
+        array = array.astype(jnp.promote_types(array.dtype, jnp.float32))
         points = len(self.waves.weights)
         if not array.ndim and name == "y":
             return array
-        if points not in itertools.accumulate(array.shape, operator.mul):
+        has_points = points in itertools.accumulate(array.shape, operator.mul)
+        is_in_shape = len(self.shape) == 1 or array.shape[: len(self.shape)] == self.shape
+        if not (has_points and (is_in_shape or array.shape[:1] == (points,))):
             raise ValueError(
                 f"{name} has shape {array.shape}: it needs the {points:,} points first, as one "
                 "axis or in the grid's shape, and then any channels"

@@ -11,12 +11,14 @@ from jax.scipy import fft
 
 from ntkspec.backend.arrays import Array
 from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
 from ntkspec.domains.fitted import MOST_WAVES, MOST_WAVES_ASKED, Fitted
 from ntkspec.domains.grids import Grid
 from ntkspec.domains.maps import columns_around
 
+FEW_WAVES = 16  # times fewer than the points, from which a warning is due
 _STATIC = {"static": True}
 
 
@@ -48,7 +50,7 @@ class Waves(abc.ABC):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class OfGrid(Waves):
-    """Those of a full grid of equal weights, by a fast transform.
+    """Those of a full grid, by a fast transform. Unequal weights act as a window.
 
     Attributes:
         order: The point in each cell, and then those that repeat a torus's first lines. None if
@@ -60,6 +62,7 @@ class OfGrid(Waves):
     is_periodic: bool = field(metadata=_STATIC)
 
     def squares(self, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        values = jnp.sqrt(len(values) * self.weights).astype(values.dtype)[:, None] * values
         ordered = values if self.order is None else values[self.order]
         cells, repeats = jnp.split(ordered, [math.prod(self.shape)])
         by_channel, axes = cells.T.reshape(-1, *self.shape), range(1, len(self.shape) + 1)
@@ -114,15 +117,22 @@ def waves_of(
     target: np.ndarray | None = None,
 ) -> Waves:
     """For checked points, on the host. A `target`, (channels, points), shows if ends repeat."""
-    grid = None if np.ptp(weights) else _grid_of(domain, x, target)
+    grid = _grid_of(domain, x, target)
     if grid is None:
         most = min(len(x), MOST_WAVES if max_degree is None else MOST_WAVES_ASKED)
         arguments.require_memory(
             3 * 8 * len(x) * most,
-            f"equalising {len(x):,} points that are no full grid of equal weights",
-            "use such a grid, or fewer points",
+            f"equalising {len(x):,} points that are no full grid",
+            "use a grid, or fewer points",
         )
         basis, degrees = Fitted(domain, x, weights, max_degree).orthonormal()
+        if max_degree is None and FEW_WAVES * len(degrees) < min(int((weights > 0).sum()), most):
+            warn(
+                f"these points cover {domain} so unevenly that only the degrees up to "
+                f"{degrees.max()} get gains of their own: if they are part of a grid, pass all of "
+                "it, with weights of 0 elsewhere",
+                SpectrumWarning,
+            )
         return OfPoints(weights, degrees.astype(np.int32), basis)
     flat = Torus(1) if isinstance(domain, Sphere) else domain
     cells = grid.points.ravel()

@@ -47,7 +47,7 @@ class _Balanced(Steering):
 
     def __init__(self, objective: Objective, plan: Plan) -> None:
         self._dtype = objective.network.dtype
-        self._weights_at = weigher(objective.networks, plan.batch_size)
+        self._weights_at = weigher(objective, plan.batch_size)
 
     def prepared(self, data: Data) -> Data:
         return data._replace(factors=np.ones(len(data.terms), self._dtype))
@@ -129,4 +129,7 @@ def _require_same_points(equalizer: Equalizer, objective: Objective) -> None:
         raise ValueError(f"the equaliser is for {len(own):,} points, and x has {len(given):,}")
     by_row = own.reshape(len(given), -1).sum(axis=1)
     if not np.allclose(by_row, given / given.sum(), rtol=1e-4, atol=0):
-        raise ValueError("the equaliser has other weights than the run: give both the same")
+        raise ValueError(
+            "the equaliser has other weights than the run: give both the same, "
+            "with x as (points, coordinates)"
+        )

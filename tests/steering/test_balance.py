@@ -111,6 +111,7 @@ def test_train_balances_minibatches():
     terms = {
         "steep": ns.Term(lambda p, x: 3 * p[0] * x, np.ones(9), 3.0),
         "gentle": ns.Term(lambda p, x: p[1] * x, np.ones(2), 1.0),
+        "off": ns.Term(lambda p, x: 100 * p[1] * x, np.ones(2), weight=0),
     }
     sgd = {"optimizer": optax.sgd(0.05), "steps": 4, "batch_size": 3}
     run = ns.train(np.zeros(2), terms, balance=True, **sgd)

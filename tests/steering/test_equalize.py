@@ -82,16 +82,22 @@ def test_order_units_shape_and_dtype_do_not_matter():
         wanted
     )
     shaped = ns.equalize(KERNEL, ns.Box(2), x.reshape(6, 8, 2))
-    assert shaped.loss(np.zeros_like(image), image) == pytest.approx(wanted, rel=1e-5)
+    assert shaped.loss(jnp.zeros_like(image), jnp.asarray(image)) == pytest.approx(wanted, rel=1e-5)
+    with pytest.raises(ValueError, match=r"\(8, 6, 3\)"):
+        shaped.loss(image.swapaxes(0, 1), 0)
     assert loss(e, flat[:, 0] + 1j * flat[:, 1]) == pytest.approx(loss(e, flat[:, :2]))
 
 
 def test_masked_pixels_play_no_part():
-    x, is_seen = cells(16, 16), RNG.random(256) < 0.8
+    x = cells(16, 16)
+    is_seen = (abs(x - 7.5) > 4).any(axis=1)
     e = ns.equalize(KERNEL, ns.Box(2), x, weights=is_seen)
     residual = RNG.normal(size=256)
     assert loss(e, residual + 100 * ~is_seen) == pytest.approx(loss(e, residual))
-    assert loss(e, np.ones(256)) == pytest.approx(e.gains[0] / 2)
+    assert loss(e, residual, strength=0.0) == pytest.approx(np.mean(residual[is_seen] ** 2) / 2)
+    np.testing.assert_array_equal(e.gains, ns.equalize(KERNEL, ns.Box(2), x).gains)
+    with pytest.warns(ns.SpectrumWarning, match="weights of 0 elsewhere"):
+        ns.equalize(KERNEL, ns.Box(2), x[is_seen])
 
 
 def test_a_models_eigenvalues_are_measured_and_null_ones_get_a_bounded_gain():

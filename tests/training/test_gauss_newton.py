@@ -93,6 +93,22 @@ def test_solves_an_equation_and_records_the_users_loss(dtype, within):
     np.testing.assert_allclose([own[0] for own in run.term_losses.values()], first, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("dtype", "unit"), [("float32", 100), ("float64", 1e5)])
+def test_parameters_in_far_other_units(dtype, unit):
+    t, start = np.linspace(0, 4 * unit, 40), np.array([unit, 1 / unit])
+    model = start, lambda p, t: p[0] * jnp.exp(-p[1] * t)
+    run = ns.gauss_newton(model, t, 3 * unit * np.exp(-t / 2 / unit), dtype=dtype)
+    np.testing.assert_allclose(run.params / start, [3, 0.5], rtol=1e-5)
+
+
+def test_terms_that_disagree_end_at_the_users_own_minimum():
+    terms = {
+        "steep": ns.Term(lambda p, x: 10 * p[0] * x, np.ones(5), 10.0),
+        "gentle": ns.Term(lambda p, x: p[0] * x, np.ones(5), -1.0),
+    }
+    assert ns.gauss_newton(np.array([0.3]), terms, balance=True).params == pytest.approx(99 / 101)
+
+
 def test_a_step_into_nan_is_rejected():
     model = np.array([10.0]), lambda p, x: jnp.log(p) * x
     run = ns.gauss_newton(model, [1.0], [-3.0], damping=0, tolerance=1e-9)

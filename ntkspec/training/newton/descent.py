@@ -51,7 +51,7 @@ class Descent:
         self._side = KernelSide if rows <= parameters else ParameterSide
         factorising.goes_to_device(min(rows, parameters), WAY_OUT)
         self._whole = Residuals.of(objective, factored=self._side.is_factored)
-        self._weigher = weigher(networks, budget.batch_size) if balance else None
+        self._weigher = weigher(objective, budget.batch_size) if balance else None
 
     def run(self, held_out: Objective | None, bar: tqdm) -> Run:
         """From the network's start. With batches, all the points are seen only at the checks."""
@@ -100,24 +100,29 @@ class Descent:
         batches: Iterator[Residuals] = itertools.repeat(self._whole)
         if self._has_batches:
             batches = self._whole.batches(self._sizes, factored=self._side.is_factored)
-        damping = Damping(self._first_damping, self._whole.gram.rounding)
+        damping, weights_at, done = Damping(self._first_damping), self._weigher, 0
         factors = np.ones(len(self._sizes))
-        for done, batch in enumerate(batches):
-            if self._weigher is not None and done % REFRESH_EVERY == 0:
-                factors = self._weigher(trained)
+        for batch in batches:
+            if weights_at is not None and done % REFRESH_EVERY == 0:
+                factors = weights_at(trained)
             try:
-                step = Step(self._side, batch.scaled(factors), trained)
+                following = Step(self._side, batch.scaled(factors), trained).take(damping)
             except NotFiniteError:
                 if not done:
                     raise ValueError("the gradients are not finite at some of the points") from None
                 warn(f"the gradients are not finite after step {done}", TrainingWarning)
                 return
-            if (following := step.take(damping)) is not None:
+            if following is not None:
                 trained = following
             elif self._has_batches:  # The next one may still have something to gain.
-                damping = Damping(self._first_damping, self._whole.gram.rounding)
+                damping.restart(self._first_damping)
+            elif weights_at is not None:  # The minimum of the user's own loss may lie elsewhere.
+                damping.restart(self._first_damping)
+                weights_at, factors = None, np.ones_like(factors)
+                continue
             else:
                 return
+            done += 1
             yield trained
 
     def _result(

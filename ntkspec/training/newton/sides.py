@@ -38,8 +38,12 @@ class Side(abc.ABC):
         """δ."""
 
     @abc.abstractmethod
-    def gain(self, slope: np.ndarray, z: np.ndarray, shift: float) -> float:
+    def gain(self, slope: np.ndarray, z: np.ndarray, shift: np.ndarray) -> float:
         """How much lower the linearised loss is at the solution z, for μ = `shift`."""
+
+    @abc.abstractmethod
+    def least_shift(self, diagonal: np.ndarray) -> np.ndarray:
+        """For each unknown, the μ that A's rounding calls for."""
 
     def _transposed(self, values: np.ndarray) -> list[np.ndarray]:
         return self._gram.vjp(np.sqrt(self._weights) * values)
@@ -59,9 +63,12 @@ class KernelSide(Side):
     def change(self, z: np.ndarray) -> list[np.ndarray]:
         return self._transposed(z)
 
-    def gain(self, slope: np.ndarray, z: np.ndarray, shift: float) -> float:
+    def gain(self, slope: np.ndarray, z: np.ndarray, shift: np.ndarray) -> float:
         left = -shift * z
         return float((slope - left) @ (slope + left)) / 2
+
+    def least_shift(self, diagonal: np.ndarray) -> np.ndarray:
+        return np.full_like(diagonal, self._gram.rounding * diagonal.sum())
 
 
 class ParameterSide(Side):
@@ -78,5 +85,9 @@ class ParameterSide(Side):
     def change(self, z: np.ndarray) -> list[np.ndarray]:
         return like(self._gram.trained, z)
 
-    def gain(self, slope: np.ndarray, z: np.ndarray, shift: float) -> float:
+    def gain(self, slope: np.ndarray, z: np.ndarray, shift: np.ndarray) -> float:
         return float(z @ (shift * z - slope)) / 2
+
+    def least_shift(self, diagonal: np.ndarray) -> np.ndarray:
+        """Each has its own, so that parameters in far other units are still learnt."""
+        return self._gram.rounding * len(diagonal) * diagonal

@@ -20,14 +20,17 @@ WAY_OUT = "pass a batch_size, of a few thousand rows in all at most"
 class Damping:
     """μ, as a share of the matrix's trace, under the rule of Nielsen (1999)."""
 
-    def __init__(self, share: float, rounding: float) -> None:
-        self._rounding, self._rise = rounding, FIRST_RISE
-        self.share = max(share, self._rounding)
+    def __init__(self, share: float) -> None:
+        self.restart(share)
+
+    def restart(self, share: float) -> None:
+        """From another value."""
+        self.share, self._rise = share, FIRST_RISE
 
     def accept(self, ratio: float) -> None:
         """After a step that gained this share of what the linearisation promised."""
         factor = max(FASTEST_FALL, 1 - (2 * min(ratio, 1) - 1) ** 3)
-        self.share, self._rise = max(self.share * factor, self._rounding), FIRST_RISE
+        self.restart(self.share * factor)
 
     def reject(self) -> None:
         """After one that gained nothing."""
@@ -53,29 +56,37 @@ class Step:
         self._residuals, self._start = residuals, trained
         self._side = side(residuals.gram.at(trained), residuals.weights)
         self._matrix = Shifted(self._side.operator(), WAY_OUT)
-        if not math.isfinite(self._matrix.trace):
+        if not np.isfinite(self._matrix.diagonal).all():
             raise NotFiniteError
         residual = residuals.at(trained)
         self._loss, self._slope = loss_of(residual), self._side.slope(residual)
 
     def take(self, damping: Damping) -> Leaves | None:
         """Raises the damping until the loss falls; None if it cannot, beyond its rounding."""
-        rounding = self._residuals.gram.rounding
-        while self._matrix.trace > 0:
-            shift = damping.share * self._matrix.trace
+        rounding, trace = self._residuals.gram.rounding, self._matrix.diagonal.sum()
+        least = self._side.least_shift(self._matrix.diagonal)
+        if not least.any():
+            return None
+        lowest, has_tried_lowest = least[least > 0].min() / trace, False
+        damping.share = max(damping.share, lowest)
+        while True:
+            shift = np.maximum(damping.share * trace, least)
+            has_tried_lowest |= damping.share == lowest
             if (solve := self._matrix.solver(shift)) is not None:
                 trial = self._trial(solve, shift)
                 is_promising = trial.promised > rounding * self._loss
                 if is_promising and trial.loss < self._loss:
                     damping.accept(ratio=(self._loss - trial.loss) / trial.promised)
                     return trial.trained
-                # Under less damping, rounding in the solution can hide a gain.
+                # Much damping can hide a gain, and so can the rounding in a solution under little.
+                if not is_promising and not has_tried_lowest:
+                    damping.restart(lowest)
+                    continue
                 if not is_promising and damping.share > math.sqrt(rounding):
-                    break
+                    return None
             damping.reject()
-        return None
 
-    def _trial(self, solve: Callable[[np.ndarray], np.ndarray], shift: float) -> Trial:
+    def _trial(self, solve: Callable[[np.ndarray], np.ndarray], shift: np.ndarray) -> Trial:
         """The damped step, and then corrections with the same factor for as long as they gain.
 
         Each solves again for the residual that was really reached. So the first is geodesic
