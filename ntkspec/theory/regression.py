@@ -12,7 +12,7 @@ from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.spectral.result import Spectrum
 from ntkspec.theory import powers
 from ntkspec.theory.modes import TRACE_ROUNDING, AnySpectrum, DegreeModes, require_spectrum
-from ntkspec.theory.resampling import resampled_curve
+from ntkspec.theory.resampling import RIDGES, resampled_curve
 
 # The degrees that were not computed may change the error by this share before a warning is due,
 # unless the change is a negligible share of the target.
@@ -59,7 +59,7 @@ def learning_curve(
     spectrum: AnySpectrum,
     target_power: object,
     n: ArrayLike,
-    ridge: float = 0.0,
+    ridge: float | str = 0.0,
     noise: float = 0.0,
     *,
     seed: int = 0,
@@ -81,7 +81,10 @@ def learning_curve(
             For a sample, the targets y. A kernel with one output takes any number of columns, so
             give it classes as one-hot rows.
         n: The numbers of training points.
-        ridge: What is added to the Gram matrix's diagonal.
+        ridge: What is added to the Gram matrix's diagonal. Without it the fit goes through the
+            labels' noise, and is far worse than training that stops early. For such training use
+            "best": each fit to a sample takes the ridge with the least leave-one-out error on its
+            own n points, and a spectrum by degree the one with the least predicted error.
         noise: The variance of the labels' noise. A sample's labels hold their own.
         seed: For a sample's orders.
 
@@ -98,14 +101,18 @@ def learning_curve(
         >>> ns.learning_curve(s, {2: 1.0}, n=[10, 100, 1000]).test_mse.round(2)
         array([1.1, 0.3, 0. ])
     """
-    sizes, ridge = arguments.integers("n", n, 1), arguments.number("ridge", ridge, zero=True)
+    sizes, fixed = arguments.integers("n", n, 1), None
+    if isinstance(ridge, str):
+        arguments.choice("ridge", ridge, ("best",), ", or a number")
+    else:
+        fixed = arguments.number("ridge", ridge, zero=True)
     noise, seed = arguments.number("noise", noise, zero=True), arguments.seed(seed)
     require_spectrum(spectrum)
     if isinstance(spectrum, Spectrum):
-        return _by_degree(spectrum, target_power, sizes, ridge, noise)
+        return _by_degree(spectrum, target_power, sizes, fixed, noise)
     if noise:
         raise ValueError("a sample's labels hold their own noise: add any more to y itself")
-    test_mse, errors = resampled_curve(spectrum, target_power, sizes, ridge, seed)
+    test_mse, errors = resampled_curve(spectrum, target_power, sizes, fixed, seed)
     return LearningCurve(
         name=spectrum.name,
         n=sizes,
@@ -117,14 +124,15 @@ def learning_curve(
 
 
 def _by_degree(
-    spectrum: Spectrum, target_power: object, sizes: np.ndarray, ridge: float, noise: float
+    spectrum: Spectrum, target_power: object, sizes: np.ndarray, given: float | None, noise: float
 ) -> LearningCurve:
     power = powers.by_degree(target_power, spectrum.degrees)
     spectrum.require_known(spectrum.resolved, "learning_curve")
     modes, counts = DegreeModes(spectrum), spectrum.log_multiplicities
     logs = np.where(spectrum.resolved, modes.logs, -np.inf)
-    problem = _Regression(logs, counts, power, ridge + modes.leftover, noise)
-    curve = problem.curve(spectrum.name, sizes)
+    problem = _Regression(logs, counts, power, modes.leftover, noise)
+    ridge = problem.best_ridges(sizes) if given is None else np.full(len(sizes), given)
+    curve = problem.curve(spectrum.name, sizes, ridge)
 
     if modes.log_beyond > -np.inf:
         # The truth lies between the leftover as ridge, and as the fewest modes that could hold it.
@@ -132,10 +140,10 @@ def _by_degree(
             logs=np.append(logs, modes.log_beyond),
             log_counts=np.append(counts, np.log(modes.leftover) - modes.log_beyond),
             power=np.append(power, 0),
-            ridge=ridge + TRACE_ROUNDING * spectrum.trace,
+            leftover=TRACE_ROUNDING * spectrum.trace,
             noise=noise,
         )
-        other = fewest.curve(spectrum.name, sizes).test_mse
+        other = fewest.curve(spectrum.name, sizes, ridge).test_mse
         doubt = np.abs(curve.test_mse - other) - TRUNCATION_WITHIN * curve.test_mse
         if (doubtful := doubt > NEGLIGIBLE * (power.sum() + noise)).any():
             warn(
@@ -155,28 +163,43 @@ def _by_degree(
 
 @dataclass(frozen=True)
 class _Regression:
-    """Groups of modes, with their log λ, the log of their number, and the target's power."""
+    """Groups of modes, with their log λ, the log of their number, and the target's power.
+
+    The trace that is `leftover` beyond them acts as a ridge.
+    """
 
     logs: np.ndarray
     log_counts: np.ndarray
     power: np.ndarray
-    ridge: float
+    leftover: float
     noise: float
 
-    def curve(self, name: str, sizes: np.ndarray) -> LearningCurve:
-        roots = np.array([self._log_kappa(size) for size in sizes])
+    def curve(self, name: str, sizes: np.ndarray, ridges: np.ndarray) -> LearningCurve:
+        """With a ridge for each size."""
+        ridges = ridges + self.leftover
+        roots = np.array(list(map(self._log_kappa, sizes, ridges)))
         learnt, left = (special.log_expit(sign * (self.logs - roots[:, None])) for sign in (1, -1))
         # n − Σ L², without its cancellation
-        room = np.exp(self.log_counts + learnt + left).sum(axis=1) + self.ridge * np.exp(-roots)
+        room = np.exp(self.log_counts + learnt + left).sum(axis=1) + ridges * np.exp(-roots)
         errors = sizes / room * (np.exp(2 * left) @ self.power + self.noise)
         return LearningCurve(
             name=name, n=sizes, test_mse=errors, learnability=np.exp(learnt), kappa=np.exp(roots)
         )
 
-    def _log_kappa(self, size: int) -> float:
+    def best_ridges(self, sizes: np.ndarray) -> np.ndarray:
+        """For each size, that of the least error."""
+        trace = np.exp(self.logs + self.log_counts).sum() + self.leftover
+        grids = np.outer(sizes * trace, RIDGES)
+        curves = (
+            self.curve("", np.full(len(RIDGES), n), own)
+            for n, own in zip(sizes, grids, strict=True)
+        )
+        return grids[np.arange(len(sizes)), [curve.test_mse.argmin() for curve in curves]]
+
+    def _log_kappa(self, size: int, ridge: float) -> float:
         def excess(log_kappa: float) -> float:
             learnt = special.logsumexp(self.log_counts + special.log_expit(self.logs - log_kappa))
-            return np.logaddexp(learnt, np.log(self.ridge) - log_kappa) - np.log(size)
+            return np.logaddexp(learnt, np.log(ridge) - log_kappa) - np.log(size)
 
-        trace = np.exp(self.logs + self.log_counts).sum() + self.ridge
-        return optimize.brentq(excess, *np.log(np.array([self.ridge / 2, 2 * trace]) / size))
+        trace = np.exp(self.logs + self.log_counts).sum() + ridge
+        return optimize.brentq(excess, *np.log(np.array([ridge / 2, 2 * trace]) / size))

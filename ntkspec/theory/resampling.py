@@ -2,9 +2,11 @@
 
 With L Lᵀ the Gram matrix in a random order and z = L⁻¹ y, the fit to the first n points predicts
 Σ_{k < n} L[j, k] z[k] at any later point j. So one Cholesky factor serves every n.
+A ridge that is chosen for each fit takes an eigendecomposition for each n instead.
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,9 @@ MOST_FITTED = 0.9  # of the sample. The rest is held out.
 LAW_FROM = (0.25, 0.5, 1.0)
 # Times the rounding of an entry, this ridge makes a singular matrix's fit the least-norm one.
 JITTER = 100
+# The best ridge is sought among these multiples of the fitted matrix's trace.
+RIDGES = np.logspace(-10, 2, 37)
+MOST_ORDERS_FOR_BEST = 24
 
 
 class Resampled(NamedTuple):
@@ -32,9 +37,12 @@ class Resampled(NamedTuple):
 
 
 def resampled_curve(
-    spectrum: SampleSpectrum, y: object, sizes: np.ndarray, ridge: float, seed: int
+    spectrum: SampleSpectrum, y: object, sizes: np.ndarray, ridge: float | None, seed: int
 ) -> Resampled:
-    """Measures the curve as far as the sample allows, and extrapolates the rest with a warning."""
+    """Measures the curve as far as the sample allows, and extrapolates the rest with a warning.
+
+    With a `ridge` of None, each fit has the one that is best by leave-one-out on its own points.
+    """
     spectrum.require_no_terms("a learning curve")
     points = len(spectrum.weights)
     if points < FEWEST_POINTS:
@@ -42,11 +50,11 @@ def resampled_curve(
             f"a learning curve needs {FEWEST_POINTS} points, and the sample has {points}"
         )
     targets = spectrum.origin.layouts[0].for_targets(y).read("y", y)
-    matrix, most = _gram_matrix(spectrum, ridge), int(MOST_FITTED * points)
+    matrix, most = _gram_matrix(spectrum, ridge or 0.0), int(MOST_FITTED * points)
     beyond = sizes > most
     anchors = np.multiply(LAW_FROM, most).astype(int)
     measured = np.union1d(sizes[~beyond], anchors if beyond.any() else sizes)
-    mse, errors = _measure(matrix, targets, measured, np.random.default_rng(seed))
+    mse, errors = _measure(matrix, targets, measured, np.random.default_rng(seed), ridge is None)
     place = np.searchsorted(measured, np.minimum(sizes, most))
     result = Resampled(mse[place], errors[place])
     if beyond.any():
@@ -84,28 +92,25 @@ def _gram_matrix(spectrum: SampleSpectrum, ridge: float) -> np.ndarray:
 
 
 def _measure(
-    matrix: np.ndarray, targets: np.ndarray, sizes: np.ndarray, rng: np.random.Generator
+    matrix: np.ndarray,
+    targets: np.ndarray,
+    sizes: np.ndarray,
+    rng: np.random.Generator,
+    is_tuned: bool,
 ) -> Resampled:
     """The error at some rising sizes."""
     points, rows_each = len(targets), len(matrix) // len(targets)
-    orders = int(np.clip(ERRORS_WANTED / (points - sizes[-1]), FEWEST_ORDERS, MOST_ORDERS))
+    fit, most = (_tuned_fits, MOST_ORDERS_FOR_BEST) if is_tuned else (_nested_fits, MOST_ORDERS)
+    orders = int(np.clip(ERRORS_WANTED / (points - sizes[-1]), FEWEST_ORDERS, most))
     by_order = np.empty((orders, len(sizes)))
     totals, counts = np.zeros((2, len(sizes), points))
     with progress_bar(orders, "learning curve", " orders", None) as bar:
         for means in by_order:
             order = rng.permutation(points)
             rows = (rows_each * order[:, None] + np.arange(rows_each)).ravel()
-            fitted = rows_each * sizes[-1]
-            columns = matrix[np.ix_(rows, rows[:fitted])]
-            top = linalg.cholesky(columns[:fitted], lower=True)
-            factor = np.vstack(
-                [top, linalg.solve_triangular(top, columns[fitted:].T, lower=True).T]
-            )
-            residual = targets[order].reshape(len(matrix), -1)
-            white = linalg.solve_triangular(top, residual[:fitted], lower=True)
-            for i, (last, n) in enumerate(itertools.pairwise([0, *sizes])):
-                new = slice(rows_each * last, rows_each * n)
-                residual = residual - factor[:, new] @ white[new]
+            columns = matrix[np.ix_(rows, rows[: rows_each * sizes[-1]])]
+            residuals = fit(columns, targets[order].reshape(len(matrix), -1), sizes, rows_each)
+            for i, (n, residual) in enumerate(zip(sizes, residuals, strict=True)):
                 squares = (residual.reshape(points, -1)[n:] ** 2).sum(axis=1)
                 means[i] = squares.mean()
                 totals[i, order[n:]] += squares
@@ -115,6 +120,38 @@ def _measure(
     by_point = np.ma.masked_equal(counts, 0) ** -1 * totals
     variance = by_order.var(axis=0, ddof=1) / orders + by_point.var(axis=1) / by_point.count(axis=1)
     return Resampled(by_order.mean(axis=0), np.sqrt(np.asarray(variance)))
+
+
+def _nested_fits(
+    columns: np.ndarray, y: np.ndarray, sizes: np.ndarray, rows_each: int
+) -> Iterator[np.ndarray]:
+    """y less the fit to the first n points, for each n. `columns` are those of the largest fit."""
+    fitted = columns.shape[1]
+    top = linalg.cholesky(columns[:fitted], lower=True)
+    factor = np.vstack([top, linalg.solve_triangular(top, columns[fitted:].T, lower=True).T])
+    residual, white = y, linalg.solve_triangular(top, y[:fitted], lower=True)
+    for last, n in itertools.pairwise([0, *sizes]):
+        new = slice(rows_each * last, rows_each * n)
+        residual = residual - factor[:, new] @ white[new]
+        yield residual
+
+
+def _tuned_fits(
+    columns: np.ndarray, y: np.ndarray, sizes: np.ndarray, rows_each: int
+) -> Iterator[np.ndarray]:
+    """The same at the best ridge. Left out, a point has the residual (A⁻¹ᵢᵢ)⁻¹ (A⁻¹ y)ᵢ."""
+    for n in sizes:
+        fitted = rows_each * n
+        values, vectors = np.linalg.eigh(columns[:fitted, :fitted])
+        by_point, parts = vectors.reshape(n, rows_each, fitted), vectors.T @ y[:fitted]
+        fits, errors = [], []
+        # From the largest, which so wins the tie that a lone point gives.
+        for ridge in RIDGES[::-1] * values.sum():
+            inverses = 1 / (values + ridge)
+            fits.append(vectors @ (inverses[:, None] * parts))
+            blocks = (by_point * inverses) @ by_point.transpose(0, 2, 1)
+            errors.append(np.sum(np.linalg.solve(blocks, fits[-1].reshape(n, rows_each, -1)) ** 2))
+        yield y - columns[:, :fitted] @ fits[np.argmax(errors <= min(errors) * (1 + 1e-9))]
 
 
 def _extrapolate(
