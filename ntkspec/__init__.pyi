@@ -51,3 +51,6 @@ from .training.run import Run as Run
 from .training.train import train as train
 
 __version__: str
+from .measure.kernel_monitor import KernelMonitor as KernelMonitor
+from .steering.curvature import curvature as curvature
+from .steering.rates import Curvature as Curvature

@@ -56,6 +56,7 @@ def _forecast_2(old: Fields) -> dict[str, Any]:
         held_out=held_out,
         held_out_products=math.sqrt(scale) * pushed.reshape(len(pushed), -1),
         terms=[],
+        shrinkage=None,
     )
     optimizer = {key: rule[key] for key in ("learning_rate", "momentum", "nesterov")}
     kind, kept = "Momentum" if rule["momentum"] else "Descent", ("name", "is_kernel")
@@ -69,7 +70,9 @@ def _forecast_2(old: Fields) -> dict[str, Any]:
             krylov=scaled,
             rtol=rule["rtol"],
             weights_sum=1.0,
+            density=None,
         ),
+        "batch_size": None,
     }
 
 

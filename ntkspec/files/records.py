@@ -11,11 +11,14 @@ from typing import Any
 from ntkspec.boundary.layout import Layout
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
-from ntkspec.forecasting.krylov import HeldOut, Krylov
-from ntkspec.forecasting.result import Forecast, Solution
+from ntkspec.forecasting.density import Density
+from ntkspec.forecasting.krylov import HeldOut, Krylov, Shrinkage
+from ntkspec.forecasting.result import Forecast
+from ntkspec.forecasting.solution import Solution
 from ntkspec.kernels.formula import Powers
 from ntkspec.linalg.lanczos import Tridiagonal
 from ntkspec.measure.decay_result import Decay
+from ntkspec.measure.kernel_monitor import KernelHistory, Look
 from ntkspec.measure.monitor import SavedMonitor
 from ntkspec.measure.sweep_result import Sweep
 from ntkspec.networks.fourier_features import FourierFeatures
@@ -28,6 +31,7 @@ from ntkspec.spectral.sample_result import Origin, SampleSpectrum
 from ntkspec.spectral.vectors import Columns, Waves
 from ntkspec.theory.dynamics import Descent
 from ntkspec.theory.momentum import Momentum
+from ntkspec.theory.schedules import Scheduled
 from ntkspec.training.run import Run, Trajectory
 
 
@@ -87,18 +91,27 @@ RECORDS = {
     ),
     "Sweep": Record(Sweep, "name degrees seeds steps status"),
     "Monitor": Record(SavedMonitor, "domain x y weights steps power remainder is_literal"),
+    "KernelHistory": Record(KernelHistory, "name terms degrees looks"),
+    "Look": Record(Look, "step top trace alignment drift rate_over_limit shares eigenvalues"),
     "Descent": Record(Descent, _DYNAMICS),
     "Momentum": Record(Momentum, _DYNAMICS),
+    "Scheduled": Record(Scheduled, f"{_DYNAMICS} rates"),
+    "Shrinkage": Record(Shrinkage, "weight_decay tridiagonal norm scale training"),
+    "Density": Record(
+        Density, "eigenvalues counts held_out shares meets_lasting meets_moving lasting"
+    ),
     "Layout": Record(Layout, "points shape term is_complex"),
     "Tridiagonal": Record(Tridiagonal, "diagonal off_diagonal"),
     "HeldOut": Record(HeldOut, "layouts weights targets offsets"),
     "Krylov": Record(
-        Krylov, "tridiagonal norm largest rounding entry_error held_out held_out_products terms"
+        Krylov,
+        "tridiagonal norm largest rounding entry_error held_out held_out_products terms shrinkage",
     ),
-    "Solution": Record(Solution, "name layouts krylov rtol is_kernel weights_sum"),
+    "Solution": Record(Solution, "name layouts krylov rtol is_kernel weights_sum density"),
     "Forecast": Record(
         Forecast,
-        "name steps losses test_losses errors best_step term_losses dynamics solution nonlinearity",
+        "name steps losses test_losses errors best_step term_losses dynamics solution nonlinearity "
+        "batch_size",
         {"nonlinearity": "saved_nonlinearity"},
     ),
 }

@@ -15,6 +15,7 @@ from ntkspec.files.encoding import Encoder, decode
 from ntkspec.files.records import built
 from ntkspec.forecasting.result import Forecast
 from ntkspec.measure.decay_result import Decay
+from ntkspec.measure.kernel_monitor import KernelHistory, KernelMonitor
 from ntkspec.measure.monitor import Monitor, SavedMonitor
 from ntkspec.measure.sweep_result import Sweep
 from ntkspec.networks import libraries
@@ -30,16 +31,17 @@ from ntkspec.spectral.result import Spectrum
 from ntkspec.spectral.sample_result import SampleSpectrum
 from ntkspec.training.run import Run, Trajectory
 
-Result = Spectrum | SampleSpectrum | Run | Decay | Sweep | Forecast | Monitor
+Result = Spectrum | SampleSpectrum | Run | Decay | Sweep | Forecast | Monitor | KernelMonitor
 
 
 def save(result: Result, path: str | os.PathLike) -> None:
-    """Writes a `Spectrum`, `SampleSpectrum`, `Run`, `Decay`, `Sweep`, `Forecast` or `Monitor`.
+    """Writes a `Spectrum`, `SampleSpectrum`, `Run`, `Decay`, `Sweep`, `Forecast` or monitor.
 
     The file is a .npz archive, written atomically and without pickle. A run keeps all its
     variables, trained or not, and a built-in network's description, but none of your own code. A
     forecast keeps what `predict` and `at` need, and its `nonlinearity`, which is computed now if it
-    has not been. A monitor keeps its points and targets too, and can go on recording.
+    has not been. A `Monitor` keeps its points and targets too, and can go on recording; a
+    `KernelMonitor` keeps its records alone.
 
     Example:
         >>> import tempfile
@@ -51,8 +53,8 @@ def save(result: Result, path: str | os.PathLike) -> None:
     """
     if not isinstance(result, Result):
         raise TypeError(
-            "save(result, path) takes a Spectrum, SampleSpectrum, Run, Decay, Sweep, Forecast or "
-            f"Monitor, not a {type(result).__name__}"
+            "save(result, path) takes a Spectrum, SampleSpectrum, Run, Decay, Sweep, Forecast, "
+            f"Monitor or KernelMonitor, not a {type(result).__name__}"
         )
     if isinstance(result, Run) and not _is_data(result.network):
         result = dataclasses.replace(result, network=None)
@@ -60,7 +62,10 @@ def save(result: Result, path: str | os.PathLike) -> None:
         result = dataclasses.replace(result, trajectory=result.trajectory.with_outputs())
     if isinstance(result, Forecast):
         result = dataclasses.replace(result, saved_nonlinearity=result.nonlinearity)
-    encoder, kept = Encoder(), result.saved() if isinstance(result, Monitor) else result
+    encoder, kept = (
+        Encoder(),
+        result.saved() if isinstance(result, Monitor | KernelMonitor) else result,
+    )
     header = {"result": encoder.encode(kept, "result")}
     storage.write_arrays(path, "result", header, encoder.arrays)
 
@@ -92,6 +97,8 @@ def load(path: str | os.PathLike, *, network: object = None) -> Any:
         result = built(decode(header["result"], arrays, header["version"]))
         if isinstance(result, SavedMonitor):
             result = Monitor.restored(result)
+        if isinstance(result, KernelHistory):
+            result = KernelMonitor.restored(result)
     except (LookupError, TypeError, ValueError) as error:
         raise storage.damaged(path, error) from None
     if not isinstance(result, Run):

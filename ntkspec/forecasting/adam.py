@@ -1,137 +1,60 @@
-"""Adam, frozen at a state of optax; and the signs that a state is not simply Adam's."""
+"""The signs that a state is not simply that of Adam on the loss that is forecast."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
-import optax
 
-from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.arrays import Leaves
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.networks.linearisation import Linearisation
 from ntkspec.objective.objective import Objective
+from ntkspec.steering.adam import FrozenAdam
 
-DEFAULT_B1 = 0.9
-DEFAULT_B2 = 0.999
-DEFAULT_EPS = 1e-8
-INJECTED = ["b1", "b2", "eps", "eps_root", "learning_rate"]
-STATES_AFTER_ADAMW = 2  # its weight decay and its rate
+INSTEAD = "Use ns.curvature for its rate, and ns.KernelMonitor to follow its kernel"
 FITS_WITHIN = 1.5  # times the gradient's norm, for √v̂
 # Adamax's `nu` is a running maximum of |g|, so no entry of its `mu` is much larger. In Adam it is a
 # mean of g², which a small gradient's `mu` exceeds by far.
 ADAMAX_BOUND = 1.02
 
 
-@dataclass(frozen=True, eq=False)
-class FrozenAdam:
-    """What a state holds, with the user's or optax's values for what it does not.
-
-    Attributes:
-        moments: Adam's own part of the state, with `count`, `mu` and `nu`.
-        settings: b1, b2, eps and eps_root; and `learning_rate`, if the state has it.
-        doubt: Why its structure is not that of Adam or AdamW; None if it is.
-    """
-
-    moments: Any
-    settings: dict[str, float]
-    doubt: str | None
-
-    @classmethod
-    def of(cls, state: PyTree, b2: float, eps: float) -> "FrozenAdam":
-        """From the arguments of `forecast`."""
-        parts = list(_parts(state))
-        found = [i for i, part in enumerate(parts) if {"count", "nu"} <= set(part._fields)]
-        if len(found) != 1:
-            raise TypeError(
-                f"adam_state holds {len(found)} states of Adam, and needs one: pass what "
-                "optax.adam(...).update last returned, or in NNX optimizer.opt_state"
-            )
-        before, moments, after = parts[: found[0]], parts[found[0]], parts[found[0] + 1 :]
-        if not _number(moments.count):
-            raise ValueError("adam_state has seen no gradient yet: take some real steps first")
-        given = {"b2": arguments.number("b2", b2, below=1), "eps": arguments.number("eps", eps)}
-        injected = {
-            name: _number(value)
-            for own, names in ((after, ["learning_rate"]), (before, INJECTED))
-            for part in own
-            for name, value in getattr(part, "hyperparams", {}).items()
-            if name in names
-        }
-        for name, default in {"b2": DEFAULT_B2, "eps": DEFAULT_EPS}.items():
-            own = injected.get(name, given[name])
-            if given[name] != default and not math.isclose(given[name], own, rel_tol=1e-6):
-                raise ValueError(
-                    f"{name}={given[name]:g}, but adam_state holds {own:g}: leave it out"
-                )
-        settings = {"b1": DEFAULT_B1, "eps_root": 0.0} | given | injected
-        return cls(moments, settings, _doubt(before, moments, after))
-
-    def preconditioner(self, objective: Objective) -> Leaves:
-        """1 / (√v̂ + ε) for each trained leaf, with a warning if that is not all that steers it."""
-        network, second = objective.network, _arrays(self.moments.nu)
-        shapes, wanted = ([np.shape(leaf) for leaf in own] for own in (second, network.trained))
-        if shapes != wanted:
-            raise ValueError(
-                f"adam_state has moments of the shapes {shapes}, and the network trains {wanted}"
-            )
-        correction = 1 - self.settings["b2"] ** _number(self.moments.count)
-        roots = [np.sqrt(nu.real / correction + self.settings["eps_root"]) for nu in second]
-        if doubt := self.doubt or self._misfit(roots, objective):
-            warn(f"distrust this forecast, which is for plain Adam: {doubt}", TrainingWarning)
-        steps = zip(roots, network.trained, strict=True)
-        return [(1 / (root + self.settings["eps"])).astype(leaf.dtype) for root, leaf in steps]
-
-    def _misfit(self, roots: list[np.ndarray], objective: Objective) -> str | None:
-        """√v̂ remembers larger gradients of the past, so only some states are suspect for that."""
-        gradient, remembered = _norm(_gradient(objective)), _norm(roots)
-        if gradient > FITS_WITHIN * remembered:
-            return (
-                f"the gradient's norm is {gradient:.3g}, and that of √v̂ only {remembered:.3g}. The "
-                "state may have seen clipped gradients, or another loss or other parameters"
-            )
-        pairs = zip(_arrays(self.moments.mu), _arrays(self.moments.nu), strict=True)
-        is_bounded = all((np.abs(mu) <= ADAMAX_BOUND * nu.real).all() for mu, nu in pairs)
-        if is_bounded and remembered > FITS_WITHIN * gradient:
-            return (
-                f"the gradient's norm is {gradient:.3g}, and that of √v̂ is {remembered:.3g}. The "
-                "state may be Adamax's, which keeps the gradient's size and not its square"
-            )
-        return None
+def refuse_recipe_of_adam(
+    learning_rate: object, batch_size: object, weight_decay: float = 0
+) -> None:
+    """Refuses what a frozen preconditioner is too rough for."""
+    arguments.refuse(
+        f"cannot be forecast under Adam. {INSTEAD}",
+        batch_size=batch_size,
+        weight_decay=weight_decay or None,
+        **{"a schedule": learning_rate if callable(learning_rate) else None},
+    )
 
 
-def _parts(state: PyTree) -> Iterator[Any]:
-    """The named tuples within a state, in order. A wrapper comes before what it wraps."""
-    for node in jax.tree.leaves(state, is_leaf=lambda node: hasattr(node, "_fields")):
-        if hasattr(node, "_fields"):
-            yield node
-            yield from () if "nu" in node._fields else _parts(tuple(node))
+def checked_preconditioner(adam: FrozenAdam, objective: Objective) -> Leaves:
+    """With a warning if it is not all that steers the run."""
+    preconditioner = adam.preconditioner(objective.network.trained)
+    if doubt := adam.doubt or _misfit(adam, objective):
+        warn(f"distrust this forecast, which is for plain Adam: {doubt}", TrainingWarning)
+    return preconditioner
 
 
-def _doubt(before: list[Any], moments: Any, after: list[Any]) -> str | None:
-    if not isinstance(moments, optax.ScaleByAdamState):
-        return f"the state is a {type(moments).__name__}"
-    if any(isinstance(part, optax.MultiStepsState) for part in before):
+def _misfit(adam: FrozenAdam, objective: Objective) -> str | None:
+    """√v̂ remembers larger gradients of the past, so only some states are suspect for that."""
+    gradient, remembered = _norm(_gradient(objective)), _norm(adam.roots(objective.network.trained))
+    if gradient > FITS_WITHIN * remembered:
         return (
-            "MultiSteps updates only once in several steps. Pass its inner_opt_state, and count "
-            "steps in updates"
+            f"the gradient's norm is {gradient:.3g}, and that of √v̂ only {remembered:.3g}. The "
+            "state may have seen clipped gradients, or another loss or other parameters"
         )
-    if _count_steps(after) > STATES_AFTER_ADAMW:
-        return "more follows Adam in the chain than a rate and weight decay, as in LAMB"
+    pairs = zip(adam.moment("mu"), adam.moment("nu"), strict=True)
+    is_bounded = all((np.abs(mu) <= ADAMAX_BOUND * nu.real).all() for mu, nu in pairs)
+    if is_bounded and remembered > FITS_WITHIN * gradient:
+        return (
+            f"the gradient's norm is {gradient:.3g}, and that of √v̂ is {remembered:.3g}. The "
+            "state may be Adamax's, which keeps the gradient's size and not its square"
+        )
     return None
-
-
-def _count_steps(parts: list[Any]) -> int:
-    """How many transformations these are. A wrapper is none, and nor is a sign after a schedule."""
-    inner = [part for part in parts if "inner_state" not in part._fields]
-    is_signed = [type(part) for part in inner[-2:]] == [
-        optax.ScaleByScheduleState,
-        optax.EmptyState,
-    ]
-    return len(inner) - is_signed
 
 
 def _gradient(objective: Objective) -> Leaves:
@@ -143,15 +66,6 @@ def _gradient(objective: Objective) -> Leaves:
 
     compiled = Linearisation.of(objective.networks).compiled(at)
     return compiled(objective.network.trained, objective.targets, objective.row_weights)
-
-
-def _number(value: PyTree) -> float:
-    """NNX wraps each number in a variable."""
-    return float(np.real(jax.tree.leaves(value)[0]))
-
-
-def _arrays(tree: PyTree) -> list[np.ndarray]:
-    return [arguments.any_array("adam_state", leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def _norm(leaves: Leaves) -> float:

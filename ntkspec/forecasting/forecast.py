@@ -1,7 +1,9 @@
 """`forecast`: training and held-out losses from the tangent kernel, without training."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,18 +14,23 @@ from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import progress_bar
 from ntkspec.forecasting import search
-from ntkspec.forecasting.adam import DEFAULT_B2, DEFAULT_EPS, FrozenAdam
+from ntkspec.forecasting.adam import INSTEAD, checked_preconditioner, refuse_recipe_of_adam
+from ntkspec.forecasting.density import Surveyor
+from ntkspec.forecasting.noise import Noise
 from ntkspec.forecasting.nonlinearity import RealNetwork
 from ntkspec.forecasting.problem import Problem
-from ntkspec.forecasting.result import Forecast, Solution
+from ntkspec.forecasting.result import Forecast
+from ntkspec.forecasting.solution import SUMMED, Solution, batches_of
 from ntkspec.forecasting.solver import Solver
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
 from ntkspec.objective.objective import CENTRED, Recipe, objective_of
 from ntkspec.objective.terms import Term
 from ntkspec.spectral.operators import NTK, gram_of, is_finite, require_get
+from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, adam_of
 from ntkspec.theory.dynamics import log_of
 from ntkspec.theory.momentum import dynamics_of
+from ntkspec.theory.schedules import require_followable, rule_of
 
 
 def forecast(
@@ -32,7 +39,7 @@ def forecast(
     y: ArrayLike | None = None,
     *,
     steps: int,
-    learning_rate: float | None = None,
+    learning_rate: float | Callable[[Any], Any] | None = None,
     momentum: float | None = None,
     nesterov: bool = False,
     test: tuple[PyTree, ArrayLike] | Mapping[str, Term] | None = None,
@@ -52,11 +59,12 @@ def forecast(
     rtol: float = 1e-3,
     devices: Sequence[jax.Device] | None = None,
     progress: bool | None = None,
+    weight_decay: float = 0.0,
 ) -> Forecast:
     """The losses that `train` would give under `optax.sgd(learning_rate, momentum, nesterov)`.
 
-    They are those of the network's linearisation in its parameters, under the squared loss on the
-    full batch. The cost is about √steps products with the tangent kernel, each that of a few steps,
+    They are those of the network's linearisation in its parameters, under the squared loss. The
+    cost is about √steps products with the tangent kernel, each that of a few steps,
     and no matrix of the network's is formed. Arguments that are not listed are those of `train`.
 
     The loss is ½ mean((y − f)²), summed over the outputs. In a loop whose loss lacks the ½, halve
@@ -71,14 +79,16 @@ def forecast(
         x: The inputs.
         y: The targets. A kernel with one output takes any number of columns, each by itself.
         steps: The last step.
-        learning_rate: By default, half of the largest stable one.
+        learning_rate: A number, or an optax schedule whose highest rate is stable. By default,
+            half of the largest stable one.
         momentum: From 0, the default, to less than 1. With `adam_state` it is Adam's `b1`, and 0.9
             by default.
         nesterov: Whether the momentum is Nesterov's.
         center: Whether the initial outputs are subtracted, as `train` does by default. Pass False
             for your own loop, and to go on from a trained model. Momentum starts from rest.
         loss: Only "squared".
-        batch_size: Only the full batch.
+        batch_size: The points of each term in a step; all by default. The losses are then those
+            that are expected over the epochs' orders, and take some hundreds of further products.
         get: "ntk" or "nngp", for a `kernel_fn`.
         adam_state: The optax state of Adam after some real steps. Its preconditioner is frozen,
             which makes a rough forecast of Adam. From a state of `inject_hyperparams`, the rate,
@@ -88,6 +98,8 @@ def forecast(
         rtol: Products are made until the solver's error is this share of each loss, or of 1e-9 of
             the first loss if that is more.
         devices: Devices to split the points over, such as `jax.devices()`.
+        weight_decay: This times the trained parameters is added to the gradient, as by
+            `optax.add_decayed_weights` before `optax.sgd`. It is no part of the losses.
 
     Returns:
         The `Forecast`, with the best step and the largest stable rate. Its `steps`, `losses` and
@@ -109,13 +121,9 @@ def forecast(
         >>> f.best_step < 1000, bool(f.test_losses[-1] > 2 * f.test_losses.min())
         (True, True)
     """
-    hint = ". A forecast is for ½ mean((y − f)²), under which labels become one-hot"
+    hint = f". A forecast is for ½ mean((y − f)²), under which labels become one-hot. {INSTEAD}"
     arguments.choice("loss", loss, ("squared",), hint)
-    adam = None if adam_state is None else FrozenAdam.of(adam_state, b2, eps)
-    if adam is None:
-        own = {"b2": None if b2 == DEFAULT_B2 else b2, "eps": None if eps == DEFAULT_EPS else eps}
-        arguments.refuse("describes an adam_state, and there is none", **own)
-    else:
+    if adam := adam_of(adam_state, b2, eps):
         momentum = adam.settings["b1"] if momentum is None else momentum
         learning_rate = (
             adam.settings.get("learning_rate") if learning_rate is None else learning_rate
@@ -123,8 +131,9 @@ def forecast(
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     last_step = arguments.integer("steps", steps, 0, search.MAX_STEPS)
     rtol = arguments.number("rtol", rtol, below=1)
-    rate = 1.0 if learning_rate is None else learning_rate
-    dynamics = dynamics_of(rate, momentum, nesterov, is_averaged=adam is not None)
+    weight_decay = arguments.number("weight_decay", weight_decay, zero=True)
+    like = dynamics_of(1.0, momentum, nesterov, is_averaged=adam is not None)
+    dynamics = like if learning_rate is None else rule_of(learning_rate, like, last_step)
     mesh = None if devices is None else placement.mesh_of(devices)
     placing = contextlib.nullcontext() if mesh is None else placement.own_placement()
 
@@ -134,7 +143,7 @@ def forecast(
             objective = objective_of(
                 network, x, y, options, weights=weights, reduction=reduction, center=center
             )
-            preconditioner = adam.preconditioner(objective) if adam else None
+            preconditioner = checked_preconditioner(adam, objective) if adam else None
             problem = Problem.of_objective(objective, test, preconditioner, mesh)
         elif adam or not (recipe := Recipe(reduction=reduction, center=center)).center:
             raise ValueError("adam_state and center=False need a finite network, and not a kernel")
@@ -142,16 +151,29 @@ def forecast(
             problem = Problem.of_kernel(
                 gram_of(network, x, get, options), y, weights, test, recipe, mesh
             )
-        most_points = max(layout.points for layout in problem.layouts)
-        if batch_size is not None and arguments.integer("batch_size", batch_size, 1) < most_points:
-            raise ValueError("a forecast is for the full batch: leave out batch_size")
+        size = batches_of(batch_size, problem.layouts)
+        is_summed = Recipe(reduction=reduction).reduction == "sum"
+        if adam:
+            refuse_recipe_of_adam(learning_rate, size, weight_decay)
+        if size is not None:
+            require_followable(last_step, "the noise of minibatches")
+            if is_summed:
+                raise ValueError(SUMMED)
 
         with progress_bar(None, "forecast", " products", progress) as bar:
-            solver = Solver(problem, options.seed, bar)
-            if learning_rate is None:
-                dynamics = dynamics.at_half_the_limit(log_of(solver.largest))
-            krylov, basis = solver.solve(dynamics, last_step, rtol)
-        real = RealNetwork(problem.real, basis, np.sqrt(problem.weights)) if problem.real else None
+            solver, noise = Solver(problem, weight_decay, options.seed, bar), None
+            limit = full_limit = dynamics.limit(log_of(solver.largest + weight_decay))
+            if size is not None:
+                given = problem.gram, problem.weights, problem.held_out.weights, solver.largest
+                start = np.sqrt(problem.weights) * problem.residual
+                density = Surveyor(*given, bar).density(problem.layouts, start)
+                noise = Noise.of(density, problem.layouts, size, weight_decay)
+                limit = noise.limit(dynamics, full_limit)
+            if learning_rate is None and limit < math.inf:
+                dynamics = rule_of(limit / 2, like, last_step)
+            mean = dynamics if noise is None else noise.of_the_mean(dynamics, full_limit)
+            krylov, bases = solver.solve(mean, last_step, rtol)
+        real = RealNetwork(problem.real, bases, np.sqrt(problem.weights)) if problem.real else None
         solution = Solution(
             name=problem.gram.name,
             layouts=problem.layouts,
@@ -160,5 +182,7 @@ def forecast(
             is_kernel=real is None,
             weights_sum=arguments.weights_sum(weights, problem.point_weights),
             real=real,
+            density=None if noise is None else noise.density,
+            is_summed=is_summed,
         )
-        return Forecast.of(solution, dynamics, last_step)
+        return Forecast.of(solution, dynamics, last_step, size)

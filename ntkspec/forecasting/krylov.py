@@ -3,12 +3,15 @@
 With H = √w K √w and b = √w y, the residual after t steps is p_t(H) b, for a polynomial p_t.
 The outputs are K √w · q_t(H) b at any points, with q_t(λ) = (1 − p_t(λ)) / λ. Both are taken with
 the tridiagonal matrix in place of H.
+
+Weight decay γ turns q_t(λ) into q_t(λ + γ). It also shrinks the initial parameters θ, which takes
+the same steps again from s = √w J θ.
 """
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import ndimage
@@ -16,7 +19,7 @@ from scipy import ndimage
 from ntkspec.backend.precision import EPS, TINY
 from ntkspec.boundary.layout import Layout
 from ntkspec.linalg.lanczos import Tridiagonal
-from ntkspec.theory.dynamics import Dynamics
+from ntkspec.theory.dynamics import Dynamics, log_of
 
 # The solver's error is `MARGIN` times what changes with a share of the products, or with the
 # Gauss–Radau rule. Under momentum those curves cross by chance, so neighbouring steps count too.
@@ -42,7 +45,8 @@ class Curves(NamedTuple):
     @property
     def floored(self) -> np.ndarray:
         """What the errors are measured against."""
-        return np.maximum(self.losses, LOSS_FLOOR * self.losses[:, :1].max())
+        first = self.losses[:, :1].max() or self.losses.max()  # Weight decay can start from none.
+        return np.maximum(self.losses, LOSS_FLOOR * first)
 
     def lack_products(self, rtol: float) -> np.ndarray:
         """At which steps the solver's error is above `rtol`, and shows above the rounding."""
@@ -73,6 +77,28 @@ def _losses(triangle: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
     return ((coefficients @ triangle[:, :-1].T - triangle[:, -1]) ** 2).sum(axis=1) / 2
 
 
+class Shrinkage(NamedTuple):
+    """What weight decay adds. A direction's coefficients are those of b, of s, and last of −θ.
+
+    Attributes:
+        weight_decay: γ.
+        tridiagonal: T from s.
+        norm: ‖s‖.
+        scale: The length of θ's direction, over that of θ. It makes its image as long as others'.
+        training: The `reduced` training loss.
+    """
+
+    weight_decay: float
+    tridiagonal: Tridiagonal
+    norm: float
+    scale: float
+    training: np.ndarray
+
+
+# The eigenvalues and vectors of each tridiagonal matrix.
+_Eigenpairs: TypeAlias = list[tuple[np.ndarray, np.ndarray]]
+
+
 class _Path(NamedTuple):
     """The training loss at some steps, and q_t(H) b as (steps, directions)."""
 
@@ -93,6 +119,7 @@ class Krylov:
         held_out: The held-out points.
         held_out_products: K √w times each direction at those, (directions, rows).
         terms: The `reduced` loss of each term, if there are several.
+        shrinkage: What weight decay adds, if there is any.
     """
 
     tridiagonal: Tridiagonal
@@ -103,11 +130,27 @@ class Krylov:
     held_out: HeldOut
     held_out_products: np.ndarray
     terms: Sequence[np.ndarray] = ()
+    shrinkage: Shrinkage | None = None
+
+    @property
+    def tridiagonals(self) -> list[Tridiagonal]:
+        """That from b, and any from s."""
+        return [own.tridiagonal for own in (self, self.shrinkage) if own is not None]
 
     @property
     def products(self) -> int:
-        """The number of directions."""
-        return len(self.tridiagonal.diagonal)
+        """The number of directions that they have."""
+        return sum(len(own.diagonal) for own in self.tridiagonals)
+
+    @property
+    def weight_decay(self) -> float:
+        """γ."""
+        return 0.0 if self.shrinkage is None else self.shrinkage.weight_decay
+
+    @property
+    def log_top(self) -> float:
+        """The logarithm of the largest curvature."""
+        return log_of(self.largest + self.weight_decay)
 
     @property
     def _unit(self) -> float:
@@ -115,33 +158,56 @@ class Krylov:
         return self.largest or 1.0
 
     @functools.cached_property
-    def _eigenpairs(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.tridiagonal.eigenpairs()
+    def _eigenpairs(self) -> _Eigenpairs:
+        return [own.eigenpairs() for own in self.tridiagonals]
 
     @functools.cached_property
-    def _rivals(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _rivals(self) -> list[_Eigenpairs]:
         """The eigenpairs of two other answers, which agree with T's once it has converged."""
-        if not self.tridiagonal.off_diagonal[-1]:
+
+        def fewer(own: Tridiagonal) -> Tridiagonal:
+            return own.first(max(1, int(COMPARISON_SHARE * len(own.diagonal)) - 1))
+
+        if not any(own.off_diagonal[-1] for own in self.tridiagonals):
             return []
-        fewer = self.tridiagonal.first(max(1, int(COMPARISON_SHARE * self.products) - 1))
-        return [fewer.eigenpairs(), self.tridiagonal.through_zero().eigenpairs()]
+        return [
+            [
+                (rival(own) if own.off_diagonal[-1] else own).eigenpairs()
+                for own in self.tridiagonals
+            ]
+            for rival in (fewer, Tridiagonal.through_zero)
+        ]
 
     @functools.cached_property
     def _reduced_held_out(self) -> np.ndarray:
         root, wanted = np.sqrt(self.held_out.weights), self.held_out.targets - self.held_out.offsets
         return reduced(self.held_out_products * root, wanted * root)
 
-    def _path(
-        self, eigenpairs: tuple[np.ndarray, np.ndarray], dynamics: Dynamics, steps: np.ndarray
-    ) -> _Path:
-        values, vectors = eigenpairs
-        values = np.maximum(
-            np.minimum(values, self.largest), max(SMALLEST_SHARE * self._unit, TINY)
+    def _path(self, eigenpairs: _Eigenpairs, dynamics: Dynamics, steps: np.ndarray) -> _Path:
+        lowest, decay = max(SMALLEST_SHARE * self._unit, TINY), self.weight_decay
+        values = [np.maximum(np.minimum(own, self.largest), lowest) for own, _ in eigenpairs]
+
+        def filter_at(values: np.ndarray) -> np.ndarray:
+            return dynamics.learnt(np.log(values + decay), steps) / (values + decay)
+
+        def in_basis(source: int, filtered: np.ndarray) -> np.ndarray:
+            vectors, directions = eigenpairs[source][1], len(self.tridiagonals[source].diagonal)
+            return np.pad(
+                (filtered * vectors[0]) @ vectors.T, [(0, 0), (0, directions - len(vectors))]
+            )
+
+        coefficients = in_basis(0, self.norm * filter_at(values[0]))
+        if self.shrinkage is None:
+            left = dynamics.residual(np.log(values[0]), steps)
+            return _Path(left**2 @ (self.norm * eigenpairs[0][1][0]) ** 2 / 2, coefficients)
+        shrunk = decay * filter_at(np.zeros(1))
+        restored = self.shrinkage.norm * (shrunk - decay * filter_at(values[1]))
+        # For a mode too slow to show beside γ, that difference is only rounding.
+        restored = np.where(values[1] > ROUNDINGS * EPS * decay, restored / values[1], 0)
+        coefficients = np.hstack(
+            [coefficients, in_basis(1, restored), shrunk / self.shrinkage.scale]
         )
-        start, logs = self.norm * vectors[0], np.log(values)
-        coefficients = np.zeros((len(steps), self.products))
-        coefficients[:, : len(values)] = (dynamics.learnt(logs, steps) / values * start) @ vectors.T
-        return _Path(dynamics.residual(logs, steps) ** 2 @ start**2 / 2, coefficients)
+        return _Path(_losses(self.shrinkage.training, coefficients), coefficients)
 
     def coefficients(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
         """q_t(H) b in the directions' basis, (steps, directions)."""
@@ -155,6 +221,11 @@ class Krylov:
         """The held-out loss."""
         return _losses(self._reduced_held_out, self.coefficients(dynamics, steps))
 
+    def term_losses(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
+        """Each term's training loss, (terms, steps)."""
+        own = self._path(self._eigenpairs, dynamics, steps)
+        return np.array([_losses(each, own.coefficients) for each in self.terms] or [own.losses])
+
     def curves(self, dynamics: Dynamics, steps: np.ndarray) -> Curves:
         """All the losses, with their errors, at steps that rise by a ratio."""
         own = self._path(self._eigenpairs, dynamics, steps)
@@ -165,7 +236,7 @@ class Krylov:
             """The most that each loss changes if the outputs move that far."""
             return distance * np.sqrt(2 * losses) + distance**2 / 2
 
-        def gap_to(eigenpairs: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        def gap_to(eigenpairs: _Eigenpairs) -> np.ndarray:
             other = self._path(eigenpairs, dynamics, steps)
             change = other.coefficients - own.coefficients
             apart = [np.linalg.norm(change @ each[:, :-1].T, axis=1) for each in triangles]
@@ -178,12 +249,13 @@ class Krylov:
 
         # An error E in the operator moves the outputs by about E q_t(H) b, and a mode that
         # oscillates also by the shift of its phase.
-        relative, (values, vectors) = ROUNDINGS * self.rounding, self._eigenpairs
+        relative = ROUNDINGS * self.rounding
         size = max(1.0, np.linalg.norm(triangles[0][:, :-1] / self._unit, axis=0).max())
         error = relative * size * self.largest + self.entry_error
         distance = np.linalg.norm(error * own.coefficients, axis=1)
         distance += ROUNDINGS * EPS * np.sqrt(2 * losses.max())
-        rounding = moved_by(distance) + gap_to((values - relative * self.largest, vectors))
+        shifted = [(own - relative * self.largest, vectors) for own, vectors in self._eigenpairs]
+        rounding = moved_by(distance) + gap_to(shifted)
         if not self.held_out.layouts:
             rounding[1] = 0
         return Curves(losses, solver, rounding)

@@ -24,22 +24,31 @@ class RealNetwork:
 
     Attributes:
         gram: Its kernel.
-        basis: The directions of Lanczos' method.
+        bases: The directions of each of a `Krylov`'s tridiagonal matrices.
         root: √w, for each row.
     """
 
     gram: TangentGram
-    basis: Rows
+    bases: list[Rows]
     root: np.ndarray
 
     def distance(self, krylov: Krylov, coefficients: np.ndarray) -> float:
         """‖√w (Δf − J Δθ)‖ / ‖b‖ at the parameters that these coefficients stand for."""
         if not coefficients.any():
             return 0.0
-        change = self.gram.real_change(self.root * self.basis.combined(np.append(coefficients, 0)))
-        linear = self.basis.combined(krylov.tridiagonal.extended() @ coefficients)
+        values, linear, shrunk = np.zeros_like(self.root), np.zeros_like(self.root), 0.0
+        size = krylov.norm
+        for basis, tridiagonal in zip(self.bases, krylov.tridiagonals, strict=True):
+            own, coefficients = np.split(coefficients, [len(tridiagonal.diagonal)])
+            values += basis.combined(np.append(own, 0))
+            linear += basis.combined(tridiagonal.extended() @ own)
+        if krylov.shrinkage is not None:
+            shrunk = float(coefficients[0] * krylov.shrinkage.scale)
+            linear -= shrunk * krylov.shrinkage.norm * self.bases[1].first
+            size = size or krylov.shrinkage.norm
+        change = self.gram.real_change(self.root * values, shrunk)
         with np.errstate(all="ignore"):
-            distance = float(np.linalg.norm(self.root * change - linear) / krylov.norm)
+            distance = float(np.linalg.norm(self.root * change - linear) / size)
         return math.inf if math.isnan(distance) else distance
 
     def first_far(self, krylov: Krylov, coefficients: np.ndarray, losses: np.ndarray) -> int | None:

@@ -42,6 +42,13 @@ class Problem:
         """That of each row."""
         return by_row(self.point_weights, self.layouts)
 
+    def along_parameters(self) -> tuple[np.ndarray, np.ndarray]:
+        """J θ at the points, and at the held-out ones. A kernel has no parameters to shrink."""
+        if self.real is None:
+            return 0 * self.residual, 0 * self.held_out.targets
+        own, *held_out = self.real.along_parameters()
+        return own, np.concatenate([np.zeros(0), *held_out])
+
     @classmethod
     def of_objective(
         cls, objective: Objective, test: object, preconditioner: Leaves | None, mesh: Mesh | None

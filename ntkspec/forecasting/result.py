@@ -1,6 +1,7 @@
 """`Forecast`: the losses that training will give, and how far to trust them."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,44 +10,25 @@ from numpy.typing import ArrayLike
 
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, TrainingWarning, rescaling, warn
-from ntkspec.boundary.layout import Layout, Name, by_term, restore
+from ntkspec.boundary.layout import Name, by_term, restore
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.forecasting import search
-from ntkspec.forecasting.krylov import Curves, Krylov
-from ntkspec.forecasting.nonlinearity import RealNetwork
+from ntkspec.forecasting.adam import refuse_recipe_of_adam
+from ntkspec.forecasting.krylov import Curves
+from ntkspec.forecasting.solution import Solution, batches_of
 from ntkspec.forecasting.solver import MOST_PRODUCTS
-from ntkspec.theory.dynamics import Dynamics, log_of
+from ntkspec.theory.dynamics import Dynamics
 from ntkspec.theory.momentum import describe_rule, dynamics_of
+from ntkspec.theory.schedules import Scheduled, rule_of
 
 ROUNDING_SHOWS_ABOVE = 0.1  # of a loss. The estimate is usually far above the true error.
+HIDDEN_BY_NOISE = 0.05  # of a loss. With minibatches, the solver's error matters only above it.
 TABLE_ROWS = 12
+KEPT: Any = arguments.Default("as it is")
 ADAM_NOTE = (
     "Rough: Adam's preconditioner is frozen, its momentum starts from rest, and any weight decay "
     "is left out. Real Adam keeps adapting."
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Solution:
-    """What the forecasts of one problem share, whatever their rule.
-
-    Attributes:
-        name: The network's or the kernel's.
-        layouts: Those of the training points.
-        krylov: The products.
-        rtol: The solver's error that is wanted, as a share of each loss.
-        is_kernel: Whether there is no network behind it.
-        weights_sum: What the user's weights were divided by.
-        real: That network, unless a file has lost it.
-    """
-
-    name: str
-    layouts: list[Layout]
-    krylov: Krylov
-    rtol: float
-    is_kernel: bool
-    weights_sum: float
-    real: RealNetwork | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,12 +38,14 @@ class Forecast(Tabular):
     Attributes:
         name: The network's or the kernel's.
         steps: About 100 steps, spaced by ratio from 0 to the last, with `best_step` among them.
-        losses: The training loss at those steps, as `train` would give it.
+        losses: The training loss at those steps, as `train` would give it. With minibatches it is
+            the expected loss on all the points, and so are the others.
         test_losses: The held-out loss. Empty without `test=`.
         errors: An estimate of the solver's absolute error, in any of the losses.
         best_step: The step with the lowest held-out loss, among all up to the last; None without
             `test=`.
         term_losses: With terms, each one's part of `losses` by its name, weight included.
+        batch_size: That of the minibatches; None for the full batch.
     """
 
     name: str
@@ -74,28 +58,34 @@ class Forecast(Tabular):
     solution: Solution
     saved_nonlinearity: np.ndarray | None = None
     term_losses: dict[Name, np.ndarray] = field(default_factory=dict)
+    batch_size: int | None = None
 
     @classmethod
-    def of(cls, solution: Solution, dynamics: Dynamics, last_step: int) -> "Forecast":
+    def of(
+        cls, solution: Solution, dynamics: Dynamics, last_step: int, batch_size: int | None
+    ) -> "Forecast":
         """The curves of one rule, with a warning for each reason to distrust them.
 
         :meta private:
         """
         krylov, real = solution.krylov, solution.real
-        dynamics.require_stable(
-            log_of(krylov.largest), "this kernel", rescaling(solution.weights_sum)
-        )
-        best = search.best_step(krylov, dynamics, last_step)
+        solution.require_stable(dynamics, batch_size)
+        added = None if batch_size is None else solution.added(dynamics, last_step, batch_size)
+        mean = solution.of_the_mean(dynamics, batch_size)
+        best = search.best_step(krylov, mean, last_step, None if added is None else added[1])
         steps = search.reported_steps(last_step, best)
-        curves = krylov.curves(dynamics, steps)
+        curves = krylov.curves(mean, steps)
+        if added is not None:
+            curves = curves._replace(losses=curves.losses + added[: len(curves.losses), steps])
         if not np.isfinite(curves).all():
             raise ValueError(
                 f"the kernel's largest eigenvalue is {krylov.largest:.0e} and the target's size "
                 f"{krylov.norm:.0e}, whose ratio float64 cannot hold: scale one of them"
             )
-        _warn_of_errors(curves, steps, solution.rtol, krylov.products)
+        rtol = solution.rtol if added is None else max(solution.rtol, HIDDEN_BY_NOISE)
+        _warn_of_errors(curves, steps, rtol, krylov.products)
         if real and (
-            far := real.first_far(krylov, krylov.coefficients(dynamics, steps), curves.floored[0])
+            far := real.first_far(krylov, krylov.coefficients(mean, steps), curves.floored[0])
         ):
             warn(_far_from_lazy(steps[far], best), TrainingWarning)
         return cls(
@@ -110,11 +100,16 @@ class Forecast(Tabular):
             ),
             dynamics=dynamics,
             solution=solution,
+            batch_size=batch_size,
         )
 
     @property
+    def _of_the_mean(self) -> Dynamics:
+        return self.solution.of_the_mean(self.dynamics, self.batch_size)
+
+    @property
     def learning_rate(self) -> float:
-        """The rate that it is for."""
+        """The rate that it is for; under a schedule, the highest."""
         return self.dynamics.learning_rate
 
     @property
@@ -126,9 +121,10 @@ class Forecast(Tabular):
     def max_learning_rate(self) -> float:
         """The rate at and above which the linearised network diverges, under this momentum.
 
-        It is for `weights` that are scaled to sum to 1. Those of a `Term` stay as they are.
+        With minibatches it is an estimate of that for the expected loss, at this batch size. It
+        is for `weights` that are scaled to sum to 1. Those of a `Term` stay as they are.
         """
-        return self.dynamics.limit(log_of(self.solution.krylov.largest))
+        return self.solution.limit(self.dynamics, self.batch_size)
 
     @property
     def products(self) -> int:
@@ -149,7 +145,7 @@ class Forecast(Tabular):
         krylov, real = self.solution.krylov, self.solution.real
         if real is None:
             return np.full(len(self.steps), 0.0 if self.solution.is_kernel else np.nan)
-        coefficients = krylov.coefficients(self.dynamics, self.steps)
+        coefficients = krylov.coefficients(self._of_the_mean, self.steps)
         return np.array([real.distance(krylov, own) for own in coefficients])
 
     def predict(self, step: ArrayLike | None = None) -> Any:
@@ -163,27 +159,33 @@ class Forecast(Tabular):
             raise ValueError("predict gives the held-out outputs: pass test=(x, y) to forecast")
         step = self.best_step if step is None else step
         steps = arguments.integers("step", np.ravel(step), 0, self.steps[-1])
-        outputs = self.solution.krylov.test_outputs(self.dynamics, steps)
+        outputs = self.solution.krylov.test_outputs(self._of_the_mean, steps)
         return restore(outputs.reshape(*np.shape(step), -1), self.solution.krylov.held_out.layouts)
 
     def at(
         self,
-        learning_rate: float | None = None,
+        learning_rate: float | Callable[[Any], Any] | None = None,
         momentum: float | None = None,
         *,
         nesterov: bool | None = None,
         steps: int | None = None,
+        batch_size: int | None = KEPT,
     ) -> "Forecast":
         """The forecast of another rule, from the same products. What is left out stays as it is.
 
         The products suffice while steps · rate / (1 − momentum) does not grow much. Beyond that,
-        `errors` grows and a warning says from which step.
+        `errors` grows and a warning says from which step. Minibatches need products of their own.
+        A forecast of the full batch lacks those, and makes them once, if it has its network.
+
+        Args:
+            learning_rate: A number, or an optax schedule.
+            batch_size: None for the full batch. A smaller one may need a lower rate too.
 
         Returns:
             A new `Forecast`, with its own `steps`.
         """
-        dynamics = dynamics_of(
-            self.learning_rate if learning_rate is None else learning_rate,
+        like = dynamics_of(
+            1.0,
             self.momentum if momentum is None else momentum,
             self.dynamics.nesterov if nesterov is None else nesterov,
             is_averaged=self.dynamics.is_averaged,
@@ -191,7 +193,15 @@ class Forecast(Tabular):
         last = arguments.integer(
             "steps", self.steps[-1] if steps is None else steps, 0, search.MAX_STEPS
         )
-        return self.of(self.solution, dynamics, last)
+        own = self.dynamics if isinstance(self.dynamics, Scheduled) else self.learning_rate
+        dynamics = rule_of(own if learning_rate is None else learning_rate, like, last)
+        size = (
+            self.batch_size if batch_size is KEPT else batches_of(batch_size, self.solution.layouts)
+        )
+        if like.is_averaged:
+            refuse_recipe_of_adam(learning_rate, size)
+        solution = self.solution if size is None else self.solution.for_minibatches()
+        return self.of(solution, dynamics, last, size)
 
     def table(self) -> Table:
         """The table that it prints as.
@@ -217,6 +227,12 @@ class Forecast(Tabular):
         rows = list(zip(*(column[shown].tolist() for column in columns.values()), strict=True))
         rule = describe_rule(self.learning_rate, self.momentum, self.dynamics.nesterov)
         title = f"Forecast of {self.name} at {rule}"
+        if isinstance(self.dynamics, Scheduled):
+            title = f"Forecast of {self.name} under a schedule, up to {rule}"
+        if self.batch_size is not None:
+            title += f", batches of {self.batch_size:,}"
+        if decay := self.solution.krylov.weight_decay:
+            title += f", weight decay {decay:g}"
         note = "\n".join([*notes, ADAM_NOTE] if self.dynamics.is_averaged else notes)
         return Table(title, list(columns), rows, note)
 

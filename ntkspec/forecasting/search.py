@@ -20,8 +20,13 @@ def reported_steps(last_step: int, best_step: int | None = None) -> np.ndarray:
     return np.union1d(spread_steps(last_step + 1, REPORTED_STEPS), [0, best_step or 0])
 
 
-def best_step(krylov: Krylov, dynamics: Dynamics, last_step: int) -> int | None:
-    """That of the lowest held-out loss: from many steps, and then ever finer ones."""
+def best_step(
+    krylov: Krylov, dynamics: Dynamics, last_step: int, added: np.ndarray | None = None
+) -> int | None:
+    """That of the lowest held-out loss: from many steps, and then ever finer ones.
+
+    `added` is what noise adds to that loss at every step.
+    """
     if not krylov.held_out.layouts:
         return None
     swinging = min(last_step, SWINGS_LAST / (1 - dynamics.momentum), MOST_SWINGING_STEPS)
@@ -29,7 +34,8 @@ def best_step(krylov: Krylov, dynamics: Dynamics, last_step: int) -> int | None:
     steps = np.unique(np.r_[np.arange(int(swinging)), reported_steps(last_step), spread])
     while True:
         parts = np.array_split(steps, math.ceil(len(steps) / SEARCHED_STEPS))
-        best = int(np.concatenate([krylov.test_losses(dynamics, part) for part in parts]).argmin())
+        losses = np.concatenate([krylov.test_losses(dynamics, part) for part in parts])
+        best = int(np.argmin(losses if added is None else losses + added[steps]))
         low, high = steps[max(best - 1, 0)], steps[min(best + 1, len(steps) - 1)]
         if steps[best] - low <= 1 and high - steps[best] <= 1:
             return int(steps[best])

@@ -40,6 +40,11 @@ class Rows:
         self._blocks[-1][place] = row
         self.count += 1
 
+    @property
+    def first(self) -> np.ndarray:
+        """Row 0."""
+        return self._blocks[0][0]
+
     def _filled(self) -> list[tuple[slice, np.ndarray]]:
         parts = cut(self.count, self._rows_per_block)
         return [
@@ -151,16 +156,36 @@ class Lanczos:
             self.basis.append(self._next)
 
 
-def extreme_eigenvalues(operator: Operator, seed: int = 0) -> tuple[float, float]:
-    """An upper bound on the lowest eigenvalue, and the largest, from a random start."""
+class Ends(NamedTuple):
+    """What a random start shows of an operator's spectrum.
+
+    Attributes:
+        lowest: An upper bound on the lowest eigenvalue.
+        top: The largest, from below.
+        residual: There is an eigenvalue within this of `top`.
+        lanczos: The method, which can go on.
+    """
+
+    lowest: float
+    top: float
+    residual: float
+    lanczos: Lanczos
+
+    def top_vector(self) -> np.ndarray:
+        """That of `top`."""
+        coefficients = self.lanczos.tridiagonal.eigenpairs()[1][:, -1]
+        return self.lanczos.basis.combined(np.append(coefficients, 0))
+
+
+def extreme_eigenvalues(
+    operator: Operator, seed: int = 0, within: float = TOP_WITHIN, most: int = MOST_PRODUCTS_FOR_TOP
+) -> Ends:
+    """Makes products until the top's residual is that share of it, and no more than `most`."""
     start = np.random.default_rng(seed).standard_normal(operator.size)
     lanczos = Lanczos(operator, start / np.linalg.norm(start))
     while True:
         lanczos.step()
         values, vectors = lanczos.tridiagonal.eigenpairs()
-        residual = lanczos.tridiagonal.off_diagonal[-1] * abs(vectors[-1, -1])
-        if (
-            residual <= TOP_WITHIN * np.abs(values).max()
-            or lanczos.products == MOST_PRODUCTS_FOR_TOP
-        ):
-            return float(values[0]), float(values[-1])
+        residual = float(lanczos.tridiagonal.off_diagonal[-1] * abs(vectors[-1, -1]))
+        if residual <= within * np.abs(values).max() or lanczos.products == most:
+            return Ends(float(values[0]), float(values[-1]), residual, lanczos)

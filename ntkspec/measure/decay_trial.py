@@ -134,7 +134,7 @@ class Trial:
             operator = Weighted(TangentGram([self.network]), self.w)
             vectors = (np.sqrt(self.w) * self.targets).T
             values = (vectors * operator.matmat(vectors)).sum(axis=0)
-            log_largest, top = log_of(extreme_eigenvalues(operator)[1]), "the largest eigenvalue"
+            log_largest, top = log_of(extreme_eigenvalues(operator).top), "the largest eigenvalue"
         else:
             s = _spectrum_with(kernel, self.domain, self.degrees)
             known = s.degrees.tolist()

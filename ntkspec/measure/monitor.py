@@ -145,9 +145,12 @@ class Monitor(Tabular):
 
         It is NaN where the target has nothing.
         """
+        return self._left_of(self.power)
+
+    def _left_of(self, power: np.ndarray) -> np.ndarray:
         whole = self.target_power.sum() + self._target_remainder
         has_power = self.target_power > EMPTY_BELOW * whole
-        return np.sqrt(self.power / np.where(has_power, self.target_power, np.nan))
+        return np.sqrt(power / np.where(has_power, self.target_power, np.nan))
 
     def steps_to_learn(self, tolerance: float = 0.05, *, stay: bool = False) -> np.ndarray:
         """For each degree, the first recorded step with `left` within `tolerance`, or NaN.
@@ -163,6 +166,20 @@ class Monitor(Tabular):
             within = steps > steps.max(axis=0, where=~within, initial=-1)
         first = steps.min(axis=0, where=within, initial=np.inf)
         return np.where(np.isfinite(first), first, np.nan)
+
+    def latest(self) -> dict[str, float]:
+        """The last record, for a logger.
+
+        Returns:
+            A plain dict of its "step", its "loss" ½ mean ‖y − outputs‖², and "left/k" for each
+            degree k that the target has.
+        """
+        if not self._steps:
+            raise ValueError("the monitor has no records yet: call monitor.record(step, outputs)")
+        loss = float(self._powers[-1].sum() + self._remainders[-1]) / 2
+        left = enumerate(self._left_of(self._powers[-1]).tolist())
+        by_degree = {f"left/{k}": share for k, share in left if not math.isnan(share)}
+        return {"step": self._steps[-1], "loss": loss, **by_degree}
 
     def table(self) -> Table:
         """The table that it prints as.

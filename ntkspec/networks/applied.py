@@ -42,5 +42,8 @@ class Applied(Model):
     def present(self, variables: PyTree) -> PyTree:
         return self.holder.present(variables)
 
+    def variables_of(self, params: PyTree) -> PyTree:
+        return self.holder.variables_of(params)
+
     def for_optimizer(self, trained: PyTree) -> PyTree:
         return self.holder.for_optimizer(trained)

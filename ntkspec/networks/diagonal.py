@@ -1,4 +1,4 @@
-"""The mean of a tangent kernel's diagonal, without the rest of it."""
+"""Sums over a tangent kernel's diagonal, without the rest of it."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.backend.arrays import Leaves
+from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.networks import factors, independence, inputs
 from ntkspec.networks.linearisation import Linearisation
 
@@ -36,13 +36,49 @@ def mean_diagonals(
     return jnp.stack(means)
 
 
-def _trace_by_points(own: Linearisation, trained: Leaves) -> jax.Array:
+def squares_by_point(
+    own: Linearisation,
+    trained: Leaves,
+    cotangents: Array | None = None,
+    preconditioner: Leaves | None = None,
+) -> jax.Array:
+    """uᵀ J P Jᵀ u within each point of one network whose points do not interact. To be traced.
+
+    The `cotangents` u and the result have the shapes (points, k, outputs) and (points, k). By
+    default they are the unit vectors, which give the kernel's diagonal.
+    """
     (network,), (x,) = own.networks, own.points()
-    (jacobian,) = factors.jacobians_of([network])
-    most = max(1, ENTRIES_AT_ONCE // (jacobian.entries * network.layout.outputs))
-    blocks, _ = inputs.in_blocks(x, min(most, network.block_size(network.points)))
-    squares = jax.lax.map(lambda x: factors.squares(jacobian.at(trained, own.fixed, x)), blocks)
-    return squares.ravel()[: network.layout.size].sum()
+    (jacobian,) = factors.jacobians_of([network], factored=preconditioner is None)
+    count = network.layout.outputs if cotangents is None else cotangents.shape[1]
+    most = max(1, ENTRIES_AT_ONCE // (jacobian.entries * count))
+    blocks, _ = inputs.in_blocks((x, cotangents), min(most, network.block_size(network.points)))
+
+    def on_block(block: tuple[PyTree, jax.Array | None]) -> jax.Array:
+        rows = jacobian.at(trained, own.fixed, block[0], cotangents=block[1])
+        if preconditioner is None:
+            return factors.squares(rows)
+        parts = (jnp.tile(p.real.ravel(), 2 if jnp.iscomplexobj(p) else 1) for p in preconditioner)
+        return rows.whole**2 @ jnp.concatenate(list(parts))
+
+    return jax.lax.map(on_block, blocks).reshape(-1, count)[: network.points]
+
+
+def squares_by_probe(
+    own: Linearisation, trained: Leaves, cotangents: Array, preconditioner: Leaves | None = None
+) -> jax.Array:
+    """The same over all the points together, for any network, as (1, k)."""
+
+    def of_one(values: jax.Array) -> jax.Array:
+        gradient = own.vjp(trained, values.ravel())
+        scales = [1] * len(gradient) if preconditioner is None else preconditioner
+        pairs = zip(gradient, scales, strict=True)
+        return jnp.stack([jnp.vdot(leaf, scale * leaf).real for leaf, scale in pairs]).sum()
+
+    return jax.lax.map(of_one, jnp.moveaxis(cotangents, 1, 0))[None]
+
+
+def _trace_by_points(own: Linearisation, trained: Leaves) -> jax.Array:
+    return squares_by_point(own, trained).sum()
 
 
 def _trace_by_probes(own: Linearisation, trained: Leaves) -> jax.Array:
@@ -50,9 +86,5 @@ def _trace_by_probes(own: Linearisation, trained: Leaves) -> jax.Array:
     size = own.networks[0].layout.size
     rng = np.random.default_rng(0)
     signs, owners = rng.choice([-1, 1], size), rng.permutation(size) % PROBES
-
-    def part(probe: jax.Array) -> jax.Array:
-        gradient = own.vjp(trained, jnp.where(owners == probe, signs, 0))
-        return jnp.stack([jnp.vdot(leaf, leaf).real for leaf in gradient]).sum()
-
-    return jax.lax.map(part, jnp.arange(min(size, PROBES))).sum()
+    probes = jnp.where(owners[None] == jnp.arange(min(size, PROBES))[:, None], signs[None], 0)
+    return squares_by_probe(own, trained, probes[None]).sum()

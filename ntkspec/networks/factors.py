@@ -70,7 +70,8 @@ class Jacobian(NamedTuple):
     """A network's rows of the Jacobian. A complex leaf counts as its real and imaginary parts.
 
     Attributes:
-        at: Gives a row for each point and output, from `(trained, fixed, x)`.
+        at: Gives a row for each point and output, from `(trained, fixed, x)`. With `cotangents`
+            of shape (points, k, outputs), it gives each point k such sums of its rows instead.
         row: The shapes in one row, without that axis.
     """
 
@@ -154,12 +155,14 @@ def _from_gradient(gradient: programs.Program, shared: tuple[bool, ...] | None) 
         return Factors(jnp.concatenate(whole), outers)
 
     @jax.jit
-    def at_points(trained: Leaves, fixed: Leaves, x: PyTree, closure: Leaves) -> Factors:
-        def at_one(*point: jax.Array) -> Factors:
+    def at_points(
+        trained: Leaves, fixed: Leaves, x: PyTree, closure: Leaves, cotangents: Array | None = None
+    ) -> Factors:
+        def at_one(own: Array | None, *point: jax.Array) -> Factors:
             row = functools.partial(one_row, *closure, *trained, *fixed, *point)
-            return jax.vmap(row)(jnp.eye(outputs, dtype=dtype))
+            return jax.vmap(row)(jnp.eye(outputs, dtype=dtype) if own is None else own)
 
-        rows = jax.vmap(at_one)(*(leaf[:, None] for leaf in jax.tree.leaves(x)))
+        rows = jax.vmap(at_one)(cotangents, *(leaf[:, None] for leaf in jax.tree.leaves(x)))
         return jax.tree.map(lambda a: a.reshape(math.prod(a.shape[:2]), *a.shape[2:]), rows)
 
     return Jacobian(at_points, jax.eval_shape(one_row, *given))

@@ -74,11 +74,15 @@ class Linearisation:
     def finite_outputs(self) -> np.ndarray:
         """f at the networks' own parameters, on the host; or an error that says where it is not."""
         outputs = self.compiled(Linearisation.outputs)(self.networks[0].trained)
+        self.require_finite(outputs)
+        return outputs
+
+    def require_finite(self, outputs: np.ndarray) -> None:
+        """Refuses outputs that are not, with their row and term."""
         layouts = [network.layout for network in self.networks]
         for layout, rows in zip(layouts, row_ranges(layouts), strict=True):
             if (bad := np.flatnonzero(~np.isfinite(outputs[rows]))).size:
                 raise ValueError(f"in row {bad[0] // layout.outputs}, {not_finite(layout.term)}")
-        return outputs
 
     def outputs(self, trained: Leaves) -> jax.Array:
         """f."""

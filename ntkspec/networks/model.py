@@ -83,6 +83,10 @@ class Model(abc.ABC):
         """The variables in the form that the library's users work with."""
         return variables
 
+    def variables_of(self, params: PyTree) -> PyTree:
+        """Undoes `present`."""
+        return params
+
     def after_a_call(self, variables: PyTree, x: PyTree) -> PyTree:
         """The variables with whatever `apply` has written to them."""
         self.apply(variables, x)

@@ -119,6 +119,20 @@ class Network:
         """The variables as the network's library has them."""
         return self.model.present(self.whole(trained))
 
+    def read_params(self, params: PyTree) -> tuple[Leaves, Leaves]:
+        """The trained and the fixed leaves of all the user's variables, or of the trained ones."""
+        own, given = self.variables, jax.tree.leaves(self.model.variables_of(params))
+        if len(given) == len(own.trained_at):
+            given = _filled(own.leaves, own.trained_at, given)
+        found, wanted = ([np.shape(leaf) for leaf in each] for each in (given, own.leaves))
+        if found != wanted:
+            raise ValueError(f"params has leaves of the shapes {found}, and the network {wanted}")
+        trained, fixed = (
+            [np.array(given[i], own.leaves[i].dtype) for i in positions]
+            for positions in (own.trained_at, own.fixed_at)
+        )
+        return trained, fixed
+
     def for_optimizer(self, trained: Leaves) -> PyTree:
         """Trained leaves in the pytree that a mask for optax is written against."""
         leaves = _filled([None] * self.structure.num_leaves, self.variables.trained_at, trained)

@@ -1,5 +1,6 @@
 """A finite network's empirical tangent kernel, in bounded memory."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,6 +27,7 @@ JACOBIAN_ENTRIES = 2**26
 MOST_FACTOR_ROWS = 4096
 # With room for fewer rows of the Jacobian than this, products with the kernel are faster.
 FEWEST_ROWS = 64
+FLOPS_IN_A_PRODUCT = 6  # at least, for each parameter and point
 
 
 class _Parameters(NamedTuple):
@@ -109,6 +111,16 @@ class TangentGram(Gram):
         """The parameters, where the points are."""
         return self._parameters.trained
 
+    def with_state(self, fixed: Leaves, preconditioner: Leaves | None = None) -> "TangentGram":
+        """The same with other arrays that are not trained, and another P."""
+        with working_in(self.networks[0].dtype):
+            fixed, preconditioner = jax.device_put((list(fixed), preconditioner))
+        return self._changed(
+            linearisation=dataclasses.replace(self.linearisation, fixed=fixed),
+            _parameters=_Parameters(self.trained, preconditioner),
+            _parts=self._parts if preconditioner is None else {},
+        )
+
     def outputs(self, trained: Leaves) -> np.ndarray:
         """f, at any parameters."""
         return self._outputs(self.linearisation, trained)
@@ -158,9 +170,16 @@ class TangentGram(Gram):
         given = self.linearisation, others, self._parameters
         return np.column_stack([self._matvec(*given, column) for column in block.T])
 
-    def real_change(self, values: np.ndarray) -> np.ndarray:
-        """The real outputs' change under the step that moves the linearised ones by K · values."""
-        return self._real_change(self.linearisation, self._parameters, values)
+    def real_change(self, values: np.ndarray, shrinkage: float = 0.0) -> np.ndarray:
+        """The real outputs' change under the step P Jᵀ · values − shrinkage · θ."""
+        return self._real_change(self.linearisation, self._parameters, values, shrinkage)
+
+    def along_parameters(self) -> list[np.ndarray]:
+        """J θ, at the own points and at the held-out ones if there are any."""
+        return [
+            self._jvp(own, self.trained, self.trained)
+            for own in (self.linearisation, *self.held_out)
+        ]
 
     @functools.cached_property
     def _parts(self) -> dict[int, _Part]:
@@ -184,6 +203,14 @@ class TangentGram(Gram):
     def has_rows(self) -> bool:
         """Whether `rows` can be called."""
         return bool(self._parts)
+
+    @property
+    def matrix_cost(self) -> float:
+        """About how many products take as much arithmetic as the whole matrix."""
+        if not self.has_rows:
+            return self.size
+        in_a_product = FLOPS_IN_A_PRODUCT * self.networks[0].variables.size * self.points
+        return self.size**2 * self._entries_in_a_row / in_a_product
 
     def rows(self, part: slice) -> factors.Factors:
         """Those of the Jacobian, in one of the `parts`."""
@@ -233,8 +260,11 @@ def _matvec(
     return jnp.concatenate([each.jvp(at.trained, direction) for each in (own, *others)])
 
 
-def _real_change(own: Linearisation, at: _Parameters, values: jax.Array) -> jax.Array:
-    moved = jax.tree.map(jnp.add, at.trained, at.direction(own, values))
+def _real_change(
+    own: Linearisation, at: _Parameters, values: jax.Array, shrinkage: jax.Array
+) -> jax.Array:
+    pairs = zip(at.trained, at.direction(own, values), strict=True)
+    moved = [leaf + (change - shrinkage * leaf) for leaf, change in pairs]
     return own.outputs(moved) - own.outputs(at.trained)
 
 

@@ -45,6 +45,14 @@ class Loss(abc.ABC):
         """Whether the targets stand for classes."""
         return True
 
+    @abc.abstractmethod
+    def root_times(self, outputs: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """B u at each point, where B Bᵀ is the Hessian of its loss in its outputs."""
+
+    def root_transposed_times(self, outputs: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """Bᵀ u."""
+        return self.root_times(outputs, u)
+
 
 class Squared(Loss):
     """½ ‖f − y‖²."""
@@ -59,6 +67,9 @@ class Squared(Loss):
 
     def classifies(self, y: np.ndarray) -> bool:
         return self.layout.outputs > 1 and bool(np.isin(y, (0, 1)).all())
+
+    def root_times(self, outputs: np.ndarray, u: np.ndarray) -> np.ndarray:
+        return u
 
 
 class Logistic(Loss):
@@ -79,6 +90,9 @@ class Logistic(Loss):
     def of_best_constant(self, y: np.ndarray, weights: np.ndarray) -> float:
         shares = np.average([y > 0, y < 0], 1, weights)
         return float(weights.sum() * special.entr(shares).sum(axis=0).mean())
+
+    def root_times(self, outputs: np.ndarray, u: np.ndarray) -> np.ndarray:
+        return np.sqrt(special.expit(outputs) * special.expit(-outputs) / self.layout.outputs) * u
 
 
 class Softmax(Loss):
@@ -105,6 +119,17 @@ class Softmax(Loss):
     def of_best_constant(self, y: np.ndarray, weights: np.ndarray) -> float:
         shares = self._by_position(np.average(y, 0, weights))
         return float(weights.sum() * special.entr(shares).sum(axis=-1).mean())
+
+    def root_times(self, outputs: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """B = diag(√p) − p √pᵀ, for the probabilities p."""
+        p = special.softmax(self._by_position(outputs), axis=-1)
+        scaled = np.sqrt(p / p.shape[-2]) * self._by_position(u)
+        return (scaled - p * scaled.sum(axis=-1, keepdims=True)).reshape(u.shape)
+
+    def root_transposed_times(self, outputs: np.ndarray, u: np.ndarray) -> np.ndarray:
+        p, own = special.softmax(self._by_position(outputs), axis=-1), self._by_position(u)
+        centred = own - (p * own).sum(axis=-1, keepdims=True)
+        return (np.sqrt(p / p.shape[-2]) * centred).reshape(u.shape)
 
 
 def named(name: str, layout: Layout) -> Loss:

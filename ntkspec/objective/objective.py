@@ -55,6 +55,17 @@ class Summand:
     weights: np.ndarray
     loss: losses.Loss
 
+    def sample(self, points: int) -> "Summand":
+        """On that many of its points, if it runs on them, drawn in proportion to their weights."""
+        few, total = self.network.sample(points), self.weights.sum()
+        if few.points == self.network.points:
+            return self
+        order = np.random.default_rng(few.variables.seed).permutation(self.network.points)
+        marks = (np.arange(points) + 0.5) * total / points
+        chosen = order[np.searchsorted(np.cumsum(self.weights[order]), marks)]
+        drawn = dataclasses.replace(few, x=inputs.take(self.network.x, chosen))
+        return Summand(drawn, self.y[chosen], np.full(points, total / points), self.loss)
+
 
 @dataclass(frozen=True, eq=False)
 class Objective:
@@ -97,6 +108,10 @@ class Objective:
         if not any(summand.weights.any() for summand in summands):
             raise ValueError(f"every {kind} has the weight 0: {list(given)}")
         return cls(tuple(summands), Recipe(center=False))
+
+    def sample(self, points: int) -> "Objective":
+        """The same on a sample of each term."""
+        return dataclasses.replace(self, terms=tuple(term.sample(points) for term in self.terms))
 
     def held_out(self, test: object) -> "Objective | None":
         """The same loss on the points of a `test` argument, if it has any."""

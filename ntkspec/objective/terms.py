@@ -23,10 +23,10 @@ from ntkspec.networks.network import Network
 class Term:
     """One part of a loss: weight · ½ mean ‖function(params, x) − y‖², with the mean over `x`.
 
-    `train`, `gauss_newton`, `forecast` and `sample_spectrum` take `(params, terms)` in place of a
-    network and its data, where `terms` is a dict of these by name. The loss is their sum, in your
-    own units: no weight is rescaled, and nothing is centred. Terms may differ in their points and
-    outputs.
+    `train`, `gauss_newton`, `forecast`, `curvature`, `KernelMonitor` and `sample_spectrum` take
+    `(params, terms)` in place of a network and its data, where `terms` is a dict of these by name.
+    The loss is their sum, in your own units: no weight is rescaled, and nothing is centred. Terms
+    may differ in their points and outputs.
 
     Args:
         function: `function(params, x)` takes a batch of points, and gives a number or a row for

@@ -1,27 +1,34 @@
-"""A monitor's residual, by frequency and step."""
+"""A monitor's records, against the step."""
+
+from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, ticker
+from matplotlib import colormaps, colors, ticker
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from ntkspec.boundary import arguments
+from ntkspec.measure.kernel_monitor import KernelMonitor
 from ntkspec.measure.monitor import Monitor
 from ntkspec.plot import canvas
 
 MOST_CURVES = 7
 LOG_AXIS_FROM = 30  # times the first step after 0
+MAP: Any = arguments.Default("map")
 
 
 def monitor(
-    result: Monitor,
+    result: Monitor | KernelMonitor,
     *,
-    kind: str = "map",
+    kind: str = MAP,
     degrees: ArrayLike | None = None,
     ax: Axes | None = None,
     label: str | None = None,
 ) -> Axes:
     """The share of each degree's target that is left, against the step.
+
+    Of a `KernelMonitor` it draws every series as a curve by default, and with `kind="map"` the
+    eigenvalue of each degree.
 
     Args:
         result: The monitor.
@@ -34,10 +41,17 @@ def monitor(
     Returns:
         The axes, which are new unless `ax` is given.
     """
-    kind = arguments.choice("kind", kind, ("map", "curves"))
+    is_of_kernel = isinstance(result, KernelMonitor)
+    by_default = "curves" if is_of_kernel else "map"
+    kind = arguments.choice("kind", by_default if kind is MAP else kind, ("map", "curves"))
     if not result.steps.size:
-        raise ValueError("the monitor has no records yet: call monitor.record(step, outputs)")
+        raise ValueError("the monitor has no records yet: call its record(step, ...)")
     steps, order = np.unique(result.steps, return_index=True)
+    if isinstance(result, KernelMonitor):
+        if kind == "map":
+            return _eigenvalues(result, order, degrees, ax, label)
+        arguments.refuse('applies to kind="map" for a KernelMonitor', degrees=degrees)
+        return _series(result, order, ax, label)
     left = result.left[order]
     present = np.flatnonzero(~np.isnan(left[0]))
     if not present.size:
@@ -48,12 +62,45 @@ def monitor(
         chosen = np.arange(present[-1] + 1)
     else:
         chosen = _strongest(present, result.target_power)
-    ax = canvas.axes(ax)
-    later = steps[steps > 0]
+    draw = _map if kind == "map" else _curves
+    return draw(_step_axes(ax, steps), steps, chosen, left[:, chosen], label)
+
+
+def _step_axes(ax: Axes | None, steps: np.ndarray) -> Axes:
+    ax, later = canvas.axes(ax), steps[steps > 0]
     if later.size and later[-1] > LOG_AXIS_FROM * later[0]:
         ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(later[0])), linscale=0.3)
-    draw = _map if kind == "map" else _curves
-    return draw(ax, steps, chosen, left[:, chosen], label)
+    return ax
+
+
+def _series(watch: KernelMonitor, order: np.ndarray, ax: Axes | None, label: str | None) -> Axes:
+    steps = watch.steps[order]
+    ax = _step_axes(ax, steps)
+    style = "--" if ax.lines else "-"
+    for i, (name, values) in enumerate(watch.series().items()):
+        positive = np.where(values[order] > 0, values[order], np.nan)
+        text = canvas.literal(f"{name}, {label}" if label else name)
+        ax.plot(steps, positive, style, color=f"C{i}", marker=".", label=text)
+    ax.set_yscale("log")
+    return canvas.finish(ax, "step t", "", loc="center left", bbox_to_anchor=(1, 0.5))
+
+
+def _eigenvalues(
+    watch: KernelMonitor,
+    order: np.ndarray,
+    degrees: ArrayLike | None,
+    ax: Axes | None,
+    label: str | None,
+) -> Axes:
+    if not watch.degrees.size:
+        raise ValueError("a map is of degrees: give the KernelMonitor a domain")
+    chosen, steps = watch.degrees, watch.steps[order]
+    if degrees is not None:
+        chosen = np.unique(arguments.integers("degrees", degrees, 0, watch.degrees[-1]))
+    values, style = watch.eigenvalues[order][:, chosen], {"norm": colors.LogNorm()}
+    return _mesh(
+        _step_axes(ax, steps), steps, chosen, values, label, {"label": "eigenvalue"}, **style
+    )
 
 
 def _strongest(present: np.ndarray, power: np.ndarray) -> np.ndarray:
@@ -71,16 +118,22 @@ def _edges(centres: np.ndarray, lowest: float) -> np.ndarray:
 def _map(
     ax: Axes, steps: np.ndarray, degrees: np.ndarray, left: np.ndarray, label: str | None
 ) -> Axes:
-    mesh = ax.pcolormesh(
-        _edges(steps, 0),
-        _edges(degrees, -0.5),
-        left.T,
-        vmin=0,
-        vmax=1,
-        cmap=colormaps["magma_r"].with_extremes(bad="0.85"),
-        rasterized=True,
-    )
-    ax.figure.colorbar(mesh, ax=ax, label="share of the target left", extend="max")
+    shades = colormaps["magma_r"].with_extremes(bad="0.85")
+    bar = {"label": "share of the target left", "extend": "max"}
+    return _mesh(ax, steps, degrees, left, label, bar, vmin=0, vmax=1, cmap=shades)
+
+
+def _mesh(
+    ax: Axes,
+    steps: np.ndarray,
+    degrees: np.ndarray,
+    values: np.ndarray,
+    label: str | None,
+    bar: dict[str, Any],
+    **style: Any,
+) -> Axes:
+    edges = _edges(steps, 0), _edges(degrees, -0.5)
+    ax.figure.colorbar(ax.pcolormesh(*edges, values.T, rasterized=True, **style), ax=ax, **bar)
     ax.yaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     ax.grid(False)
     return canvas.finish(ax, "step t", "degree k", label)

@@ -25,6 +25,7 @@ from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.model import Options
 from ntkspec.networks.network import Network
 from ntkspec.networks.trainable import Filter
+from ntkspec.objective.objective import Objective
 from ntkspec.spectral.dispatch import spectrum
 from ntkspec.spectral.result import Spectrum
 from ntkspec.steering.equalizer import Equalizer, strength_of
@@ -88,7 +89,7 @@ def equalize(
     """
     if is_staging() or is_traced(*jax.tree.leaves((network, x, strength))):
         raise TypeError("call equalize outside jax.jit and jax.grad, and pass its result in")
-    plain = plain_equalizer(domain, x, strength, weights, max_degree)
+    plain = _plain_equalizer(domain, x, strength, weights, max_degree)
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     if isinstance(network, Spectrum | Kernel | TorusKernel):
         why = "applies to a finite network, and not to a kernel or a spectrum"
@@ -103,7 +104,7 @@ def equalize(
     return dataclasses.replace(tuned(plain, eigenvalues), waves=jax.device_put(plain.waves))
 
 
-def plain_equalizer(
+def _plain_equalizer(
     domain: object,
     x: Any,
     strength: object,
@@ -170,15 +171,30 @@ class Gauge:
 
     def eigenvalues(self, trained: Leaves) -> np.ndarray:
         """At those parameters, and averaged over the channels."""
-        directions = (list(map(self._signs_like, trained)) for _ in range(self._samples))
+        directions = (random_signs(trained, self._rng) for _ in range(self._samples))
         squares = sum(self._squares(trained, own, self._waves) for own in directions)
-        degrees = np.asarray(self._waves.degrees)
-        means = np.bincount(degrees, squares / self._samples) / np.maximum(np.bincount(degrees), 1)
-        return means[: self._degrees]
+        return self._waves.by_degree(np.divide(squares, self._samples))[: self._degrees]
 
-    def _signs_like(self, leaf: Any) -> np.ndarray:
-        real, imaginary = 2 * self._rng.integers(2, size=(2, *leaf.shape), dtype=np.int8) - 1
+
+def random_signs(like: Leaves, rng: np.random.Generator) -> Leaves:
+    """A direction v among the parameters, with E v vᵀ = I."""
+
+    def of_one(leaf: Any) -> np.ndarray:
+        real, imaginary = 2 * rng.integers(2, size=(2, *leaf.shape), dtype=np.int8) - 1
         return np.asarray(real + 1j * imaginary if jnp.iscomplexobj(leaf) else real, leaf.dtype)
+
+    return list(map(of_one, like))
+
+
+def equalizer_for(
+    objective: Objective, domain: object, x: Any, strength: object, max_degree: int | None = None
+) -> Equalizer:
+    """The plain one for an objective of one term, whose rows of `x` may be lines of a grid."""
+    (term,) = objective.terms
+    points = int(np.prod(np.shape(x)[:-1])) if np.ndim(x) > 2 else term.network.points
+    _require_outputs_at(term.network, points)
+    weights = np.repeat(term.weights, points // term.network.points)
+    return _plain_equalizer(domain, x, strength, weights, max_degree, target=term.y)
 
 
 def _squares_of_a_change(
@@ -188,7 +204,7 @@ def _squares_of_a_change(
     return waves.squares(change)[0] / change.shape[1]
 
 
-def require_outputs_at(network: Network, points: int) -> None:
+def _require_outputs_at(network: Network, points: int) -> None:
     """Refuses a network that does not give each coordinate its own outputs."""
     if network.layout.size % points:
         raise ValueError(
@@ -206,7 +222,7 @@ def _on_points(given: object, x: Any, options: Options, points: int) -> Network:
         raise
     try:
         network = build(model, x, options)
-        require_outputs_at(network, points)
+        _require_outputs_at(network, points)
     except (TypeError, ValueError):
         if np.ndim(x) <= 2:
             raise

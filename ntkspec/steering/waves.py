@@ -42,6 +42,11 @@ class Waves(abc.ABC):
     def gain_of_rest(self, gains: Array) -> Array:
         """That of what is in no wave, given each degree's."""
 
+    def by_degree(self, squares: np.ndarray) -> np.ndarray:
+        """The mean over each degree's waves, on the host."""
+        degrees = np.asarray(self.degrees)
+        return np.bincount(degrees, squares) / np.maximum(np.bincount(degrees), 1)
+
     def counts(self) -> np.ndarray:
         """How many independent functions get each degree's gain."""
         return np.bincount(self.degrees)

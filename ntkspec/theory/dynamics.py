@@ -7,6 +7,7 @@ an eigenvalue that is not known, and −inf for a null one.
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -54,6 +55,20 @@ class Dynamics(abc.ABC):
         """The learning rate at which this eigenvalue's mode would stop decaying."""
         with np.errstate(over="ignore"):
             return float(self.stable_below * np.exp(-log_eigenvalue - self._log_gain))
+
+    def steady(self, last_step: int) -> tuple["Dynamics", int]:
+        """A rule of a constant rate, and the steps in which it gets about as far."""
+        return self, last_step
+
+    def with_rates(self, change: Callable[[np.ndarray], np.ndarray]) -> "Dynamics":
+        """The same with a function of each rate in its place."""
+        return dataclasses.replace(
+            self, learning_rate=float(change(np.array([self.learning_rate]))[0])
+        )
+
+    def rates_until(self, last_step: int) -> np.ndarray:
+        """That of each step before the last."""
+        return np.full(last_step, self.learning_rate)
 
     def at_half_the_limit(self, log_eigenvalue: float) -> "Dynamics":
         """The same rule at the default rate, unless any rate is stable."""

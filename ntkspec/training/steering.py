@@ -10,7 +10,7 @@ from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.boundary import arguments
 from ntkspec.objective.objective import Objective
 from ntkspec.steering.balance import REFRESH_EVERY, weigher
-from ntkspec.steering.equalize import STRENGTH, Gauge, plain_equalizer, require_outputs_at, tuned
+from ntkspec.steering.equalize import STRENGTH, Gauge, equalizer_for, tuned
 from ntkspec.steering.equalizer import Equalizer
 from ntkspec.training.evaluation import Data
 from ntkspec.training.plan import Plan
@@ -114,12 +114,7 @@ def steering_of(
     if isinstance(equalize, Equalizer):
         _require_same_points(equalize, objective)
         return _FixedGains(objective, equalize)
-    # Each row of x may be a line of a grid.
-    points = np.prod(np.shape(x)[:-1], dtype=int) if np.ndim(x) > 2 else term.network.points
-    require_outputs_at(term.network, int(points))
-    weights = np.repeat(term.weights, points // term.network.points)
-    strength = STRENGTH if strength is None else strength
-    plain = plain_equalizer(equalize, x, strength, weights, target=term.y)
+    plain = equalizer_for(objective, equalize, x, STRENGTH if strength is None else strength)
     return _MeasuredGains(objective, plain, plan.steps)
 
 

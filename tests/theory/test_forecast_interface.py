@@ -118,7 +118,6 @@ def test_it_prints_plots_saves_and_compiles_once(tmp_path, capsys):
     [
         ({"loss": "cross_entropy"}, ValueError, "squared"),
         ({"loss": "mse"}, ValueError, "½ mean"),
-        ({"batch_size": 8}, ValueError, "full batch"),
         ({"momentum": 1.0}, ValueError, "less than 1"),
         ({"steps": -1}, ValueError, "at least 0"),
         ({"center": False}, ValueError, "finite network"),

@@ -44,6 +44,11 @@ class NNX(Model):
         # A layer that counts or caches must write to fresh variables, of the current trace.
         return nnx.merge(self.graph, jax.tree.map(lambda leaf: leaf, variables))
 
+    def variables_of(self, params: PyTree) -> PyTree:
+        from flax import nnx
+
+        return nnx.state(params) if isinstance(params, nnx.Module) else params
+
     def as_holder(self) -> Model:
         return self
 

@@ -65,8 +65,9 @@ class Descent:
             is_due = step % budget.check_every == 0
             if step and self._has_batches:
                 average = _averaged(average, now, step)
-                for trained in (now, average) if is_due or step == budget.steps else ():
-                    best = best.or_better(trained, self._whole.term_losses(trained))
+                if is_due or step == budget.steps:
+                    for trained in (now, average):
+                        best = best.or_better(trained, self._whole.term_losses(trained))
             elif step:
                 best = best.or_better(now, self._whole.term_losses(now))
             history.append(best.losses)

@@ -1,0 +1,276 @@
+"""`KernelMonitor`: the tangent kernel along any training loop."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ntkspec.backend.arrays import PyTree
+from ntkspec.boundary import arguments
+from ntkspec.boundary.layout import Name
+from ntkspec.boundary.tables import Table, Tabular
+from ntkspec.domains import Sphere, Torus
+from ntkspec.domains.box import Box
+from ntkspec.measure.kernel_gauge import KernelGauge
+from ntkspec.networks.model import Options
+from ntkspec.networks.trainable import Filter
+from ntkspec.objective.objective import objective_of
+from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, adam_of
+from ntkspec.steering.curvature import Meter
+from ntkspec.steering.equalize import equalizer_for
+from ntkspec.theory.momentum import dynamics_of
+
+TABLE_ROWS = 12
+ENDLESS = 2**31  # points. Batches come from more than the few that are watched.
+
+
+class Look(NamedTuple):
+    """One record. `shares` has a number for each term, and `eigenvalues` for each degree."""
+
+    step: int
+    top: float
+    trace: float
+    alignment: float
+    drift: float
+    rate_over_limit: float
+    shares: np.ndarray
+    eigenvalues: np.ndarray
+
+
+class KernelHistory(NamedTuple):
+    """All that a file holds of a `KernelMonitor`."""
+
+    name: str
+    terms: list[Name]
+    degrees: np.ndarray
+    looks: list[Look]
+
+
+class KernelMonitor(Tabular):
+    """Follows a network's tangent kernel along any training loop.
+
+    A record costs at most 100 products with the kernel, each that of about two steps on all of `x`,
+    so give it a few hundred of your points. Only the first record compiles. Up to 2,048 rows
+    (points × outputs) it may make the whole kernel; otherwise `alignment` and `drift` are
+    estimates, good to a few percent, and nothing of that size is kept.
+
+    Args:
+        network: As for `curvature`, and so are `x`, `y` and all the arguments not listed here. For
+            a loss of several parts, pass `(params, terms)`.
+        center: Whether the outputs of the network as it is given are subtracted. Give it the
+            same as `train`, whose default is True.
+        domain: The `Box`, `Torus` or `Sphere` that `x` are coordinates of, for `eigenvalues`.
+        max_degree: The highest of those to follow, if the points resolve it.
+        learning_rate: Your loop's, or its optax schedule, for `rate_over_limit`.
+        momentum: Your loop's, or Adam's `b1`; and likewise `nesterov` and `batch_size`. Leave
+            that out for the full batch.
+
+    Example:
+        >>> import numpy as np, optax
+        >>> model, x = (np.ones(2), lambda p, x: p[0] * p[1] * x), np.array([-1.0, 1.0])
+        >>> watch = ns.KernelMonitor(model, x, 3 * x, learning_rate=0.1)
+        >>> run = ns.train(model, x, 3 * x, optimizer=optax.sgd(0.1), steps=100, center=False,
+        ...                callback=watch.record, test_every=50)
+        >>> watch.steps, watch.top.round(3), watch.drift.round(3)
+        (array([  0,  50, 100]), array([2., 6., 6.]), array([0., 2., 2.]))
+    """
+
+    def __init__(
+        self,
+        network: object,
+        x: PyTree,
+        y: ArrayLike | None = None,
+        *,
+        loss: str = "squared",
+        weights: ArrayLike | None = None,
+        center: bool = False,
+        domain: Box | Torus | Sphere | None = None,
+        max_degree: int | None = None,
+        learning_rate: float | Callable[[int], Any] | None = None,
+        momentum: float | None = None,
+        nesterov: bool = False,
+        batch_size: int | None = None,
+        b2: float = DEFAULT_B2,
+        eps: float = DEFAULT_EPS,
+        width: int | None = None,
+        seed: int = 0,
+        dtype: DTypeLike | None = None,
+        trainable: Filter | None = None,
+    ) -> None:
+        dynamics_of(
+            1.0 if learning_rate is None or callable(learning_rate) else learning_rate,
+            momentum,
+            nesterov,
+        )
+        size = None if batch_size is None else arguments.integer("batch_size", batch_size, 1)
+        self._rate, self._rule, self._adam = learning_rate, (size, momentum, nesterov), (b2, eps)
+        options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
+        objective = objective_of(network, x, y, options, weights=weights, loss=loss, center=center)
+        equalizer = None
+        if domain is None:
+            arguments.refuse("applies with a domain only", max_degree=max_degree)
+        elif objective.has_terms:
+            raise ValueError(
+                "domain applies to (network, x, y): watch (params, function) of one term"
+            )
+        else:
+            equalizer = equalizer_for(objective, domain, x, strength=0, max_degree=max_degree)
+        meter = Meter(objective)
+        self._tools: tuple[Meter, KernelGauge] | None = (
+            meter,
+            KernelGauge(meter.gram, objective.targets, equalizer),
+        )
+        self._history = KernelHistory(
+            name=objective.network.model.name,
+            terms=[layout.term for layout in meter.gram.layouts if layout.term is not None],
+            degrees=np.arange(0) if equalizer is None else equalizer.degrees,
+            looks=[],
+        )
+
+    def record(self, step: int, params: PyTree, adam_state: PyTree = None) -> None:
+        """Measures the kernel after that many steps. If that fails, the earlier records stay.
+
+        Args:
+            step: The steps taken so far.
+            params: The variables as `run.params` has them, or the trained ones alone.
+            adam_state: Adam's optax state. `top`, `trace`, `term_shares` and `rate_over_limit` are
+                then of the preconditioned matrix, and NaN before Adam's first step.
+        """
+        if self._tools is None:
+            raise ValueError("a file cannot hold your own code: record in a new KernelMonitor")
+        (meter, gauge), step = self._tools, arguments.integer("step", step)
+        trained, fixed = meter.gram.networks[0].read_params(params)
+        if not all(np.isfinite(leaf).all() for leaf in trained):
+            raise ValueError(f"the parameters at step {step} are not finite: the run diverged")
+        adam = None if adam_state is None else adam_of(adam_state, *self._adam)
+        top = trace = rate_over_limit = math.nan
+        shares = np.full(len(meter.gram.layouts), np.nan)
+        if adam is None or adam.count:
+            found = meter.measure(trained, fixed, adam)
+            top, trace, shares = found.top, found.trace, found.traces / (found.trace or np.nan)
+            rate = self._rate(step) if callable(self._rate) else self._rate
+            if rate is None:
+                rate = math.nan if adam is None else adam.settings.get("learning_rate", math.nan)
+            if self._rule[0] is not None and not self._history.terms:
+                found = dataclasses.replace(found, points=np.array([ENDLESS]))
+            rate_over_limit = float(rate) / found.max_learning_rate(*self._rule)
+        reading = gauge.read(meter.gram.at(trained).with_state(fixed))
+        self._history.looks.append(
+            Look(
+                step,
+                top,
+                trace,
+                rate_over_limit=rate_over_limit,
+                shares=shares,
+                **reading._asdict(),
+            )
+        )
+
+    def _of_each(self, name: str) -> np.ndarray:
+        return np.array([getattr(look, name) for look in self._history.looks], float)
+
+    @property
+    def steps(self) -> np.ndarray:
+        """Those of the records, in their order. Each series has a value for each."""
+        return self._of_each("step").astype(np.int64)
+
+    @property
+    def top(self) -> np.ndarray:
+        """The largest eigenvalue of the loss's Gauss–Newton matrix, as in `curvature`."""
+        return self._of_each("top")
+
+    @property
+    def trace(self) -> np.ndarray:
+        """That matrix's trace."""
+        return self._of_each("trace")
+
+    @property
+    def alignment(self) -> np.ndarray:
+        """yᵀ K y / (‖K‖ ‖y‖²), with the kernel K and the targets y centred over the points.
+
+        K has a row for each point and output, and takes no weights. It is NaN for constant targets.
+        """
+        return self._of_each("alignment")
+
+    @property
+    def drift(self) -> np.ndarray:
+        """‖K − K₀‖ / ‖K₀‖ in Frobenius' norm, where K₀ is the kernel of the first record."""
+        return self._of_each("drift")
+
+    @property
+    def rate_over_limit(self) -> np.ndarray:
+        """The rate over the largest stable one, so that 1 is the edge; NaN without a rate."""
+        return self._of_each("rate_over_limit")
+
+    @property
+    def term_shares(self) -> dict[Name, np.ndarray]:
+        """With terms, each one's share of `trace` by its name, weight included."""
+        shares = self._of_each("shares").reshape(-1, len(self._history.terms) or 1)
+        return dict(zip(self._history.terms, shares.T, strict=False))
+
+    @property
+    def degrees(self) -> np.ndarray:
+        """0, 1, …, up to the highest that is followed; empty without a domain."""
+        return self._history.degrees
+
+    @property
+    def eigenvalues(self) -> np.ndarray:
+        """The mean of `gram / n` over each degree's waves and channels, (records, degrees)."""
+        return self._of_each("eigenvalues").reshape(len(self._history.looks), len(self.degrees))
+
+    def series(self) -> dict[str, np.ndarray]:
+        """Those that have one number in a record, by name, less any that is NaN throughout.
+
+        :meta private:
+        """
+        named = {
+            name: self._of_each(name)
+            for name in ("top", "trace", "alignment", "drift", "rate_over_limit")
+        }
+        named |= {f"share/{name}": shares for name, shares in self.term_shares.items()}
+        return {name: own for name, own in named.items() if not (own.size and np.isnan(own).all())}
+
+    def latest(self) -> dict[str, float]:
+        """The last record, for a logger.
+
+        Returns:
+            A plain dict of its "step", "top", "trace", "alignment", "drift" and "rate_over_limit",
+            "share/name" for each term, and "eigenvalue/k" for each degree; less what is NaN.
+        """
+        if not self._history.looks:
+            raise ValueError("the monitor has no records yet: call its record(step, params)")
+        last = self._history.looks[-1]
+        numbers = {name: float(values[-1]) for name, values in self.series().items()}
+        numbers |= {f"eigenvalue/{k}": value for k, value in enumerate(last.eigenvalues.tolist())}
+        return {"step": last.step} | {k: v for k, v in numbers.items() if not math.isnan(v)}
+
+    def table(self) -> Table:
+        """The table that it prints as.
+
+        Returns:
+            A row for each of a few records, the first and the last among them.
+        """
+        count, columns = len(self._history.looks), {"step": self.steps, **self.series()}
+        shown = np.linspace(0, count - 1, min(count, TABLE_ROWS)).round().astype(int)
+        rows = list(zip(*(column[shown].tolist() for column in columns.values()), strict=True))
+        return Table(f"Kernel of {self._history.name}, with {count:,} records", list(columns), rows)
+
+    def saved(self) -> KernelHistory:
+        """What a file holds.
+
+        :meta private:
+        """
+        return self._history
+
+    @classmethod
+    def restored(cls, history: KernelHistory) -> "KernelMonitor":
+        """One with a file's records, which can take no more.
+
+        :meta private:
+        """
+        self = cls.__new__(cls)
+        self._tools, self._history = None, history
+        return self
