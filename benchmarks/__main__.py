@@ -13,13 +13,16 @@ from benchmarks import (
     forecasts,
     harness,
     kernels,
+    minibatches,
     monitor,
     own_models,
     photograph,
+    rates,
     solvers,
     spectra,
     training,
     trust,
+    watching,
 )
 from benchmarks.harness import Row, apart
 from ntkspec.boundary import storage
@@ -32,7 +35,10 @@ GROUPS = {
     **kernels.GROUPS,
     **forecasts.GROUPS,
     **trust.GROUPS,
+    **minibatches.GROUPS,
+    **rates.GROUPS,
     **monitor.GROUPS,
+    **watching.GROUPS,
     **photograph.GROUPS,
     **solvers.GROUPS,
     **equalizing.GROUPS,
