@@ -46,7 +46,7 @@ def balance(
 
     Args:
         params: What the terms' functions take.
-        terms: A dict of `Term`s.
+        terms: A dict with a `Term` for each name.
         dtype: As for `train`, and so is `trainable`.
 
     Returns:
