@@ -87,7 +87,7 @@ def test_imports_point_one_way():
 
 
 def test_no_module_reaches_into_anothers_underscore_members():
-    named_tuples = {"_replace", "_asdict", "_fields"}
+    named_tuples = {"_replace", "_asdict", "_fields", "_make"}
     for path in (ROOT / "ntkspec").rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         reached = {

@@ -71,6 +71,7 @@ def _forecast_2(old: Fields) -> dict[str, Any]:
             rtol=rule["rtol"],
             weights_sum=1.0,
             density=None,
+            is_summed=False,
         ),
         "batch_size": None,
     }

@@ -107,7 +107,9 @@ RECORDS = {
         Krylov,
         "tridiagonal norm largest rounding entry_error held_out held_out_products terms shrinkage",
     ),
-    "Solution": Record(Solution, "name layouts krylov rtol is_kernel weights_sum density"),
+    "Solution": Record(
+        Solution, "name layouts krylov rtol is_kernel weights_sum density is_summed"
+    ),
     "Forecast": Record(
         Forecast,
         "name steps losses test_losses errors best_step term_losses dynamics solution nonlinearity "
