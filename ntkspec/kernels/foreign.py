@@ -25,6 +25,7 @@ AGREEMENT = 32
 # smooth in their size, and may hide small steps behind its bias; any other may have kinks nearby.
 STRETCH = 4 * EPS
 STRETCH_FOR_NETWORKS = 2.0**-20
+HUDDLE = 1e-12  # Points that are exactly equal can have an exact value by chance.
 
 
 class MatrixGram(Gram):
@@ -123,11 +124,12 @@ class FunctionGram(Gram):
         return values[0], np.abs(np.diff(values, n=3, axis=0)[0])
 
     def _network_noise(self, x: np.ndarray) -> np.ndarray:
-        """A bias can swamp small inputs, whose rounding then never changes. So inputs of size 1
-        show what is lost between equal points, and nearly equal ones lose in proportion."""
+        """A bias can swamp small inputs, whose rounding then never changes. So a huddle of inputs
+        of size 1 shows what is lost between equal points, and nearer ones lose in proportion."""
         values, errors = self._noise(x, STRETCH_FOR_NETWORKS)
-        usual, noise = self._noise(x / (np.abs(x).max() or 1), STRETCH_FOR_NETWORKS)
-        lost = np.nanmax(noise.diagonal() / usual.diagonal(), initial=EPS)
+        scaled = x / (np.abs(x).max() or 1)
+        usual, noise = self._noise(scaled.max(axis=0) + HUDDLE * scaled, STRETCH_FOR_NETWORKS)
+        lost = np.nanmax(noise / np.abs(usual), initial=EPS)
         roots = np.sqrt(values.diagonal())
         gaps = 1 - np.abs(values) / np.outer(roots, roots)
         return errors + np.abs(values) * lost**2 / np.maximum(gaps, lost)

@@ -11,7 +11,6 @@ import optax
 import pytest
 from cases import long
 from compiling import compilations
-from flax import nnx
 from models import INPUTS, LABELS
 
 import ntkspec as ns
@@ -106,7 +105,9 @@ def test_training_mode_is_refused_with_the_way_out(make, fix):
 
 def test_it_is_refused_under_jit_too():
     with pytest.raises(ValueError, match=r"model.eval\(\).*averages"):
-        nnx.jit(ns.empirical_kernel)(nnx_training(deterministic=True), INPUTS["conv"])
+        models.import_nnx().jit(ns.empirical_kernel)(
+            nnx_training(deterministic=True), INPUTS["conv"]
+        )
 
 
 def test_the_ways_out_work():
