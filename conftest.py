@@ -1,6 +1,7 @@
 """Settings for the tests and the doctests."""
 
 import gc
+import importlib.util
 import os
 
 import jax
@@ -16,6 +17,10 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+collect_ignore = ["ntkspec/networks/pytorch"]
+if importlib.util.find_spec("torch") is None:
+    collect_ignore.append("tests/pytorch")
 
 
 def pytest_addoption(parser):

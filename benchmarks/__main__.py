@@ -17,6 +17,7 @@ from benchmarks import (
     monitor,
     own_models,
     photograph,
+    pytorch,
     rates,
     solvers,
     spectra,
@@ -45,6 +46,8 @@ GROUPS = {
     **spectra.GROUPS,
     **agreement.GROUPS,
 }
+# These need PyTorch, and so run only if they are named.
+KNOWN = GROUPS | pytorch.GROUPS
 REPORT_SECONDS = 590
 
 
@@ -68,7 +71,7 @@ def markdown(table: Table) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(KNOWN)}")
     parser.add_argument("--out", type=Path, default=Path("results/benchmarks"), metavar="FOLDER")
     parser.add_argument(
         "--report",
@@ -76,15 +79,15 @@ def main() -> None:
         help=f"run {', '.join(device.GROUPS)} unless groups are named, and stop after ten minutes",
     )
     args = parser.parse_args()
-    for name in set(args.groups) - GROUPS.keys():
-        parser.error(f"{name!r} is unknown: choose from {', '.join(GROUPS)}")
+    for name in set(args.groups) - KNOWN.keys():
+        parser.error(f"{name!r} is unknown: choose from {', '.join(KNOWN)}")
     deadline = time.monotonic() + REPORT_SECONDS if args.report else None
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     machine, is_whole = apart(harness.machine), True
     report = [f"# ntkspec on {machine['device']['kind']}\n", f"{machine}\n"]
     print(machine)
     for name in args.groups or (device.GROUPS if args.report else GROUPS):
-        title, cases = GROUPS[name]
+        title, cases = KNOWN[name]
         rows, failures = measure(cases, deadline)
         if rows:
             columns = list(dict.fromkeys(column for row in rows for column in row))

@@ -23,3 +23,5 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: bash .ci/run
+        env:
+          UV_TORCH_BACKEND: cpu

@@ -53,7 +53,7 @@ def training_dtype(dtype: DTypeLike | None) -> np.dtype:
         return np.dtype("float64" if has_float64 else "float32")
     with contextlib.suppress(TypeError):
         dtype = np.dtype(dtype).name
-    name = choice("dtype", dtype, ("float32", "float64"))
+    name = choice("dtype", str(dtype).removeprefix("torch."), ("float32", "float64"))
     if name == "float64" and not has_float64:
         raise ValueError("dtype='float64' does not exist on a TPU: pass dtype='float32'")
     return np.dtype(name)
@@ -97,7 +97,7 @@ def is_traced(*values: object) -> bool:
             np.asarray(value)
         except jax.errors.TracerArrayConversionError:
             return True
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RuntimeError):  # The last is for a tensor in a graph.
             continue
     return False
 

@@ -139,7 +139,7 @@ def require_unmasked(name: str, values: object) -> None:
         )
 
 
-def _detached(values: Any) -> object:
+def detached(values: Any) -> object:
     """A PyTorch tensor as NumPy can read it: off its graph and its device, and not in bfloat16."""
     if not (callable(getattr(values, "detach", None)) and hasattr(values, "is_floating_point")):
         return values
@@ -151,7 +151,7 @@ def real_array(name: str, values: object) -> np.ndarray:
     """Returns a finite float64 array, or names the first row that is not finite."""
     require_unmasked(name, values)
     try:
-        array = np.asarray(_detached(values))
+        array = np.asarray(detached(values))
         if np.iscomplexobj(array):
             raise TypeError("it is complex")
         array = array.astype(np.float64, copy=False)
@@ -167,7 +167,7 @@ def any_array(name: str, values: Any) -> np.ndarray:
     """As `real_array`, but complex values stay so."""
     require_unmasked(name, values)
     try:
-        array = np.asarray(_detached(values))
+        array = np.asarray(detached(values))
     except (TypeError, ValueError):
         return real_array(name, values)  # It names the cause.
     if np.iscomplexobj(array):

@@ -19,11 +19,10 @@ from ntkspec.measure.kernel_monitor import KernelHistory, KernelMonitor
 from ntkspec.measure.monitor import Monitor, SavedMonitor
 from ntkspec.measure.sweep_result import Sweep
 from ntkspec.networks import libraries
-from ntkspec.networks.building import as_format_1_drew, draw
+from ntkspec.networks.building import as_format_1_drew, draw, framework_of
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
 from ntkspec.networks.model import Model, Options
-from ntkspec.networks.network import Network
 from ntkspec.networks.trainable import is_array, paths
 from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.objective import terms
@@ -143,7 +142,8 @@ def _join(models: Sequence[Model], saved: Trajectory) -> Trajectory | None:
     leaves = [new if old is None else old for old, new in zip(start.leaves, fresh, strict=True)]
     variables = dataclasses.replace(start, leaves=leaves)
     pairs = zip(models, saved.samples, strict=True)
-    return Trajectory.of([Network(own, structure, variables, x) for own, x in pairs], saved.end)
+    kind = framework_of(models[0]).network
+    return Trajectory.of([kind(own, structure, variables, x) for own, x in pairs], saved.end)
 
 
 def _join_floats(model: Model, saved: Trajectory) -> Trajectory | None:

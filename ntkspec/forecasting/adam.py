@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import numpy as np
 
 from ntkspec.backend.arrays import Leaves
@@ -58,14 +57,9 @@ def _misfit(adam: FrozenAdam, objective: Objective) -> str | None:
 
 
 def _gradient(objective: Objective) -> Leaves:
-    def at(
-        linearisation: Linearisation, trained: Leaves, y: jax.Array, weights: jax.Array
-    ) -> Leaves:
-        outputs = 0 if objective.recipe.center else linearisation.outputs(trained)
-        return linearisation.vjp(trained, weights * (outputs - y))
-
-    compiled = Linearisation.of(objective.networks).compiled(at)
-    return compiled(objective.network.trained, objective.targets, objective.row_weights)
+    linearisation, trained = Linearisation.of(objective.networks), objective.network.trained
+    outputs = 0 if objective.recipe.center else linearisation.outputs(trained)
+    return linearisation.vjp(trained, objective.row_weights * (outputs - objective.targets))
 
 
 def _norm(leaves: Leaves) -> float:

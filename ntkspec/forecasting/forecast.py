@@ -123,7 +123,7 @@ def forecast(
     """
     hint = f". A forecast is for ½ mean((y − f)²), under which labels become one-hot. {INSTEAD}"
     arguments.choice("loss", loss, ("squared",), hint)
-    if adam := adam_of(adam_state, b2, eps):
+    if adam := adam_of(adam_state, b2, eps, network):
         momentum = adam.settings["b1"] if momentum is None else momentum
         learning_rate = (
             adam.settings.get("learning_rate") if learning_rate is None else learning_rate

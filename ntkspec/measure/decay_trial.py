@@ -84,6 +84,7 @@ class Trial:
         self.x, self.w = self.domain.design(self.degrees, n, request.options.seed)
         harmonics = np.array([self.domain.harmonic(k, self.x) for k in self.degrees])
         self.targets = _orthonormal(harmonics, self.w)
+        libraries.require_jax(request.network)
         self.network = build(libraries.adopt(request.network), self.x, request.options)
         self.network.require_one_output("measure_decay")
         amplitude = request.amplitude
@@ -166,14 +167,13 @@ class Trial:
     def result(self, runs: Sequence[tuple[Run, Outcome]]) -> Decay:
         """Sets the jobs' runs beside the prediction, and warns if they are not lazy."""
         network, linearisation = self.network, Linearisation.of([self.network])
-        beyond_linear = linearisation.compiled(Linearisation.beyond_linear)
         measured = np.full((len(self.steps), len(self.degrees)), np.nan)
         drifts, departures = [], []
         for group, (run, _) in zip(self.groups, runs, strict=True):
             measured[: run.steps + 1, group] = run.projections / run.projections[0]
             drifts.append(run.kernel_drift)
             # The kernel's norm is that of its low degrees, so its drift can miss the high ones.
-            _, beyond = beyond_linear(network.trained, run.trajectory.end)
+            _, beyond = linearisation.beyond_linear(network.trained, run.trajectory.end)
             departures.extend((self.targets[group] * self.w) @ beyond / self.amplitude)
         drift, departure = float(np.max(drifts)), float(np.abs(departures).max())
         rounded = max(runs[0][1].offset_size, _sensitivity(network, linearisation))
@@ -226,7 +226,7 @@ def _sensitivity(network: Network, linearisation: Linearisation) -> float:
         np.asarray(leaf) * rng.choice(np.array([-1, 1], np.int8), leaf.shape)
         for leaf in network.trained
     ]
-    moves = linearisation.compiled(Linearisation.jvp)(network.trained, jolt)
+    moves = linearisation.jvp(network.trained, jolt)
     return float(np.sqrt(np.mean(moves**2)))
 
 

@@ -23,8 +23,8 @@ from ntkspec.measure.runs import Runs
 from ntkspec.measure.sketch import Sketch
 from ntkspec.networks import inputs
 from ntkspec.networks.building import as_format_1_drew
+from ntkspec.networks.jax_network import JaxNetwork
 from ntkspec.networks.linearisation import Linearisation
-from ntkspec.networks.network import Network
 from ntkspec.networks.trainable import is_inexact
 from ntkspec.training.stepper import Stepper
 
@@ -41,8 +41,8 @@ class Identity:
     runs: Runs
 
     @property
-    def _network(self) -> Network:
-        return self.runs.first.network
+    def _network(self) -> JaxNetwork:
+        return self.runs.first.network.in_jax()
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -131,7 +131,7 @@ class Identity:
             network = as_format_1_drew(network.model, x, network.variables)
         some = inputs.take(x, slice(TRIAL_POINTS)) if format_1 or network.is_pointwise else x
         linearisation = Linearisation.of([dataclasses.replace(network, x=some)])
-        outputs = linearisation.compiled(Linearisation.outputs)(network.trained)
+        outputs = linearisation.outputs(network.trained)
         with working_in(network.dtype):
             trial = self._trial()
         return {

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from ntkspec.backend import programs
@@ -13,7 +12,7 @@ from ntkspec.linalg import sketch
 from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.steering.equalize import random_signs
 from ntkspec.steering.equalizer import Equalizer
-from ntkspec.steering.waves import Waves
+from ntkspec.steering.waves import squares_in_waves
 
 # The whole matrix is made up to the first number of rows, and up to the second if it is cheap.
 ALWAYS_WHOLE, MOST_ROWS_WHOLE = 256, 2048
@@ -41,7 +40,7 @@ class KernelGauge:
         is_whole = is_cheap and gram.size <= MOST_ROWS_WHOLE
         self._probes = None if is_whole else sketch.probes_for(gram.size, self._centred, self._seed)
         self._first: tuple[sketch.Snapshot, float] | None = None
-        self._squares = programs.reusable(_squares)
+        self._squares = programs.reusable(squares_in_waves)
 
     def _centred(self, block: np.ndarray) -> np.ndarray:
         """Less the mean over the points, for each term and output."""
@@ -83,10 +82,6 @@ class KernelGauge:
         with float64():
             squares = np.array(self._squares(waves, now.root(changes).reshape(points, -1)))
         return waves.by_degree(squares * points / gram.size)[: len(self._equalizer.degrees)]
-
-
-def _squares(waves: Waves, values: jax.Array) -> jax.Array:
-    return waves.squares(values)[0]
 
 
 def _ratio(part: float, whole: float) -> float:

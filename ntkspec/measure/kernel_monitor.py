@@ -145,7 +145,7 @@ class KernelMonitor(Tabular):
         trained, fixed = meter.gram.networks[0].read_params(params)
         if not all(np.isfinite(leaf).all() for leaf in trained):
             raise ValueError(f"the parameters at step {step} are not finite: the run diverged")
-        adam = None if adam_state is None else adam_of(adam_state, *self._adam)
+        adam = None if adam_state is None else adam_of(adam_state, *self._adam, params)
         top = trace = rate_over_limit = math.nan
         shares = np.full(len(meter.gram.layouts), np.nan)
         if adam is None or adam.count:

@@ -92,6 +92,7 @@ def sweep(
         raise ValueError("degrees and seeds must each be distinct")
     options = Options(width=width, seed=seeds[0], dtype=dtype, trainable=trainable)
     recipe = Recipe(loss=loss, reduction=reduction, center=center)
+    libraries.require_jax(network)
     runs = Runs(libraries.adopt(network), options, recipe, plan, data, degrees, seeds)
     batch = None if batch is None else arguments.integer("batch", batch, 1)
 

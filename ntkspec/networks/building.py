@@ -21,7 +21,8 @@ from ntkspec.backend.precision import (
 )
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.networks import libraries
-from ntkspec.networks.model import Model, Options, example_of
+from ntkspec.networks.jax_network import JaxNetwork
+from ntkspec.networks.model import Framework, Model, Options, example_of
 from ntkspec.networks.network import Network, Variables
 from ntkspec.networks.trainable import is_inexact, paths, selected
 
@@ -32,18 +33,23 @@ def build(model: Model, x: object, options: Options, points: int | None = None) 
     """The network on the user's inputs. `points` is their number, if that is known."""
     if options.width is not None and not model.has_width:
         raise ValueError("width applies to built-in networks only: your own has its width")
-    failures: list[Exception] = []
+    framework, failures = framework_of(model), list[Exception]()
     for reading in model.readings(x, points):
         try:
-            network = _in_a_precision_that_works(model, reading.inputs, options)
+            network = framework.attempt(model, reading.inputs, options)
         except Exception as error:  # The user's code may raise anything on inputs that it dislikes.
             _refuse_training_mode(error)
             if reading.as_given:
                 failures.append(error)
         else:
-            _refuse_callbacks_in_float64(network)
-            return _as_the_user_means_it(network, options)
+            return framework.settle(network, options)
     raise failures[0]
+
+
+def framework_of(model: Model) -> Framework:
+    """JAX, unless the model's library has its own."""
+    in_jax = Framework(JaxNetwork, _in_a_precision_that_works, _as_the_user_means_it)
+    return model.holder.framework() or in_jax
 
 
 def traced_or_not(
@@ -81,14 +87,14 @@ def draw(model: Model, x: PyTree, options: Options) -> PyTree:
         return model.init(jax.random.key(options.seed), example_of(x), options)
 
 
-def as_format_1_drew(model: Model, x: PyTree, like: Variables) -> Network:
+def as_format_1_drew(model: Model, x: PyTree, like: Variables) -> JaxNetwork:
     """The network behind a file of format 1, which was drawn in the working precision."""
     with working_in(like.dtype):
         options = Options(width=like.width, seed=like.seed, dtype=like.dtype)
         leaves, structure = jax.tree.flatten(draw(model, x, options))
     cast = [_cast(leaf, like.dtype) if is_inexact(leaf) else leaf for leaf in leaves]
     real = [i for i, leaf in enumerate(cast) if is_inexact(leaf) and not jnp.iscomplexobj(leaf)]
-    return Network(model, structure, dataclasses.replace(like, leaves=cast, trained_at=real), x)
+    return JaxNetwork(model, structure, dataclasses.replace(like, leaves=cast, trained_at=real), x)
 
 
 def _in_a_precision_that_works(model: Model, x: PyTree, options: Options) -> Network:
@@ -99,9 +105,9 @@ def _in_a_precision_that_works(model: Model, x: PyTree, options: Options) -> Net
         raise ValueError("the network's parameters hold no float array to train")
     drawn = Variables(leaves=leaves, trained_at=floats, seed=options.seed, width=options.width)
 
-    def traced_in(dtype: np.dtype) -> Network:
+    def traced_in(dtype: np.dtype) -> JaxNetwork:
         cast = [_cast(leaf, dtype) if is_inexact(leaf) else leaf for leaf in leaves]
-        network = Network(model, structure, dataclasses.replace(drawn, leaves=cast), x)
+        network = JaxNetwork(model, structure, dataclasses.replace(drawn, leaves=cast), x)
         network.trace  # noqa: B018
         return network
 
@@ -136,12 +142,12 @@ def _cast(leaf: Any, dtype: np.dtype) -> jax.Array:
         return jnp.asarray(own, np.result_type(dtype, 1j) if jnp.iscomplexobj(leaf) else dtype)
 
 
-def _draws(network: Network) -> list[int]:
+def _draws(network: JaxNetwork) -> list[int]:
     """The width in bits of each random draw in `apply`."""
     return [operation.params["bit_width"] for operation in network.operations("random_bits")]
 
 
-def _moves(network: Network, pick: Callable[[PyTree], PyTree]) -> bool:
+def _moves(network: JaxNetwork, pick: Callable[[PyTree], PyTree]) -> bool:
     """Whether a call writes to some of the variables."""
     written: list[bool] = []
 
@@ -156,7 +162,7 @@ def _moves(network: Network, pick: Callable[[PyTree], PyTree]) -> bool:
     return any(written)
 
 
-def _refuse_callbacks_in_float64(network: Network) -> None:
+def _refuse_callbacks_in_float64(network: JaxNetwork) -> None:
     """JAX may run a callback in another thread, which is outside our scope of float64."""
     callbacks = network.operations("pure_callback") + network.operations("io_callback")
     dtypes = {result.aval.dtype.name for each in callbacks for result in each.outvars}
@@ -173,8 +179,9 @@ def _refuse_training_mode(error: Exception) -> None:
             raise ValueError(f"{libraries.TRAINING_MODE}: {fix}") from error
 
 
-def _as_the_user_means_it(network: Network, options: Options) -> Network:
+def _as_the_user_means_it(given: Network, options: Options) -> Network:
     """Refuses layers in training mode, and trains only what the filter or the library would."""
+    _refuse_callbacks_in_float64(network := given.in_jax())
     model, variables = network.model, network.whole(network.trained)
     params, draws = model.present(variables), bool(_draws(network))
     for library in libraries.imported():
@@ -203,7 +210,7 @@ def _as_the_user_means_it(network: Network, options: Options) -> Network:
     return dataclasses.replace(network, variables=chosen)
 
 
-def _trained_by_default(network: Network, variables: PyTree) -> list[bool]:
+def _trained_by_default(network: JaxNetwork, variables: PyTree) -> list[bool]:
     def trace() -> None:
         if network.model.is_all_parameters(variables):
             return

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 
 from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.networks import factors, independence, inputs
-from ntkspec.networks.linearisation import Linearisation
+from ntkspec.networks.traced import Traced
 
 PROBES = 64  # passes back, where the rows cannot be taken point by point
 # Gradients that are squared as soon as they are made are fastest if they stay in the cache.
@@ -17,7 +18,7 @@ ENTRIES_AT_ONCE = 2**20
 
 
 def mean_diagonals(
-    linearisation: Linearisation, trained: Leaves, are_pointwise: Sequence[independence.Verdict]
+    traced: Traced, trained: Leaves, are_pointwise: Sequence[independence.Verdict]
 ) -> jax.Array:
     """For each network, the mean of ‖∇f‖² over its rows. To be traced.
 
@@ -25,7 +26,7 @@ def mean_diagonals(
     with no more rows than that. Otherwise its standard error is at most √(2 / `PROBES`) of it.
     """
     means = []
-    for own, is_pointwise in zip(linearisation.parts(), are_pointwise, strict=True):
+    for own, is_pointwise in zip(traced.parts(), are_pointwise, strict=True):
         layout = own.networks[0].layout
         trace = independence.either(
             is_pointwise if layout.outputs <= PROBES else False,
@@ -37,7 +38,7 @@ def mean_diagonals(
 
 
 def squares_by_point(
-    own: Linearisation,
+    own: Traced,
     trained: Leaves,
     cotangents: Array | None = None,
     preconditioner: Leaves | None = None,
@@ -64,7 +65,7 @@ def squares_by_point(
 
 
 def squares_by_probe(
-    own: Linearisation, trained: Leaves, cotangents: Array, preconditioner: Leaves | None = None
+    own: Traced, trained: Leaves, cotangents: Array, preconditioner: Leaves | None = None
 ) -> jax.Array:
     """The same over all the points together, for any network, as (1, k)."""
 
@@ -77,14 +78,16 @@ def squares_by_probe(
     return jax.lax.map(of_one, jnp.moveaxis(cotangents, 1, 0))[None]
 
 
-def _trace_by_points(own: Linearisation, trained: Leaves) -> jax.Array:
+def _trace_by_points(own: Traced, trained: Leaves) -> jax.Array:
     return squares_by_point(own, trained).sum()
 
 
-def _trace_by_probes(own: Linearisation, trained: Leaves) -> jax.Array:
-    """Hutchinson's estimate. Each probe has its own rows, so only those can disturb each other."""
-    size = own.networks[0].layout.size
+def _trace_by_probes(own: Traced, trained: Leaves) -> jax.Array:
+    return squares_by_probe(own, trained, probes_of(own.networks[0].layout.size, jnp)[None]).sum()
+
+
+def probes_of(size: int, xp: ModuleType) -> Array:
+    """For Hutchinson's estimate. Each has its own rows, so only those can disturb each other."""
     rng = np.random.default_rng(0)
     signs, owners = rng.choice([-1, 1], size), rng.permutation(size) % PROBES
-    probes = jnp.where(owners[None] == jnp.arange(min(size, PROBES))[:, None], signs[None], 0)
-    return squares_by_probe(own, trained, probes[None]).sum()
+    return xp.where(owners[None] == xp.arange(min(size, PROBES))[:, None], signs[None], 0)

@@ -10,10 +10,11 @@ from ntkspec.backend.precision import working_in
 from ntkspec.boundary import arguments
 from ntkspec.networks import factors, independence, libraries
 from ntkspec.networks.building import build, traced_or_not
-from ntkspec.networks.linearisation import Linearisation
+from ntkspec.networks.jax_network import JaxNetwork
 from ntkspec.networks.model import Options
 from ntkspec.networks.network import Network
 from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.networks.traced import Traced
 from ntkspec.networks.trainable import Filter
 
 ROWS_AT_ONCE = 16  # of a traced kernel whose points interact
@@ -61,7 +62,7 @@ def empirical_kernel(
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     networks, is_traced = traced_or_not(make, options, given=(network, x, x2))
     first, last = networks[0].layout, networks[-1].layout
-    matrix = _traced(networks) if is_traced else _on_host(networks)
+    matrix = _traced([n.in_jax() for n in networks]) if is_traced else _on_host(networks)
     if first.outputs == 1:
         return matrix
     return matrix.reshape(first.points, first.outputs, last.points, last.outputs)
@@ -83,7 +84,7 @@ def _on_host(networks: list[Network]) -> np.ndarray:
     return matrix
 
 
-def _traced(networks: list[Network]) -> jax.Array:
+def _traced(networks: list[JaxNetwork]) -> jax.Array:
     """By factors, if the points are independent. What is not proved is checked as it runs."""
     trained, fixed = networks[0].trained, networks[0].fixed
 
@@ -93,7 +94,7 @@ def _traced(networks: list[Network]) -> jax.Array:
         return factors.products(rows[0], rows[-1])
 
     def by_products() -> jax.Array:
-        parts, size = Linearisation.traced(networks).parts(), networks[0].layout.size
+        parts, size = Traced.in_one_block(networks).parts(), networks[0].layout.size
 
         @jax.checkpoint
         def row(index: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,9 @@ from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.backend.precision import working_in
 from ntkspec.networks import inputs
-from ntkspec.networks.network import Network
+
+if TYPE_CHECKING:
+    from ntkspec.networks.jax_network import JaxNetwork
 
 # If they keep an array's size, these only move or flip its entries, which changes no inner product.
 _REARRANGING = frozenset(
@@ -65,6 +67,16 @@ class Factors(NamedTuple):
     whole: jax.Array
     outers: list[Outer]
 
+    @property
+    def is_factored(self) -> bool:
+        """Whether any leaf is."""
+        return bool(self.outers)
+
+    def products(self, other: "Factors") -> jax.Array:
+        """J₁ J₂ᵀ, in their precision."""
+        with working_in(self.whole.dtype):
+            return products(self, other)
+
 
 class Jacobian(NamedTuple):
     """A network's rows of the Jacobian. A complex leaf counts as its real and imaginary parts.
@@ -83,8 +95,13 @@ class Jacobian(NamedTuple):
         """How many numbers a row takes."""
         return max(1, sum(leaf.size for leaf in jax.tree.leaves(self.row)))
 
+    @property
+    def positions(self) -> int:
+        """The most that any outer product has."""
+        return max((outer.left.shape[0] for outer in self.row.outers), default=1)
 
-def jacobians_of(networks: Sequence[Network], factored: bool = True) -> list[Jacobian]:
+
+def jacobians_of(networks: Sequence["JaxNetwork"], factored: bool = True) -> list[Jacobian]:
     """For networks that share their variables, and whose points do not interact.
 
     Call the results in the networks' precision. Unless they are `factored`, the rows are whole,
@@ -106,7 +123,7 @@ def jacobians_of(networks: Sequence[Network], factored: bool = True) -> list[Jac
     ]
 
 
-def _gradient_at_a_point(network: Network) -> tuple[programs.Program, Leaves]:
+def _gradient_at_a_point(network: "JaxNetwork") -> tuple[programs.Program, Leaves]:
     """Its program, which first takes whatever traced values the model closes over; and those."""
 
     def gradient(trained: Leaves, fixed: Leaves, point: PyTree, weights: jax.Array) -> Leaves:

@@ -17,6 +17,7 @@ from ntkspec.networks import inputs
 from ntkspec.networks.point_axes import keeps_points_apart
 
 if TYPE_CHECKING:
+    from ntkspec.networks.jax_network import JaxNetwork
     from ntkspec.networks.network import Network
 
 # Whether it is so: known now, or found as a trace runs.
@@ -28,7 +29,7 @@ LARGEST_SHARE_ALLOWED = 0.02
 JOLT = 0.3  # of a leaf's size, or itself for a leaf of zeros
 
 
-def is_proved(network: "Network", of_gradients: bool = True) -> bool:
+def is_proved(network: "JaxNetwork", of_gradients: bool = True) -> bool:
     """Whether the traces show it, for all parameters. They do for the usual layers."""
     if network.model.is_pointwise or network.points == 1:
         return True
@@ -53,26 +54,32 @@ def _differentiated(trace: core.ClosedJaxpr, trained: int) -> core.ClosedJaxpr:
     return programs.trace_of(tangents, *programs.arguments_of(trace))[0]
 
 
-def is_observed(network: "Network", most: int) -> bool:
-    """Whether it is so on all the network's points, of which `most` can be taken at once.
-
-    If those are not all, they are taken in their order and then shuffled, since the points that
-    interact may be neighbours or far apart.
-    """
-    points, size = network.points, min(most, network.points)
-    if not (network.takes_one_point and network.takes(size)):
+def is_observed(network: "JaxNetwork", most: int) -> bool:
+    """Whether it is so on all the network's points, of which `most` can be taken at once."""
+    if not (network.takes_one_point and network.takes(min(most, network.points))):
         return False
-    order = np.arange(points)
-    if size < points:
-        order = np.append(order, np.random.default_rng(0).permutation(points))
-    blocks = np.resize(order, (-(-len(order) // size), size))
+    blocks = blocks_to_try(network.points, most)
     check = programs.reusable(functools.partial(agrees, network))
     x = inputs.cast(network.x, network.dtype)
     with working_in(network.dtype):
         return all(check(network.trained, network.fixed, inputs.take(x, own)) for own in blocks)
 
 
-def under_a_trace(network: "Network") -> Verdict:
+def blocks_to_try(points: int, most: int) -> np.ndarray:
+    """If one block cannot hold the points, they are taken in their order and then shuffled, since
+    those that interact may be neighbours or far apart."""
+    order, size = np.arange(points), min(most, points)
+    if size < points:
+        order = np.append(order, np.random.default_rng(0).permutation(points))
+    return np.resize(order, (-(-len(order) // size), size))
+
+
+def share_allowed(network: "Network") -> float:
+    """By how much of its size a result may differ, if it is computed in another way."""
+    return min(ROUNDINGS_ALLOWED * network.rounding, LARGEST_SHARE_ALLOWED)
+
+
+def under_a_trace(network: "JaxNetwork") -> Verdict:
     """Whether it is so, under the caller's own jit, vmap or grad. What is not proved is checked."""
     if is_proved(network):
         return True
@@ -91,7 +98,7 @@ def either(
     return jax.lax.cond(verdict, apart, together)
 
 
-def agrees(network: "Network", trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
+def agrees(network: "JaxNetwork", trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
     """Whether the outputs and a random Jᵀ u on a batch are those of its points alone. To be traced.
 
     It is tried at the parameters and at random ones near them, since a zero would hide what lies
@@ -107,7 +114,7 @@ def agrees(network: "Network", trained: Leaves, fixed: Leaves, x: PyTree) -> jax
 
     shapes = [(inputs.count(x), network.layout.outputs), *(leaf.shape for leaf in trained)]
     u, *noise = _random_arrays(shapes, network.dtype)
-    share = min(ROUNDINGS_ALLOWED * network.rounding, LARGEST_SHARE_ALLOWED)
+    share = share_allowed(network)
 
     def agrees_after(jolt: jax.Array) -> jax.Array:
         moved = [

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +40,7 @@ def held_out(test: object) -> tuple[PyTree, object] | None:
     if not (isinstance(test, tuple | list) and len(test) == 2):
         raise TypeError("test must be the pair (x, y) of the held-out points")
     x, y = test
-    is_empty = count_targets(y) == 0 and not any(np.size(leaf) for leaf in jax.tree.leaves(x))
+    is_empty = count_targets(y) == 0 and all(0 in np.shape(leaf) for leaf in jax.tree.leaves(x))
     return None if is_empty else (x, y)
 
 
@@ -136,6 +136,8 @@ def _tree(x: object, name: str) -> PyTree:
     def checked(path: jax.tree_util.KeyPath, leaf: object) -> np.ndarray:
         return _array(name + jax.tree_util.keystr(path), leaf)
 
+    if isinstance(x, Mapping) and jax.tree_util.all_leaves([x]):  # As a tokenizer's result is.
+        x = dict(x)
     tree = jax.tree.map_with_path(checked, x, is_leaf=_is_numbers)
     lengths = {len(leaf) for leaf in jax.tree.leaves(tree)}
     if len(lengths) != 1:
@@ -152,7 +154,7 @@ def _array(name: str, values: Any) -> Any:
     floats = arguments.real_array(name, values)
     if not floats.ndim or not floats.size:
         raise ValueError(f"{name} has shape {floats.shape}: it needs an input per row")
-    given = np.asarray(values)
+    given = np.asarray(arguments.detached(values))
     return given if given.dtype.kind in "biu" else floats
 
 

@@ -1,79 +1,132 @@
 """`Linearisation`: a model on points, prepared once and differentiated at any parameters."""
 
-import dataclasses
-import functools
+import abc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, Protocol, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from ntkspec.backend import placement, programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.backend.precision import working_in
 from ntkspec.boundary.layout import Name, row_ranges
-from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Linearisation:
+class Parameters(NamedTuple):
+    """Where J is taken, and the diagonal of P if there is one."""
+
+    trained: Leaves
+    preconditioner: Leaves | None = None
+
+
+class Rows(Protocol):
+    """Rows of the Jacobian, one for each point and output."""
+
+    @property
+    def is_factored(self) -> bool:
+        """Whether some leaves' gradients are held as outer products."""
+
+    @property
+    def whole(self) -> Array:
+        """(rows, parameters) in the order of `flattened`, if they are not."""
+
+    def products(self, other: Self) -> Array:
+        """J₁ J₂ᵀ."""
+
+
+class RowMaker(NamedTuple):
+    """What gives one network's rows.
+
+    Attributes:
+        at: Gives them from `(trained, fixed, x)`, for some of its points.
+        entries: How many numbers a row takes.
+        positions: The most outer products that one leaf's gradient is the sum of; at least 1.
+    """
+
+    at: Callable[[Leaves, Leaves, PyTree], Rows]
+    entries: int
+    positions: int
+
+
+class Linearisation(abc.ABC):
     """f, J v and Jᵀ u, in bounded memory, for some networks that share their variables.
 
     Values at the points are one vector, with the rows of each network's layout in turn. Parameters
     and directions are lists like `Network.trained`, where a complex leaf counts as two real ones.
-    The methods are to be traced: `compiled` turns any function of them into one for the host.
+    Results are float64 on the host. JAX and PyTorch have a subclass each.
 
     Attributes:
         networks: One, or one for each term of a loss.
-        blocks: The inputs of each, with the axes (blocks, points in a block, …).
         fixed: The float arrays that are not trained.
     """
 
-    networks: tuple[Network, ...] = field(metadata={"static": True})
-    blocks: list[PyTree]
+    networks: Sequence[Network]
     fixed: Leaves
 
-    @classmethod
-    def of(cls, networks: Sequence[Network], mesh: Mesh | None = None) -> "Linearisation":
-        """Puts the points on the default device, or splits them over a `mesh`."""
-        with working_in(networks[0].dtype):
-            blocks = [_in_blocks(network, network.x, mesh) for network in networks]
-            return cls(tuple(networks), blocks, placement.put(networks[0].fixed, mesh))
+    @staticmethod
+    def of(networks: Sequence[Network], mesh: Mesh | None = None) -> "Linearisation":
+        """Puts the points on their device, or splits them over a `mesh`."""
+        return networks[0].linearise(networks, mesh)
 
-    @classmethod
-    def traced(cls, networks: Sequence[Network]) -> "Linearisation":
-        """For use under the caller's own jit, vmap or grad: all the points are one block."""
-        blocks = [inputs.take(network.traced_inputs(), np.newaxis) for network in networks]
-        return cls(tuple(networks), blocks, networks[0].fixed)
+    @abc.abstractmethod
+    def on(self, points: Sequence[PyTree]) -> Self:
+        """The same on as many other inputs for each network."""
 
-    def parts(self) -> list["Linearisation"]:
-        """One for each network."""
-        pairs = zip(self.networks, self.blocks, strict=True)
-        return [Linearisation((network,), [blocks], self.fixed) for network, blocks in pairs]
+    @abc.abstractmethod
+    def with_fixed(self, fixed: Leaves) -> Self:
+        """The same with other arrays that are not trained."""
 
-    def points(self) -> list[PyTree]:
-        """Each network's inputs, out of their blocks."""
-        joined = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), self.blocks)
-        return [inputs.take(x, slice(n.points)) for n, x in zip(self.networks, joined, strict=True)]
+    @abc.abstractmethod
+    def put(self, leaves: Leaves) -> Leaves:
+        """Parameters in the form in which many calls take them fastest."""
 
-    def on(self, points: Sequence[PyTree]) -> "Linearisation":
-        """The same on as many other inputs for each network, which takes no new compilation."""
-        with working_in(self.networks[0].dtype):
-            blocks = list(map(_in_blocks, self.networks, points))
-        return dataclasses.replace(self, blocks=blocks)
+    @abc.abstractmethod
+    def outputs(self, trained: Leaves) -> np.ndarray:
+        """f."""
 
-    def compiled(self, function: Callable[..., PyTree]) -> Callable[..., Any]:
-        """`function(self, *arrays)` in the networks' precision, giving float64 on the host."""
-        return functools.partial(for_host(function), self)
+    @abc.abstractmethod
+    def jvp(self, trained: Leaves, direction: Leaves) -> np.ndarray:
+        """J · direction: how the outputs move, to first order."""
+
+    @abc.abstractmethod
+    def vjp(self, trained: Leaves, values: np.ndarray) -> list[np.ndarray]:
+        """Jᵀ · values: the direction in which ⟨values, f⟩ rises fastest."""
+
+    @abc.abstractmethod
+    def kernel_times(
+        self, at: Parameters, values: np.ndarray, others: Sequence[Self] = ()
+    ) -> np.ndarray:
+        """J P Jᵀ · values, at the own points and then at those of the `others`."""
+
+    @abc.abstractmethod
+    def real_change(self, at: Parameters, values: np.ndarray, shrinkage: float) -> np.ndarray:
+        """The real outputs' change under the step P Jᵀ · values − shrinkage · θ."""
+
+    @abc.abstractmethod
+    def row_makers(self, factored: bool) -> list[RowMaker]:
+        """One for each network; or none, if the kernel is better had from products."""
+
+    @abc.abstractmethod
+    def squares(self, position: int, at: Parameters, cotangents: np.ndarray) -> np.ndarray:
+        """uᵀ J P Jᵀ u in one network, for `cotangents` u of the shape (points, k, outputs).
+
+        It is taken within each point if they do not interact, as (points, k); and else as (1, k).
+        """
+
+    @abc.abstractmethod
+    def mean_diagonals(self, trained: Leaves) -> np.ndarray:
+        """For each network, the mean of ‖∇f‖² over its rows, as in `diagonal.mean_diagonals`."""
+
+    def beyond_linear(self, start: Leaves, end: Leaves) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs' change between two sets of parameters, and its part beyond first order."""
+        with np.errstate(all="ignore"):  # The run between them may have diverged.
+            step = [np.subtract(new, old) for old, new in zip(start, end, strict=True)]
+            change = self.outputs(end) - self.outputs(start)
+            return change, change - self.jvp(start, step)
 
     def finite_outputs(self) -> np.ndarray:
-        """f at the networks' own parameters, on the host; or an error that says where it is not."""
-        outputs = self.compiled(Linearisation.outputs)(self.networks[0].trained)
+        """f at the networks' own parameters; or an error that says where it is not finite."""
+        outputs = self.outputs(self.networks[0].trained)
         self.require_finite(outputs)
         return outputs
 
@@ -84,67 +137,9 @@ class Linearisation:
             if (bad := np.flatnonzero(~np.isfinite(outputs[rows]))).size:
                 raise ValueError(f"in row {bad[0] // layout.outputs}, {not_finite(layout.term)}")
 
-    def outputs(self, trained: Leaves) -> jax.Array:
-        """f."""
-        return self._at_all_points(lambda network, x: network.apply(trained, self.fixed, x))
-
-    def jvp(self, trained: Leaves, direction: Leaves) -> jax.Array:
-        """J · direction: how the outputs move, to first order."""
-
-        def on_block(network: Network, x: PyTree) -> jax.Array:
-            # The pass back is transposed, since a model with a custom one has no forward mode.
-            outputs, backward = jax.vjp(
-                lambda own: network.apply(own, self.fixed, x), list(trained)
-            )
-            return jax.vjp(backward, outputs)[1]((list(direction),))[0]
-
-        return self._at_all_points(on_block)
-
-    def vjp(self, trained: Leaves, values: Array) -> Leaves:
-        """Jᵀ · values: the direction in which ⟨values, f⟩ rises fastest."""
-        outputs, backward = jax.vjp(self.outputs, list(trained))
-        return [jnp.conj(leaf) for leaf in backward(values.astype(outputs.dtype))[0]]
-
-    def beyond_linear(self, start: Leaves, end: Leaves) -> tuple[jax.Array, jax.Array]:
-        """The outputs' change between two sets of parameters, and its part beyond first order."""
-        change = self.outputs(end) - self.outputs(start)
-        return change, change - self.jvp(start, jax.tree.map(jnp.subtract, end, start))
-
-    def _at_all_points(self, on_block: Callable[[Network, PyTree], jax.Array]) -> jax.Array:
-        rows = []
-        for network, blocks in zip(self.networks, self.blocks, strict=True):
-            own = functools.partial(on_block, network)
-            if inputs.count(blocks) == 1:
-                values = own(inputs.take(blocks, 0))
-            else:  # A pass back computes each block's activations again, and so keeps none.
-                values = jax.lax.map(jax.checkpoint(own, prevent_cse=False), blocks)
-            rows.append(values.ravel()[: network.layout.size])
-        return jnp.concatenate(rows)
-
-
-def for_host(function: Callable[..., PyTree]) -> Callable[..., Any]:
-    """Compiles `function(linearisation, *arrays)`, to give float64 on the host."""
-    program = programs.reusable(function)
-
-    def call(linearisation: Linearisation, *arrays: PyTree) -> PyTree:
-        with working_in(linearisation.networks[0].dtype):
-            results = placement.gather(program(linearisation, *arrays))
-        return jax.tree.map(lambda array: array.astype(np.result_type(array, float)), results)
-
-    return call
-
 
 def not_finite(term: Name | None) -> str:
     """What to say of outputs that are NaN or infinite at the start."""
     if term is None:
         return "the network's outputs are not finite, as happens with a token beyond its embedding"
     return f"the outputs of term {term!r} are not finite"
-
-
-def _in_blocks(network: Network, x: PyTree, mesh: Mesh | None = None) -> PyTree:
-    """Points that do not interact are padded until the devices can share them equally."""
-    shares = mesh.size if mesh is not None and network.points > 1 and network.is_pointwise else 1
-    most = network.block_size(network.points) * shares
-    blocks, slots = inputs.in_blocks(inputs.cast(x, network.dtype), most, multiple=shares)
-    is_split = mesh is not None and slots.shape[1] % mesh.size == 0
-    return placement.put(blocks, mesh, axis=1 if is_split else None)

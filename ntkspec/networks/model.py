@@ -3,11 +3,12 @@
 import abc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from numpy.typing import DTypeLike
 
 from ntkspec.backend.arrays import PyTree
@@ -19,6 +20,9 @@ from ntkspec.kernels.torus import TorusKernel
 from ntkspec.networks import inputs
 from ntkspec.networks.trainable import Filter
 from ntkspec.networks.two_layer import TwoLayerReLU
+
+if TYPE_CHECKING:
+    from ntkspec.networks.network import Network
 
 Moves: TypeAlias = Callable[[Callable[[PyTree], PyTree]], bool]
 
@@ -39,6 +43,32 @@ class Options:
         training_dtype(self.dtype)
 
 
+class Framework(NamedTuple):
+    """How the models of one means of differentiation become networks.
+
+    Attributes:
+        network: Their class.
+        attempt: Makes one on a reading of the inputs, and raises whatever the user's code does.
+        settle: Refuses what has run but cannot be linearised, and chooses what is trained.
+    """
+
+    network: type["Network"]
+    attempt: Callable[["Model", PyTree, Options], "Network"]
+    settle: Callable[["Network", Options], "Network"]
+
+
+class ForeignAdam(NamedTuple):
+    """Another library's Adam. The first two are what optax would have, with injected settings.
+
+    Attributes:
+        shares: Each trained leaf's rate, over the `learning_rate` among the settings.
+    """
+
+    hyperparams: dict[str, float]
+    inner_state: optax.ScaleByAdamState
+    shares: list[float]
+
+
 class Model(abc.ABC):
     """A network as the user gave it, before its variables are drawn.
 
@@ -54,6 +84,7 @@ class Model(abc.ABC):
         embeds: Whether `apply` gets features of the user's points, and not the points.
         two_layer: The network, if the engines for `TwoLayerReLU` serve it.
         term: Its name, if it is the function of a term.
+        vmap: What its users turn a function of one point into one of a batch with.
     """
 
     package: ClassVar[str] = "jax"
@@ -62,9 +93,15 @@ class Model(abc.ABC):
     embeds: bool = False
     two_layer: TwoLayerReLU | None = None
     term: Name | None = None
+    vmap: ClassVar[str] = "jax.vmap"
 
     def __init__(self, given: Any, name: str = "custom network") -> None:
         self.given, self.name = given, name
+
+    @property
+    def holder(self) -> "Model":
+        """The model of the library that its variables are from."""
+        return self
 
     @classmethod
     @abc.abstractmethod
@@ -79,9 +116,21 @@ class Model(abc.ABC):
     def apply(self, variables: PyTree, x: PyTree) -> jax.Array:
         """The outputs for a batch of points."""
 
+    def framework(self) -> Framework | None:
+        """What differentiates it, if that is not JAX."""
+        return None
+
+    def require_jax(self) -> None:
+        """Refuses a call that traces the model, if that cannot be done."""
+        return
+
     def present(self, variables: PyTree) -> PyTree:
         """The variables in the form that the library's users work with."""
         return variables
+
+    def for_a_call(self, variables: PyTree) -> PyTree:
+        """The same for a term's function, which does not keep them."""
+        return self.present(variables)
 
     def variables_of(self, params: PyTree) -> PyTree:
         """Undoes `present`."""
@@ -148,6 +197,17 @@ class Model(abc.ABC):
         `params` is what `present` gives, and `draws` says whether `apply` draws random numbers.
         `moves(pick)` says whether a call writes to the arrays that `pick` takes from the variables.
         """
+        return None
+
+    @staticmethod
+    def read_adam(state: object, params: object) -> ForeignAdam | None:
+        """What `state` holds for `params`, if it is one of this library's own optimisers."""
+        return None
+
+    @staticmethod
+    def call_jax(function: Callable[..., jax.Array], constants: PyTree, *arrays: Any) -> Any:
+        """The scalar `function(constants, *arrays)`, for this library's own differentiation; or
+        None, if the first of the arrays is not this library's."""
         return None
 
 

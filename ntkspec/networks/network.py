@@ -1,23 +1,27 @@
 """`Network`: the one form of a finite network that everything below the public calls sees."""
 
+import abc
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax.sharding import Mesh
 
-from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.backend.precision import is_traced, rounding_of, working_in
 from ntkspec.boundary.layout import Layout
-from ntkspec.networks import independence, inputs
+from ntkspec.networks import inputs
 from ntkspec.networks.model import Model
 from ntkspec.networks.trainable import is_inexact
+
+if TYPE_CHECKING:
+    from ntkspec.networks.jax_network import JaxNetwork
+    from ntkspec.networks.linearisation import Linearisation
 
 # Of all operations' results in one pass. The compiler fuses most, and so holds far fewer.
 ACTIVATIONS_AT_ONCE = 2**26
@@ -72,11 +76,10 @@ class Variables:
 
 
 @dataclass(frozen=True, eq=False)
-class Network:
+class Network(abc.ABC):
     """A model with its variables drawn, on some inputs `x` that it has read.
 
-    Its float arrays are arguments of compiled code, as two lists: `trained` and `fixed`. All other
-    leaves, masks too, are constants of it, since `apply` may branch on them.
+    Its float arrays come as two lists: `trained` and `fixed`. JAX and PyTorch have a subclass each.
     """
 
     model: Model
@@ -86,7 +89,46 @@ class Network:
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Leaves out the cached trace, so that a run can be pickled."""
-        return Network, (self.model, self.structure, self.variables.on_host(), self.x)
+        return type(self), (self.model, self.structure, self.variables.on_host(), self.x)
+
+    @classmethod
+    @abc.abstractmethod
+    def linearise(cls, networks: Sequence["Network"], mesh: Mesh | None) -> "Linearisation":
+        """What `Linearisation.of` gives."""
+
+    @abc.abstractmethod
+    def in_jax(self) -> "JaxNetwork":
+        """Itself, for a call that traces it; or an error that says which calls do not."""
+
+    @abc.abstractmethod
+    def takes(self, points: int) -> bool:
+        """Whether the model runs on that many inputs. One of a graph, say, takes just its own."""
+
+    @property
+    @abc.abstractmethod
+    def layout(self) -> Layout:
+        """That of the outputs."""
+
+    @property
+    @abc.abstractmethod
+    def rounding(self) -> float:
+        """The outputs' relative precision, which is lower if the model narrows its floats."""
+
+    @property
+    @abc.abstractmethod
+    def is_pointwise(self) -> bool:
+        """Whether each point's output and gradient are the same without the others. They are not if
+        the model takes statistics of its batch, or is written for one number of points."""
+
+    @property
+    @abc.abstractmethod
+    def _activations_per_point(self) -> int:
+        """About how many numbers all operations make for each point."""
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether it depends on the arguments of an enclosing jit, vmap or grad."""
+        return False
 
     @property
     def dtype(self) -> np.dtype:
@@ -138,107 +180,35 @@ class Network:
         leaves = _filled([None] * self.structure.num_leaves, self.variables.trained_at, trained)
         return self.model.for_optimizer(jax.tree.unflatten(self.structure, leaves))
 
-    def apply(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
-        """The outputs, of shape (points, outputs)."""
-        return self._as_rows(self._outputs(trained, fixed, x))
-
-    def _as_rows(self, outputs: jax.Array) -> jax.Array:
-        real = jnp.stack([outputs.real, outputs.imag], -1) if jnp.iscomplexobj(outputs) else outputs
-        return real.reshape(len(real), -1).astype(self.dtype)
-
-    def _outputs(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
-        with jax.numpy_rank_promotion("allow"):
-            outputs = self.model.apply(self.whole(trained, fixed), x)
-        outputs = jnp.asarray(outputs) if isinstance(outputs, list) else outputs
-        if not hasattr(outputs, "shape"):
-            raise TypeError(
-                f"the output is a {type(outputs).__name__}, and must be one array: pass a function "
-                "that picks it out, as in (init, apply)"
-            )
-        points = inputs.count(x)
-        if outputs.shape[:1] != (points,):
-            if points > 1:
-                raise ValueError(
-                    f"the function gave the shape {outputs.shape} for {points} points: it "
-                    "needs one output per point, or a row of them, so wrap a function of one "
-                    "point in jax.vmap"
-                )
-            outputs = outputs[None]  # It has squeezed the only point's axis away.
-        return jnp.asarray(outputs)
-
-    def on(self, x: object, name: str = "x") -> "Network":
+    def on(self, x: object, name: str = "x") -> Self:
         """The same network on further inputs of the user's, which must be like its own."""
         return dataclasses.replace(self, x=self.model.read_like(x, self.x, name))
 
-    def after(self, trained: Leaves) -> "Network":
+    def after(self, trained: Leaves) -> Self:
         """The same network with other values in the trained leaves."""
         return dataclasses.replace(self, variables=self.variables.after(trained))
 
-    def traced_inputs(self) -> PyTree:
-        """The inputs as JAX's arrays. Call it in the working precision."""
-        return jax.tree.map(jnp.asarray, inputs.cast(self.x, self.dtype))
-
-    def input_shapes(self, points: int) -> PyTree:
-        """The shapes and dtypes of that many inputs."""
-
-        def abstract(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
-            dtype = jax.dtypes.canonicalize_dtype(self.dtype if is_inexact(leaf) else leaf.dtype)
-            return jax.ShapeDtypeStruct((points, *leaf.shape[1:]), dtype)
-
-        with working_in(self.dtype):
-            return jax.tree.map(abstract, self.x)
-
-    @functools.cached_property
-    def _traces(self) -> dict[int, core.ClosedJaxpr]:
-        return {}
-
-    def trace_on(self, points: int) -> core.ClosedJaxpr:
-        """The model on that many inputs."""
-        if points not in self._traces:
-            with working_in(self.dtype):
-                given = self.trained, self.fixed, self.input_shapes(points)
-                self._traces[points] = programs.trace_of(self._outputs, *given)[0]
-        return self._traces[points]
-
-    @property
-    def trace(self) -> core.ClosedJaxpr:
-        """The model on all the inputs."""
-        return self.trace_on(self.points)
-
-    def takes(self, points: int) -> bool:
-        """Whether the model runs on that many inputs. One of a graph, say, takes just its own."""
-        try:
-            self.trace_on(points)
-        except Exception:  # The user's code may raise anything on inputs that it dislikes.
-            return False
-        return True
-
-    @property
-    def takes_one_point(self) -> bool:
-        """Whether a point alone gets as many outputs as it does among the others."""
-        return (
-            self.takes(1)
-            and self.trace_on(1).out_avals[0].size * self.points == self.trace.out_avals[0].size
-        )
-
-    def sample(self, points: int = SAMPLE_POINTS) -> "Network":
+    def sample(self, points: int = SAMPLE_POINTS) -> Self:
         """The same network on a few of its points, or on all if it takes no fewer."""
         few = dataclasses.replace(self, x=inputs.sample(self.x, points))
         is_any_size = self.model.is_pointwise or few.points == self.points
         return few if is_any_size or few.takes(few.points) else self
 
-    def at_point(self, trained: Leaves, fixed: Leaves, point: PyTree) -> jax.Array:
-        """The outputs for a batch of one point. The model's own code, often slow, runs once."""
-        (outputs,) = core.jaxpr_as_fun(self.trace_on(1))(*trained, *fixed, *jax.tree.leaves(point))
-        return self._as_rows(outputs)[0]
+    def _by_point(self, outputs: Any, points: int) -> Any:
+        """What the model gave for that many points, with their axis first."""
+        if outputs.shape[:1] == (points,):
+            return outputs
+        if points > 1:
+            raise ValueError(
+                f"the function gave the shape {tuple(outputs.shape)} for {points} points: it needs "
+                "one output per point, or a row of them, so wrap a function of one point in "
+                f"{self.model.holder.vmap}"
+            )
+        return outputs[None]  # It has squeezed the only point's axis away.
 
-    @functools.cached_property
-    def layout(self) -> Layout:
-        """That of the outputs."""
-        (result,) = self.trace.out_avals
-        shape = result.shape[1:] if math.prod(result.shape[1:]) > 1 else ()
-        is_complex = bool(jnp.issubdtype(result.dtype, jnp.complexfloating))
-        return Layout(self.points, shape, self.model.term, is_complex)
+    def _layout_of(self, shape: Sequence[int], is_complex: bool) -> Layout:
+        own = tuple(shape[1:]) if math.prod(shape[1:]) > 1 else ()
+        return Layout(self.points, own, self.model.term, bool(is_complex))
 
     def require_one_output(self, call: str) -> None:
         """Refuses a network with several outputs."""
@@ -246,31 +216,6 @@ class Network:
             raise ValueError(
                 f"{call} needs one output per point, and the network has {outputs}: pick one"
             )
-
-    def operations(self, name: str) -> list[Any]:
-        """The operations of `apply` whose primitive's name starts with `name`."""
-        return [e for e in programs.equations(self.trace) if e.primitive.name.startswith(name)]
-
-    @functools.cached_property
-    def rounding(self) -> float:
-        """The outputs' relative precision, which is lower if `apply` narrows its floats."""
-        narrowed = [
-            cast.outvars[0].aval.dtype
-            for cast in self.operations("convert_element_type")
-            if cast.invars[0].aval.dtype == self.dtype and cast.invars[0].aval.ndim
-        ]
-        return max(map(rounding_of, [self.dtype, *narrowed]))
-
-    @functools.cached_property
-    def is_pointwise(self) -> bool:
-        """Whether each point's output and gradient are the same without the others. They are not if
-        `apply` takes statistics of its batch, or is written for one number of points."""
-        return independence.is_proved(self) or independence.is_observed(self, self._most_points)
-
-    @property
-    def is_traced(self) -> bool:
-        """Whether it depends on the arguments of an enclosing jit, vmap or grad."""
-        return is_traced(*self.variables.leaves, *jax.tree.leaves(self.x), *self.trace.consts)
 
     @property
     def _most_points(self) -> int:
@@ -283,15 +228,6 @@ class Network:
     def workspace(self, points: int) -> int:
         """About the bytes that differentiating `apply` takes, on that many points at once."""
         return points * self._activations_per_point * self.dtype.itemsize
-
-    @functools.cached_property
-    def _activations_per_point(self) -> int:
-        points, total = self.points, 0
-        for equation in programs.equations(self.trace):
-            shapes = (getattr(result.aval, "shape", ()) for result in equation.outvars)
-            sizes = [math.prod(s) for s in shapes if any(size % points == 0 for size in s)]
-            total += sum(sizes)
-        return max(1, total // points)
 
 
 def _filled(leaves: list[Any], positions: list[int], values: Leaves) -> list[Any]:

@@ -1,25 +1,21 @@
 """A finite network's empirical tangent kernel, in bounded memory."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from ntkspec.backend import placement
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.backend.precision import matrix_library, working_in
+from ntkspec.backend.precision import matrix_library
 from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.domains.points import near_unit
 from ntkspec.kernels.gram import Gram
 from ntkspec.linalg.operator import cut
-from ntkspec.networks import factors, flat, inputs
-from ntkspec.networks.linearisation import Linearisation, for_host
+from ntkspec.networks import flat, inputs
+from ntkspec.networks.linearisation import Linearisation, Parameters, RowMaker, Rows
 from ntkspec.networks.network import Network
 
 JACOBIAN_ENTRIES = 2**26
@@ -30,27 +26,13 @@ FEWEST_ROWS = 64
 FLOPS_IN_A_PRODUCT = 6  # at least, for each parameter and point
 
 
-class _Parameters(NamedTuple):
-    """Where J is taken, and the diagonal of P if there is one."""
-
-    trained: Leaves
-    preconditioner: Leaves | None
-
-    def direction(self, linearisation: Linearisation, values: Array) -> Leaves:
-        """P Jᵀ · values."""
-        gradient = linearisation.vjp(self.trained, values)
-        if self.preconditioner is None:
-            return gradient
-        return jax.tree.map(jnp.multiply, gradient, self.preconditioner)
-
-
 class _Part(NamedTuple):
     """Some rows of the kernel: those of some points of the network at that position."""
 
     rows: slice
     position: int
     points: slice
-    jacobian: factors.Jacobian
+    maker: RowMaker
 
 
 class TangentGram(Gram):
@@ -79,23 +61,21 @@ class TangentGram(Gram):
         self.rounding = max(network.rounding for network in networks)
         self.linearisation = Linearisation.of(networks, mesh)
         self.held_out = [Linearisation.of(held_out, mesh)] if held_out else []
-        with working_in(first.dtype):
-            self._parameters = placement.put(_Parameters(first.trained, preconditioner), mesh)
+        self._parameters = self._put(first.trained, preconditioner)
         self.x, self._is_factored = [network.x for network in networks], factored
-        self._matvec, self._real_change = for_host(_matvec), for_host(_real_change)
-        self._outputs = for_host(Linearisation.outputs)
-        self._jvp, self._vjp = for_host(Linearisation.jvp), for_host(Linearisation.vjp)
-        self._kept: dict[int, factors.Factors] = {}  # Rows of the Jacobian, by the first.
+        self._kept: dict[int, Rows] = {}  # Rows of the Jacobian, by the first.
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Leaves out compiled code and devices, so that a forecast can be pickled."""
         return TangentGram, self._arguments
 
+    def _put(self, trained: Leaves, preconditioner: Leaves | None) -> Parameters:
+        put = self.linearisation.put
+        return Parameters(put(trained), None if preconditioner is None else put(preconditioner))
+
     def at(self, trained: Leaves, points: Sequence[PyTree] | None = None) -> "TangentGram":
         """The same at other parameters, or on as many other points too. It compiles nothing."""
-        with working_in(self.networks[0].dtype):
-            trained = jax.device_put(list(trained))
-        moved = self._changed(_parameters=self._parameters._replace(trained=trained))
+        moved = self._changed(_parameters=self._put(trained, self._parameters.preconditioner))
         if points is not None:
             moved.linearisation, moved.x = self.linearisation.on(points), list(points)
         return moved
@@ -113,29 +93,27 @@ class TangentGram(Gram):
 
     def with_state(self, fixed: Leaves, preconditioner: Leaves | None = None) -> "TangentGram":
         """The same with other arrays that are not trained, and another P."""
-        with working_in(self.networks[0].dtype):
-            fixed, preconditioner = jax.device_put((list(fixed), preconditioner))
         return self._changed(
-            linearisation=dataclasses.replace(self.linearisation, fixed=fixed),
-            _parameters=_Parameters(self.trained, preconditioner),
+            linearisation=self.linearisation.with_fixed(fixed),
+            _parameters=self._put(self.trained, preconditioner),
             _parts=self._parts if preconditioner is None else {},
         )
 
     def outputs(self, trained: Leaves) -> np.ndarray:
         """f, at any parameters."""
-        return self._outputs(self.linearisation, trained)
+        return self.linearisation.outputs(trained)
 
     def jvp(self, direction: Leaves) -> np.ndarray:
         """J · direction."""
-        return self._jvp(self.linearisation, self.trained, direction)
+        return self.linearisation.jvp(self.trained, direction)
 
     def vjp(self, values: np.ndarray) -> list[np.ndarray]:
         """Jᵀ · values."""
         is_whole = all(
-            part.start in self._kept and not self.rows(part).outers for part in self.parts
+            part.start in self._kept and not self.rows(part).is_factored for part in self.parts
         )
         if not is_whole:
-            return self._vjp(self.linearisation, self.trained, values)
+            return self.linearisation.vjp(self.trained, values)
         with matrix_library() as xp:  # The rows are at hand, which is several times faster.
             sums = [
                 xp.einsum("i,ij", values[p], xp.asarray(self.rows(p).whole)) for p in self.parts
@@ -167,36 +145,37 @@ class TangentGram(Gram):
         return both[: self.size], both[self.size :]
 
     def _products(self, block: np.ndarray, others: list[Linearisation]) -> np.ndarray:
-        given = self.linearisation, others, self._parameters
-        return np.column_stack([self._matvec(*given, column) for column in block.T])
+        times = functools.partial(self.linearisation.kernel_times, self._parameters, others=others)
+        return np.column_stack(list(map(times, block.T)))
 
     def real_change(self, values: np.ndarray, shrinkage: float = 0.0) -> np.ndarray:
         """The real outputs' change under the step P Jᵀ · values − shrinkage · θ."""
-        return self._real_change(self.linearisation, self._parameters, values, shrinkage)
+        return self.linearisation.real_change(self._parameters, values, shrinkage)
 
     def along_parameters(self) -> list[np.ndarray]:
         """J θ, at the own points and at the held-out ones if there are any."""
-        return [
-            self._jvp(own, self.trained, self.trained)
-            for own in (self.linearisation, *self.held_out)
-        ]
+        return [own.jvp(self.trained, self.trained) for own in (self.linearisation, *self.held_out)]
+
+    def squares(self, position: int, cotangents: np.ndarray) -> np.ndarray:
+        """uᵀ J P Jᵀ u in one network, as in `Linearisation.squares`."""
+        return self.linearisation.squares(position, self._parameters, cotangents)
 
     @functools.cached_property
     def _parts(self) -> dict[int, _Part]:
         """By their first rows. There are none if the Jacobian cannot be had point by point."""
-        if self._parameters.preconditioner is not None or not all(
-            n.is_pointwise for n in self.networks
-        ):
+        if self._parameters.preconditioner is not None:
             return {}
         parts, first = {}, 0
-        jacobians = factors.jacobians_of(self.networks, self._is_factored)
-        for position, (network, jacobian) in enumerate(zip(self.networks, jacobians, strict=True)):
-            outputs, side = network.layout.outputs, _points_at_once(network, jacobian)
+        for position, maker in enumerate(self.linearisation.row_makers(self._is_factored)):
+            network = self.networks[position]
+            outputs, side = network.layout.outputs, _points_at_once(network, maker)
             if side * outputs < min(network.layout.size, FEWEST_ROWS):
+                return {}
+            if side < network.points and not network.is_pointwise:
                 return {}
             for points in cut(network.points, side):
                 rows = slice(first, first + outputs * (points.stop - points.start))
-                parts[first], first = _Part(rows, position, points, jacobian), rows.stop
+                parts[first], first = _Part(rows, position, points, maker), rows.stop
         return parts
 
     @property
@@ -212,21 +191,20 @@ class TangentGram(Gram):
         in_a_product = FLOPS_IN_A_PRODUCT * self.networks[0].variables.size * self.points
         return self.size**2 * self._entries_in_a_row / in_a_product
 
-    def rows(self, part: slice) -> factors.Factors:
+    def rows(self, part: slice) -> Rows:
         """Those of the Jacobian, in one of the `parts`."""
         if part.start in self._kept:
             return self._kept[part.start]
-        own, dtype = self._parts[part.start], self.networks[0].dtype
-        x = inputs.cast(inputs.take(self.x[own.position], own.points), dtype)
-        with working_in(dtype):
-            rows = own.jacobian.at(self.trained, self.linearisation.fixed, x)
+        own = self._parts[part.start]
+        x = inputs.take(self.x[own.position], own.points)
+        rows = own.maker.at(self.trained, self.linearisation.fixed, x)
         if self._keeps_all_rows:
             self._kept[part.start] = rows
         return rows
 
     @property
     def _entries_in_a_row(self) -> int:
-        return max(part.jacobian.entries for part in self._parts.values())
+        return max(part.maker.entries for part in self._parts.values())
 
     @property
     def _keeps_all_rows(self) -> bool:
@@ -243,8 +221,7 @@ class TangentGram(Gram):
         left = self.rows(rows)
         if not self._keeps_all_rows:
             self._kept = {rows.start: left}
-        with working_in(self.networks[0].dtype):
-            return factors.products(left, self.rows(columns))
+        return left.products(self.rows(columns))
 
     def matrix(self, out: np.ndarray | None = None) -> np.ndarray:
         what = f"the empirical kernel of {self.points:,} points"
@@ -252,26 +229,9 @@ class TangentGram(Gram):
         return super().matrix(out)
 
 
-def _matvec(
-    own: Linearisation, others: list[Linearisation], at: _Parameters, values: jax.Array
-) -> jax.Array:
-    """J P Jᵀ · values, at the own points and then at the others. Both passes share activations."""
-    direction = at.direction(own, values)
-    return jnp.concatenate([each.jvp(at.trained, direction) for each in (own, *others)])
-
-
-def _real_change(
-    own: Linearisation, at: _Parameters, values: jax.Array, shrinkage: jax.Array
-) -> jax.Array:
-    pairs = zip(at.trained, at.direction(own, values), strict=True)
-    moved = [leaf + (change - shrinkage * leaf) for leaf, change in pairs]
-    return own.outputs(moved) - own.outputs(at.trained)
-
-
-def _points_at_once(network: Network, jacobian: factors.Jacobian) -> int:
+def _points_at_once(network: Network, maker: RowMaker) -> int:
     """How many points' rows of the Jacobian there is room for."""
-    outputs, row = network.layout.outputs, jacobian.row
-    positions = max((outer.left.shape[0] for outer in row.outers), default=1)
+    outputs = network.layout.outputs
     # Each output of a point keeps its own copy of the activations' cotangents.
-    rows = min(JACOBIAN_ENTRIES // jacobian.entries, network.block_size(network.layout.size))
-    return min(rows, max(MOST_FACTOR_ROWS // positions, FEWEST_ROWS, outputs)) // outputs
+    rows = min(JACOBIAN_ENTRIES // maker.entries, network.block_size(network.layout.size))
+    return min(rows, max(MOST_FACTOR_ROWS // maker.positions, FEWEST_ROWS, outputs)) // outputs

@@ -1,4 +1,4 @@
-"""Adam, frozen at a state of optax."""
+"""Adam, frozen at one of its states."""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ import optax
 
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.boundary import arguments
+from ntkspec.networks import libraries
 
 DEFAULT_B1 = 0.9
 DEFAULT_B2 = 0.999
@@ -27,16 +28,20 @@ class FrozenAdam:
         moments: Adam's own part of the state, with `count`, `mu` and `nu`.
         settings: b1, b2, eps and eps_root; and `learning_rate`, if the state has it.
         doubt: Why its structure is not that of Adam or AdamW; None if it is.
+        shares: Each trained leaf's share of the rate, if they may differ.
     """
 
     moments: Any
     settings: dict[str, float]
     doubt: str | None
+    shares: list[float] | None
 
     @classmethod
-    def of(cls, state: PyTree, b2: float, eps: float) -> "FrozenAdam":
-        """From the arguments of a public call."""
-        parts = list(_parts(state))
+    def of(cls, state: PyTree, b2: float, eps: float, params: object) -> "FrozenAdam":
+        """From the arguments of a public call. `params` is its network."""
+        readings = (library.read_adam(state, params) for library in libraries.imported())
+        foreign = next(filter(None, readings), None)
+        parts = list(_parts(foreign or state))
         found = [i for i, part in enumerate(parts) if {"count", "nu"} <= set(part._fields)]
         if len(found) != 1:
             raise TypeError(
@@ -59,7 +64,9 @@ class FrozenAdam:
                     f"{name}={given[name]:g}, but adam_state holds {own:g}: leave it out"
                 )
         settings = {"b1": DEFAULT_B1, "eps_root": 0.0} | given | injected
-        return cls(moments, settings, _doubt(before, moments, after))
+        return cls(
+            moments, settings, _doubt(before, moments, after), foreign.shares if foreign else None
+        )
 
     @property
     def count(self) -> float:
@@ -86,14 +93,15 @@ class FrozenAdam:
 
     def preconditioner(self, trained: Leaves) -> Leaves:
         """1 / (√v̂ + ε) for each."""
-        pairs = zip(self.roots(trained), trained, strict=True)
-        return [(1 / (root + self.settings["eps"])).astype(leaf.dtype) for root, leaf in pairs]
+        leaves = zip(self.shares or [1] * len(trained), self.roots(trained), trained, strict=True)
+        eps = self.settings["eps"]
+        return [(share / (root + eps)).astype(leaf.dtype) for share, root, leaf in leaves]
 
 
-def adam_of(state: PyTree, b2: float, eps: float) -> FrozenAdam | None:
+def adam_of(state: PyTree, b2: float, eps: float, params: object) -> FrozenAdam | None:
     """That of an `adam_state` argument, if there is one."""
     if state is not None:
-        return FrozenAdam.of(state, b2, eps)
+        return FrozenAdam.of(state, b2, eps, params)
     own = {"b2": None if b2 == DEFAULT_B2 else b2, "eps": None if eps == DEFAULT_EPS else eps}
     arguments.refuse("describes an adam_state, and there is none", **own)
     return None

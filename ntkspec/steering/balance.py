@@ -1,7 +1,7 @@
 """`balance`: weights under which the terms of a loss converge together."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from ntkspec.networks.building import traced_or_not
 from ntkspec.networks.diagonal import mean_diagonals
 from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.model import Options
-from ntkspec.networks.network import Network
+from ntkspec.networks.traced import Traced
 from ntkspec.networks.trainable import Filter
 from ntkspec.objective.objective import Objective
 from ntkspec.objective.terms import Term, find, networks_of
@@ -70,15 +70,16 @@ def balance(
     )
     trained = networks[0].trained
     if not is_traced:
-        weights = _weights(_measurer(networks)(trained), networks[0].rounding)
+        weights = _weights(Linearisation.of(networks).mean_diagonals(trained), networks[0].rounding)
         for name, weight in zip(given, weights, strict=True):
             if np.isnan(weight):
                 raise ValueError(f"the gradients of term {name!r} are not finite")
         return dict(zip(given, weights.tolist(), strict=True))
     with working_in(networks[0].dtype):
-        linearisation = Linearisation.traced(networks)
-        verdicts = list(map(independence.under_a_trace, networks))
-        means = jax.lax.stop_gradient(mean_diagonals(linearisation, trained, verdicts))
+        in_jax = [network.in_jax() for network in networks]
+        verdicts = list(map(independence.under_a_trace, in_jax))
+        means = mean_diagonals(Traced.in_one_block(in_jax), trained, verdicts)
+        means = jax.lax.stop_gradient(means)
         return dict(zip(given, _weights(means, networks[0].rounding), strict=True))
 
 
@@ -87,14 +88,9 @@ def weigher(objective: Objective, batch_size: int | None) -> Callable[[Leaves], 
     networks = objective.networks
     if batch_size is not None:
         networks = [network.sample(max(batch_size, SAMPLED_POINTS)) for network in networks]
-    means_at, is_used = _measurer(networks), [term.weights.any() for term in objective.terms]
+    means_at = Linearisation.of(networks).mean_diagonals
+    is_used = [term.weights.any() for term in objective.terms]
     return lambda trained: _weights(np.where(is_used, means_at(trained), 0), networks[0].rounding)
-
-
-def _measurer(networks: Sequence[Network]) -> Callable[[Leaves], np.ndarray]:
-    are_pointwise = [network.is_pointwise for network in networks]
-    means = functools.partial(mean_diagonals, are_pointwise=are_pointwise)
-    return Linearisation.of(networks).compiled(means)
 
 
 def _weights(means: SameArray, rounding: float) -> SameArray:

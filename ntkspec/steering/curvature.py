@@ -1,7 +1,7 @@
 """`curvature`: a rate finder that trains nothing."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,8 +12,6 @@ from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.linalg.lanczos import extreme_eigenvalues
 from ntkspec.linalg.operator import Operator
-from ntkspec.networks import diagonal
-from ntkspec.networks.linearisation import for_host
 from ntkspec.networks.model import Options
 from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.networks.trainable import Filter
@@ -70,7 +68,7 @@ def curvature(
         >>> round(c.top, 6), round(c.trace, 6), round(c.max_learning_rate(batch_size=1), 3)
         (1.0, 1.75, 0.727)
     """
-    adam = adam_of(adam_state, b2, eps)
+    adam = adam_of(adam_state, b2, eps, network)
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     whole = objective_of(network, x, y, options, weights=weights, loss=loss, center=center)
     most = None if max_points is None else arguments.integer("max_points", max_points, 2)
@@ -120,10 +118,6 @@ class Meter:
         self._objective = whole if max_points is None else whole.sample(max_points)
         self.gram = TangentGram(self._objective.networks)
         self._offsets = self.gram.outputs(self.gram.trained) if whole.recipe.center else 0
-        self._squares: list[Callable[..., np.ndarray]] = [
-            for_host(diagonal.squares_by_point if n.is_pointwise else diagonal.squares_by_probe)
-            for n in self._objective.networks
-        ]
 
     def measure(self, trained: Leaves, fixed: Leaves, adam: FrozenAdam | None) -> Curvature:
         """At those parameters."""
@@ -143,7 +137,7 @@ class Meter:
         left_out = 1 - sampled / points
         traces, trace_variance, top_variance = np.zeros(len(terms)), 0.0, 0.0
         for i in range(len(terms)):
-            parts, probe_variance = self._parts_of_trace(i, gram, matrix, preconditioner)
+            parts, probe_variance = _parts_of_trace(i, gram, matrix)
             traces[i] = parts.sum()
             trace_variance += probe_variance + left_out[i] * len(parts) * parts.var()
             top_variance += left_out[i] * sampled[i] * np.var(top * shares[i].sum(axis=1))
@@ -164,19 +158,19 @@ class Meter:
             adam_momentum=None if adam is None else adam.settings["b1"],
         )
 
-    def _parts_of_trace(
-        self, position: int, gram: TangentGram, matrix: GaussNewtonMatrix, scales: Leaves | None
-    ) -> tuple[np.ndarray, float]:
-        """A term's trace by point, if they do not interact; and the variance that probes add."""
-        network = gram.networks[position]
-        shape = network.points, network.layout.outputs
-        size = shape[1] if network.is_pointwise else math.prod(shape)
-        if size <= PROBES:
-            probes = np.eye(size).reshape(size, -1, shape[1]) * np.ones((1, *shape))
-        else:
-            probes = np.random.default_rng(0).choice([-1, 1], (PROBES, *shape)) / math.sqrt(PROBES)
-        cotangents = np.moveaxis(matrix.root_times(position, probes), 0, 1).astype(network.dtype)
-        own = gram.linearisation.parts()[position]
-        squares = self._squares[position](own, gram.trained, cotangents, scales)
-        variance = PROBES * squares.sum(axis=0).var() if size > PROBES else 0.0
-        return squares.sum(axis=1), float(variance)
+
+def _parts_of_trace(
+    position: int, gram: TangentGram, matrix: GaussNewtonMatrix
+) -> tuple[np.ndarray, float]:
+    """A term's trace by point, if they do not interact; and the variance that probes add."""
+    network = gram.networks[position]
+    shape = network.points, network.layout.outputs
+    size = shape[1] if network.is_pointwise else math.prod(shape)
+    if size <= PROBES:
+        probes = np.eye(size).reshape(size, -1, shape[1]) * np.ones((1, *shape))
+    else:
+        probes = np.random.default_rng(0).choice([-1, 1], (PROBES, *shape)) / math.sqrt(PROBES)
+    cotangents = np.moveaxis(matrix.root_times(position, probes), 0, 1)
+    squares = gram.squares(position, cotangents)
+    variance = PROBES * squares.sum(axis=0).var() if size > PROBES else 0.0
+    return squares.sum(axis=1), float(variance)

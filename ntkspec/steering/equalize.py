@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from ntkspec.backend import programs
 from ntkspec.backend.arrays import Leaves
-from ntkspec.backend.precision import is_staging, is_traced
+from ntkspec.backend.precision import is_staging, is_traced, working_in
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning
 from ntkspec.domains import Hypercube, Sphere, Torus
@@ -29,7 +30,7 @@ from ntkspec.objective.objective import Objective
 from ntkspec.spectral.dispatch import spectrum
 from ntkspec.spectral.result import Spectrum
 from ntkspec.steering.equalizer import Equalizer, strength_of
-from ntkspec.steering.waves import Waves, waves_of
+from ntkspec.steering.waves import squares_in_waves, waves_of
 
 STRENGTH = 0.5
 # Random directions that measure the eigenvalues. On a line a degree has only two waves.
@@ -167,13 +168,20 @@ class Gauge:
         self._samples = by_default if samples is None else arguments.integer("samples", samples, 1)
         self._waves, self._degrees = waves, len(equalizer.degrees)
         self._rng = np.random.default_rng(network.variables.seed)
-        self._squares = Linearisation.of([network]).compiled(_squares_of_a_change)
+        self._linearisation, self._dtype = Linearisation.of([network]), network.dtype
+        self._squares = programs.reusable(squares_in_waves)
 
     def eigenvalues(self, trained: Leaves) -> np.ndarray:
         """At those parameters, and averaged over the channels."""
-        directions = (random_signs(trained, self._rng) for _ in range(self._samples))
-        squares = sum(self._squares(trained, own, self._waves) for own in directions)
+        trained = self._linearisation.put(trained)
+        squares = sum(self._squares_of_a_change(trained) for _ in range(self._samples))
         return self._waves.by_degree(np.divide(squares, self._samples))[: self._degrees]
+
+    def _squares_of_a_change(self, trained: Leaves) -> np.ndarray:
+        change = self._linearisation.jvp(trained, random_signs(trained, self._rng))
+        by_point = change.astype(self._dtype).reshape(len(self._waves.weights), -1)
+        with working_in(self._dtype):
+            return np.array(self._squares(self._waves, by_point), float) / by_point.shape[1]
 
 
 def random_signs(like: Leaves, rng: np.random.Generator) -> Leaves:
@@ -195,13 +203,6 @@ def equalizer_for(
     _require_outputs_at(term.network, points)
     weights = np.repeat(term.weights, points // term.network.points)
     return _plain_equalizer(domain, x, strength, weights, max_degree, target=term.y)
-
-
-def _squares_of_a_change(
-    linearisation: Linearisation, trained: Leaves, direction: Leaves, waves: Waves
-) -> jax.Array:
-    change = linearisation.jvp(trained, direction).reshape(len(waves.weights), -1)
-    return waves.squares(change)[0] / change.shape[1]
 
 
 def _require_outputs_at(network: Network, points: int) -> None:
@@ -226,7 +227,7 @@ def _on_points(given: object, x: Any, options: Options, points: int) -> Network:
     except (TypeError, ValueError):
         if np.ndim(x) <= 2:
             raise
-        network = build(model, np.reshape(x, (points, -1)), options)
+        network = build(model, arguments.real_array("x", x).reshape(points, -1), options)
     return network
 
 

@@ -16,6 +16,7 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
+from ntkspec.networks import libraries
 from ntkspec.steering.waves import Waves
 
 FLOOR = 1e-5  # of the largest eigenvalue. It bounds the gains.
@@ -71,12 +72,11 @@ class Equalizer(Tabular):
         gains = (self.relative + FLOOR) ** -strength
         return gains / (gains * self.shares).sum()
 
-    def loss(
-        self, outputs: ArrayLike, y: ArrayLike, strength: ArrayLike | None = None
-    ) -> jax.Array:
+    def loss(self, outputs: ArrayLike, y: ArrayLike, strength: ArrayLike | None = None) -> Any:
         """½ Σ_k g_k · (the mean square of outputs − y in degree k, summed over the channels).
 
         At strength 0 it is ½ mean ‖outputs − y‖². It works under `jax.jit` and `jax.grad`.
+        For PyTorch's tensors it is a tensor, and `backward()` goes through it.
 
         Args:
             outputs: A row for each point, in the order of `x`; or in the grid's own shape, as in
@@ -89,6 +89,9 @@ class Equalizer(Tabular):
         """
         if strength is not None and not is_traced(strength):
             strength = strength_of(strength)
+        for library in libraries.imported():
+            if (own := library.call_jax(_loss, (self, strength), outputs, y)) is not None:
+                return own
         values, targets = self._by_point("outputs", outputs), self._by_point("y", y)
         if targets.ndim and targets.shape != values.shape:
             raise ValueError(
@@ -132,3 +135,8 @@ class Equalizer(Tabular):
         rows = list(zip(self.degrees, *columns, strict=True))
         title = f"Equalizer on {self.domain}, at strength {float(self.strength):g}"
         return Table(title, ("degree", "eigenvalue", "gain"), rows)
+
+
+def _loss(settings: tuple[Equalizer, Any], outputs: jax.Array, y: jax.Array) -> jax.Array:
+    equalizer, strength = settings
+    return equalizer.loss(outputs, y, strength)

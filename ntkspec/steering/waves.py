@@ -114,6 +114,11 @@ class OfPoints(Waves):
         return counts
 
 
+def squares_in_waves(waves: Waves, values: jax.Array) -> jax.Array:
+    """The first of `waves.squares`, as a function that can be compiled."""
+    return waves.squares(values)[0]
+
+
 def waves_of(
     domain: Box | Torus | Sphere,
     x: np.ndarray,

@@ -54,7 +54,7 @@ def collapse(run: Run, objective: Objective, plan: Plan) -> str | None:
 def _is_flat(run: Run) -> bool:
     """Whether the outputs have stopped depending on the input."""
     (network,) = run.trajectory.networks
-    at = Linearisation.of([network]).compiled(Linearisation.outputs)
+    at = Linearisation.of([network]).outputs
     start, end = (
         at(own).reshape(network.points, -1) for own in (network.trained, run.trajectory.end)
     )

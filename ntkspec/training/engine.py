@@ -37,7 +37,7 @@ class Engine(abc.ABC):
     has_float_products: ClassVar[bool] = True
 
     def __init__(self, network: Network) -> None:
-        self.network, self.hardware = network, hardware.current()
+        self.network, self.hardware = network.in_jax(), hardware.current()
         self.points = network.points
 
     def objection(self) -> str | None:

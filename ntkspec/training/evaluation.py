@@ -76,7 +76,8 @@ class Evaluation:
             has_minibatches
             and objective.recipe.center
             and not (
-                is_proved(objective.network, of_gradients=False) or objective.network.is_pointwise
+                is_proved(objective.network.in_jax(), of_gradients=False)
+                or objective.network.is_pointwise
             )
         )
         self._offsets = programs.reusable(self._initial_outputs)

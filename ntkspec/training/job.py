@@ -15,7 +15,7 @@ from ntkspec.backend.programs import Program
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import TrainingWarning, progress_bar, warn
 from ntkspec.boundary.layout import by_term
-from ntkspec.networks.network import Network
+from ntkspec.networks.jax_network import JaxNetwork
 from ntkspec.objective.objective import Objective
 from ntkspec.training import diagnosis, engines
 from ntkspec.training.engine import Engine
@@ -51,9 +51,9 @@ class Job:
             raise ValueError("precision='fast' applies to float32: pass dtype='float32' with it")
 
     @property
-    def network(self) -> Network:
+    def network(self) -> JaxNetwork:
         """The one whose variables are trained."""
-        return self.objective.network
+        return self.objective.network.in_jax()
 
     @property
     def kind(self) -> Hashable:

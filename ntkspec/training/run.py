@@ -67,7 +67,7 @@ class Trajectory:
         return self.networks[0].present(trained)
 
     def _some_outputs(self) -> np.ndarray:
-        at = Linearisation.of(self.networks).compiled(Linearisation.outputs)
+        at = Linearisation.of(self.networks).outputs
         both = np.array([at(self.start.trained), at(self.end)])
         return both[:, :: math.ceil(both.shape[1] / OUTPUTS_KEPT)]
 
@@ -176,7 +176,7 @@ class Run(Tabular):
                 f"term={term!r} must be one of the run's terms, {list(self.term_losses)}"
             )
         network = by_name[name].on(x)
-        at = Linearisation.of([network]).compiled(Linearisation.outputs)
+        at = Linearisation.of([network]).outputs
         outputs = at(self.trajectory.end)
         return network.layout.restore(outputs - at(network.trained) if self.centered else outputs)
 
@@ -198,7 +198,7 @@ class Run(Tabular):
         """
         linearisation = Linearisation.of(self.trajectory.require_networks())
         ends = self.trajectory.start.trained, self.trajectory.end
-        change, beyond = linearisation.compiled(Linearisation.beyond_linear)(*ends)
+        change, beyond = linearisation.beyond_linear(*ends)
         with np.errstate(all="ignore"):
             return float(np.linalg.norm(beyond) / np.linalg.norm(change)) if beyond.any() else 0.0
 

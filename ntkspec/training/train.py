@@ -11,6 +11,7 @@ from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
+from ntkspec.networks import libraries
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
 from ntkspec.objective.objective import CENTRED, objective_of
@@ -132,6 +133,7 @@ def train(
         precision=precision,
     )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
+    libraries.require_jax(network)
     objective = objective_of(
         network, x, y, options, weights=weights, loss=loss, reduction=reduction, center=center
     )

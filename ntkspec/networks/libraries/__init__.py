@@ -36,9 +36,15 @@ def adopt(given: object) -> Model:
     if model is None:
         raise TypeError(
             f"network={reprlib.repr(given)} must be an MLP, a TwoLayerReLU, FourierFeatures, an "
-            "instance of a Flax or Equinox module, or your own (init, apply)"
+            "instance of a Flax, Equinox or PyTorch module, or your own (init, apply)"
         )
     return model
+
+
+def require_jax(given: object) -> None:
+    """Refuses a network, or the parameters of terms, that optax cannot train."""
+    if (model := find(given)) is not None:
+        model.require_jax()
 
 
 def holder_of(params: object) -> Model:
