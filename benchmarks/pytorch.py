@@ -3,6 +3,7 @@
 Each case imports torch itself, since it would add to the memory of all the other benchmarks.
 """
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable
@@ -103,7 +104,7 @@ def product(name: str, points: int) -> list[Row]:
 
 
 def kernel(name: str, points: int) -> list[Row]:
-    """The whole public call. The baseline takes the fastest of three sizes of chunk."""
+    """The whole public call, beside `vmap(jacrev)` as one Jacobian, and in its fastest form."""
     import torch
 
     module, x = _case(name, points)
@@ -112,18 +113,23 @@ def kernel(name: str, points: int) -> list[Row]:
     def at_a_point(own: Any, point: Any) -> Any:
         return torch.func.functional_call(module, own, (point[None],))[0]
 
-    def by_jacobians(chunk: int | None) -> Any:
+    def jacobians(chunk: int | None) -> list[Any]:
         rows = torch.vmap(torch.func.jacrev(at_a_point), (None, 0), chunk_size=chunk)(params, x)
-        flat = (leaf.flatten(0, 1).flatten(1) for leaf in rows.values())
-        return sum(own @ own.T for own in flat).numpy()
+        return [leaf.flatten(0, 1).flatten(1) for leaf in rows.values()]
 
-    chunks = [lambda chunk=chunk: by_jacobians(chunk) for chunk in (None, 128, 16)]
-    theirs = _in_turns(*chunks, rounds=3).min()
+    def joined() -> Any:
+        rows = torch.cat(jacobians(None), dim=1)
+        return rows @ rows.T
+
+    def by_leaf(chunk: int | None) -> Any:
+        return sum(own @ own.T for own in jacobians(chunk))
+
+    variants = (functools.partial(by_leaf, chunk) for chunk in (None, 128, 16))
+    times, wanted = _in_turns(joined, *variants, rounds=3), joined().numpy()
     (ours,) = _in_turns(lambda: ns.empirical_kernel(module, x))
-    wanted = by_jacobians(None)
     gap = np.abs(ns.empirical_kernel(module, x).reshape(wanted.shape) - wanted).max() / wanted.max()
-    row = {"module": name, "points": points, "vmap(jacrev), s": theirs, "ours, s": ours}
-    return [row | {"speed-up": theirs / ours, "gap": float(gap)}]
+    row = {"module": name, "points": points, "ours, ms": 1e3 * ours, "gap": float(gap)}
+    return [row | {"speed-up, plain": times[0] / ours, "speed-up, tuned": times.min() / ours}]
 
 
 def pretrained(call: str, trained: str) -> list[Row]:

@@ -9,6 +9,7 @@ from torch import nn
 from torch_models import (
     CASES,
     Lambda,
+    around,
     assert_close,
     by_products,
     jacobian,
@@ -76,6 +77,31 @@ def test_nor_do_those_within_inner_derivatives(monkeypatch):
     own = jacobian(laplacian(module, x), module)
     found = ns.sample_spectrum(module, {"inside": ns.Term(laplacian, x)})
     assert_close(found.eigenvalues, np.linalg.eigvalsh(own @ own.T / 9)[::-1])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, h: h.tanh() + h.new_ones(len(h), len(h)) @ h,
+        lambda m, h: h @ (h.t() @ h),
+        lambda m, h: torch.addmm(m.inner.bias, h, m.inner.weight, alpha=3).tanh(),
+    ],
+)
+def test_factors_that_pass_the_trial_by_a_zero_are_checked_again(function):
+    module, x = around(function, inner=nn.Linear(8, 8))
+    nn.init.zeros_(module.last.weight)
+    watch, before = ns.KernelMonitor(module, x, points(9, 2)), kernel(module, x)
+    watch.record(0, module)
+    nn.init.normal_(module.last.weight)
+    watch.record(1, module)
+    wanted = np.linalg.norm(kernel(module, x) - before) / np.linalg.norm(before)
+    assert_close(watch.drift[1], wanted)
+
+
+def test_more_rows_than_one_strip():
+    module, x = CASES["cnn with batch norm"]()
+    x = points(50, *x.shape[1:])
+    assert_close(ns.empirical_kernel(module, x), kernel(module, x))
 
 
 def test_terms_of_different_sizes():

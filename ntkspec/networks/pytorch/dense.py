@@ -6,7 +6,8 @@ layer may be reused or followed by an operation in place, and may stand in an in
 """
 
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Set
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -23,6 +24,10 @@ USES = {
     ("AddmmBackward0", 2): "_saved_mat1",
     ("AddmmBackward0", 0): BIAS,
 }
+ENTRYWISE = frozenset(
+    f"{name}Backward0"
+    for name in ("Add", "Mul", "Relu", "LeakyRelu", "Gelu", "Silu", "Tanh", "Sigmoid", "Sin", "Cos")
+)
 
 
 class Outer(NamedTuple):
@@ -42,6 +47,10 @@ class Outer(NamedTuple):
         return (self.left[rows].mT @ self.right[rows]).flatten(1)
 
 
+# By the leaf's position. One that the graph does not use at all has None.
+Factored: TypeAlias = dict[int, Outer | None]
+
+
 class _Use(NamedTuple):
     """A product of matrices that takes a leaf. `saved` is one of the values of `USES`."""
 
@@ -50,34 +59,68 @@ class _Use(NamedTuple):
     is_transposed: bool
 
 
-def factors(graph: Graph, cotangents: Tensor) -> dict[int, Outer | None]:
-    """The rows uᵀ J, for `cotangents` u of the shape (points, k, outputs), by the leaf's position.
+def factors(graph: Graph, cotangents: Tensor, tried: Set[int] = frozenset()) -> Factored:
+    """The rows uᵀ J, for `cotangents` u of the shape (points, k, outputs).
 
     A leaf is left out if it has any other use, or if its rows do not add up to a random Jᵀ u, as
-    when points interact. One that is not used at all has None.
+    when points interact. Those that have been `tried` so on other points need no second check in a
+    graph that keeps its rows apart.
     """
     uses = _uses(graph)
-    found: dict[int, Outer | None] = {i: None for i in range(len(graph.trained)) if i not in uses}
-    dense = {i: own for i, own in uses.items() if own is not None}
-    nodes = list({use.node: None for own in dense.values() for use in own})
-    if not nodes:
-        return found
-    edges = [GradientEdge(node, 0) for node in nodes]
-    by_cotangent = [graph.vjp(u, edges) for u in cotangents.unbind(1)]
-    weights = random_like(cotangents[..., 0])
-    true = graph.vjp((weights[..., None] * cotangents).sum(1), [graph.trained[i] for i in dense])
+    unused = dict.fromkeys(i for i in range(len(graph.trained)) if i not in uses)
     with graph.resumed():
-        backs = {
-            node: _by_point(torch.stack(own), len(cotangents))
-            for node, own in zip(nodes, zip(*by_cotangent, strict=True), strict=True)
-            if own[0] is not None and len(own[0]) and len(own[0]) % len(cotangents) == 0
-        }
-        for (i, own), product in zip(dense.items(), true, strict=True):
-            if product is not None and all(use.node in backs for use in own):
-                outer = _joined([_outer(use, backs[use.node], len(cotangents)) for use in own])
-                if _adds_up(outer, weights.ravel(), product, share_allowed(graph.network)):
-                    found[i] = outer
-    return found
+        outers = _outers(graph, cotangents, {i: own for i, own in uses.items() if own})
+        if not outers or (outers.keys() <= tried and _keeps_rows_apart(graph)):
+            return unused | outers
+        weights, share = random_like(cotangents[..., 0]), share_allowed(graph.network)
+        values = (weights[..., None] * cotangents).sum(1)
+        true = zip(
+            outers.items(), graph.vjp(values, [graph.trained[i] for i in outers]), strict=True
+        )
+        return unused | {i: own for (i, own), sum_ in true if _adds_up(own, weights, sum_, share)}
+
+
+def _outers(graph: Graph, cotangents: Tensor, uses: dict[int, list[_Use]]) -> dict[int, Outer]:
+    """On the guess that each product's rows are those of the points in turn."""
+    points, nodes = len(cotangents), list({use.node: None for own in uses.values() for use in own})
+    if not nodes:
+        return {}
+    edges = [GradientEdge(node, 0) for node in nodes]
+    by_node = zip(*(graph.vjp(u, edges) for u in cotangents.unbind(1)), strict=True)
+    backs = {
+        node: _by_point(torch.stack(own), points)
+        for node, own in zip(nodes, by_node, strict=True)
+        if own[0] is not None and len(own[0]) and len(own[0]) % points == 0
+    }
+    return {
+        i: _joined([_outer(use, backs[use.node], points) for use in own])
+        for i, own in uses.items()
+        if all(use.node in backs for use in own)
+    }
+
+
+def _keeps_rows_apart(graph: Graph) -> bool:
+    """Whether it has only dense layers, and operations on each entry by itself."""
+
+    def is_plain(node: Node) -> bool:
+        if node.name() == "AddmmBackward0" and (node._saved_alpha, node._saved_beta) != (1, 1):
+            return False
+        held = [own for i, (own, _) in enumerate(node.next_functions) if (node.name(), i) in USES]
+        if node.name() == TRANSPOSE:
+            held = [node]
+        if not held:
+            return node.name() in ENTRYWISE or leaf_of(node) is not None
+        return all(own is None or leaf_of(_untransposed(own)[0]) is not None for own in held)
+
+    return graph.result.ndim == 2 and all(map(is_plain, nodes_behind([graph.result])))
+
+
+def _untransposed(node: Node | None) -> tuple[Node | None, bool]:
+    """What lies behind any transposes, and whether their number is odd."""
+    is_transposed = False
+    while node is not None and node.name() == TRANSPOSE:
+        node, is_transposed = node.next_functions[0][0], not is_transposed
+    return node, is_transposed
 
 
 def _uses(graph: Graph) -> dict[int, list[_Use] | None]:
@@ -86,10 +129,8 @@ def _uses(graph: Graph) -> dict[int, list[_Use] | None]:
     uses, others = defaultdict(list), set()
     for node in nodes_behind([graph.outputs]):
         for operand, (source, _) in enumerate(node.next_functions):
-            is_transposed = False
-            while source is not None and source.name() == TRANSPOSE:
-                source, is_transposed = source.next_functions[0][0], not is_transposed
-            i = positions.get(id(leaf_of(source)))
+            origin, is_transposed = _untransposed(source)
+            i = positions.get(id(leaf_of(origin)))
             if i is None or node.name() == TRANSPOSE:
                 continue
             kind, leaf = (node.name(), operand), graph.trained[i]
@@ -125,9 +166,7 @@ def _adds_up(outer: Outer, weights: Tensor, product: Tensor, share: float) -> bo
     if outer.left.shape[2] * outer.right.shape[2] != product.numel():  # A bias was broadcast.
         return False
     probe = random_like(outer.right[0, 0])
-    along = weights[:, None] * (outer.right @ probe)
-    found, wanted = (
-        along.ravel() @ outer.left.flatten(0, 1),
-        product.reshape(-1, len(probe)) @ probe,
-    )
+    along = weights.reshape(-1, 1) * (outer.right * probe).sum(dim=2)
+    found = (along[..., None] * outer.left).sum(dim=(0, 1))
+    wanted = (product.reshape(-1, len(probe)) * probe).sum(dim=1)
     return bool((found - wanted).abs().max() <= share * wanted.abs().max())

@@ -15,8 +15,8 @@ from ntkspec.boundary.layout import Layout
 from ntkspec.networks import inputs
 from ntkspec.networks.libraries.pytorch import TorchModule
 from ntkspec.networks.network import Network
-from ntkspec.networks.pytorch import independence, tensors
-from ntkspec.networks.pytorch.graph import Graph, State
+from ntkspec.networks.pytorch import dense, independence, tensors
+from ntkspec.networks.pytorch.graph import Graph, State, random_like
 from ntkspec.networks.pytorch.linearisation import TorchLinearisation
 from ntkspec.networks.pytorch.trial import Trial
 from ntkspec.networks.pytorch.working_copy import WorkingCopy
@@ -91,6 +91,12 @@ class TorchNetwork(Network):
             if self.points <= TRIAL_POINTS:
                 raise
         return Trial.of(self, self.x)
+
+    @functools.cached_property
+    def dense_leaves(self) -> dense.Factored:
+        """The factors that have passed their check in the trial."""
+        graph = self.trial.graph
+        return dense.factors(graph, random_like(graph.outputs)[:, None])
 
     def takes(self, points: int) -> bool:
         try:

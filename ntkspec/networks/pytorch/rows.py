@@ -14,12 +14,13 @@ from ntkspec.linalg.operator import cut
 from ntkspec.networks import inputs
 from ntkspec.networks.pytorch import dense, tensors
 from ntkspec.networks.pytorch.dense import Outer
-from ntkspec.networks.pytorch.graph import Graph, State, random_like
+from ntkspec.networks.pytorch.graph import Graph, State
 
 if TYPE_CHECKING:
     from ntkspec.networks.pytorch.network import TorchNetwork
 
 ENTRIES_AT_ONCE = 2**23  # of gradients that are made, used and dropped
+STRIP_ROWS = 128
 
 # One leaf's part of the rows: in factors, as (rows, entries), or None for zeros.
 Piece: TypeAlias = Outer | Tensor | None
@@ -44,12 +45,15 @@ class TorchRows:
 
         @functools.cache
         def inner(first: Tensor, second: Tensor) -> Tensor:
-            product = first.flatten(0, 1) @ second.flatten(0, 1).T
+            rows = first.flatten(0, 1)
+            product = _with_itself(rows) if first is second else rows @ second.flatten(0, 1).T
             return product.reshape(*first.shape[:2], *second.shape[:2])
 
         def of_one(own: Outer | Tensor, theirs: Outer | Tensor) -> Tensor:
             if not isinstance(own, Outer):
-                return of_one(theirs, own).T if isinstance(theirs, Outer) else own @ theirs.T
+                if isinstance(theirs, Outer):
+                    return of_one(theirs, own).T
+                return _with_itself(own) if own is theirs else own @ theirs.T
             if not isinstance(theirs, Outer):
                 parts = cut(len(own.left), max(1, ENTRIES_AT_ONCE // theirs.shape[1]))
                 return torch.cat([own.expanded(part) @ theirs.T for part in parts])
@@ -63,6 +67,15 @@ class TorchRows:
                     part = of_one(own, theirs)
                     total = part if total is None else total.add_(part.to(total.device))
         return np.zeros((self.count, other.count)) if total is None else tensors.to_numpy(total)
+
+
+def _with_itself(rows: Tensor) -> Tensor:
+    """rows @ rows.T, of which PyTorch would compute both halves."""
+    product = rows.new_empty(len(rows), len(rows))
+    for strip in cut(len(rows), STRIP_ROWS):
+        product[strip, strip.start :] = rows[strip] @ rows[strip.start :].T
+        product[strip.stop :, strip] = product[strip, strip.stop :].T
+    return product
 
 
 def rows_of(network: "TorchNetwork", state: State, x: PyTree, factored: bool) -> TorchRows:
@@ -95,7 +108,9 @@ def pieces_of(network: "TorchNetwork", state: State, x: PyTree, u: np.ndarray) -
     graph = network.graph(state, x)
     with graph.resumed():
         cotangents = tensors.like(graph.outputs, u)
-        factors = dense.factors(graph, cotangents) if len(u) > 1 else {}
+        factors = (
+            dense.factors(graph, cotangents, network.dense_leaves.keys()) if len(u) > 1 else {}
+        )
         pieces: dict[int, Piece] = {
             i: own if own is None or own.pays else own.expanded() for i, own in factors.items()
         }
@@ -150,11 +165,7 @@ def squares(piece: Outer | Tensor, scale: Tensor | None) -> Tensor:
 
 def size_of_a_row(network: "TorchNetwork", factored: bool = True) -> tuple[int, int]:
     """Its entries and its most positions, as the network's trial shows them."""
-    graph = network.trial.graph
-    factors = {}
-    if factored:
-        with graph.resumed():
-            factors = dense.factors(graph, random_like(graph.outputs)[:, None])
+    graph, factors = network.trial.graph, network.dense_leaves if factored else {}
     outers = {i: own for i, own in factors.items() if own is not None and own.pays}
     whole = (leaf for i, leaf in enumerate(graph.trained) if i not in outers)
     entries = sum(tensors.as_real(leaf).numel() for leaf in whole)
