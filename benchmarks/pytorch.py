@@ -168,7 +168,7 @@ _PRODUCTS = [
     ("transformer", 128),
     ("LSTM", 256),
     ("MLP 64-512-512-512-1", 100_000),
-    ("transformer", 2048),
+    ("transformer", 4096),
 ]
 GROUPS = {
     "torch-products": (

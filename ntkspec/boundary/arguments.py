@@ -215,7 +215,7 @@ def weights_sum(weights: object, scaled: np.ndarray) -> float:
     return 1.0 if weights is None else float(real_array("weights", weights).sum() / scaled.sum())
 
 
-def _memory() -> float:
+def host_memory() -> float:
     """Bytes of memory on this host, or in this container if it has fewer."""
     try:
         physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -229,7 +229,7 @@ def _memory() -> float:
 
 def require_memory(size: float, what: str, fix: str) -> None:
     """Refuses work that would take more than three quarters of the host's memory."""
-    limit = 0.75 * _memory()
+    limit = 0.75 * host_memory()
     if size > limit:
         raise ValueError(
             f"{what} would need about {size / 1e9:,.1f} GB of memory, "

@@ -185,4 +185,7 @@ def forecast(
             density=None if noise is None else noise.density,
             is_summed=is_summed,
         )
-        return Forecast.of(solution, dynamics, last_step, size)
+        result = Forecast.of(solution, dynamics, last_step, size)
+        if real is not None:
+            real.gram.release()
+        return result

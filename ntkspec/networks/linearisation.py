@@ -117,6 +117,10 @@ class Linearisation(abc.ABC):
     def mean_diagonals(self, trained: Leaves) -> np.ndarray:
         """For each network, the mean of ‖∇f‖² over its rows, as in `diagonal.mean_diagonals`."""
 
+    def release(self) -> None:
+        """Drops whatever it keeps to make products faster."""
+        return
+
     def beyond_linear(self, start: Leaves, end: Leaves) -> tuple[np.ndarray, np.ndarray]:
         """The outputs' change between two sets of parameters, and its part beyond first order."""
         with np.errstate(all="ignore"):  # The run between them may have diverged.

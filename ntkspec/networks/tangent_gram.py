@@ -156,6 +156,11 @@ class TangentGram(Gram):
         """J θ, at the own points and at the held-out ones if there are any."""
         return [own.jvp(self.trained, self.trained) for own in (self.linearisation, *self.held_out)]
 
+    def release(self) -> None:
+        """Frees the memory that products hold on to, before a result keeps this for long."""
+        for own in (self.linearisation, *self.held_out):
+            own.release()
+
     def squares(self, position: int, cotangents: np.ndarray) -> np.ndarray:
         """uᵀ J P Jᵀ u in one network, as in `Linearisation.squares`."""
         return self.linearisation.squares(position, self._parameters, cotangents)

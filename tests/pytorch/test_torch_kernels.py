@@ -22,7 +22,7 @@ from torch_models import (
 
 import ntkspec as ns
 from ntkspec.networks import network, tangent_gram
-from ntkspec.networks.pytorch import rows
+from ntkspec.networks.pytorch import linearisation, rows
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -117,8 +117,10 @@ def test_terms_of_different_sizes():
     assert_close(list(ns.balance(module, terms).values()), means.sum() / means)
 
 
+@pytest.mark.parametrize("share_kept", [0, 0.25])
 @pytest.mark.parametrize("case", ["mlp", "cnn with batch norm", "statistics of the batch"])
-def test_in_blocks_where_memory_needs_them(case, monkeypatch):
+def test_in_blocks_where_memory_needs_them(case, share_kept, monkeypatch):
+    monkeypatch.setattr(linearisation, "SHARE_KEPT", share_kept)
     module, x = CASES[case]()
     x, sizes = points(40, *x.shape[1:]), []
     wanted = kernel(module, x)

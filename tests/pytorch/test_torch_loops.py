@@ -1,6 +1,7 @@
 """In the user's own loop, and beside PyTorch's optimisers."""
 
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -129,6 +130,16 @@ def test_gauss_newton_gives_a_trained_copy_that_saves_and_loads(tmp_path):
     assert torch.equal(loaded.params(x), trained(x))
     with pytest.raises(ValueError, match="other outputs"):
         ns.load(tmp_path / "run.npz", network=(mlp(1, 16, 16, 1, activation=nn.SiLU), terms))
+
+
+def test_results_hold_no_graph_of_all_the_points():
+    module, x, y, made = mlp(3, 4, 1), points(40, 3), points(40), []
+    module.register_forward_hook(lambda *given: made.append(weakref.ref(given[-1])))
+    forecast = ns.forecast(module, x, y, steps=2, learning_rate=1e-3, test=(x[:20], y[:20]))
+    watch = ns.KernelMonitor(module, x, y)
+    watch.record(0, module)
+    assert np.isfinite(forecast.nonlinearity).all()
+    assert {len(own()) for own in made if own() is not None} == {7}
 
 
 def test_results_can_be_pickled():

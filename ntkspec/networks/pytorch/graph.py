@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.networks.pytorch import tensors
 
 if TYPE_CHECKING:
@@ -97,6 +97,18 @@ def pass_back(
         allow_unused=True,
     )
     return [None if part is None else part.to_dense() for part in found]
+
+
+def added(first: Gradient, second: Gradient) -> Gradient:
+    """Their sum."""
+    pairs = zip(first, second, strict=True)
+    return [new if old is None else old if new is None else old + new for old, new in pairs]
+
+
+def on_host(gradient: Gradient, like: Leaves) -> list[np.ndarray]:
+    """With its zeros written out."""
+    pairs = zip(gradient, like, strict=True)
+    return [np.zeros_like(leaf) if own is None else tensors.to_numpy(own) for own, leaf in pairs]
 
 
 def random_like(tensor: Tensor) -> Tensor:

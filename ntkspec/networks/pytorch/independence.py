@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.arrays import Leaves
 from ntkspec.networks import inputs
+from ntkspec.networks.flat import flattened
 from ntkspec.networks.independence import JOLT, LARGEST_SHARE_ALLOWED, blocks_to_try, share_allowed
 from ntkspec.networks.pytorch import tensors
-from ntkspec.networks.pytorch.graph import Gradient, State
+from ntkspec.networks.pytorch.graph import Gradient, State, added, on_host
 
 if TYPE_CHECKING:
     from ntkspec.networks.pytorch.network import TorchNetwork
@@ -23,17 +24,19 @@ ROOTS_OF_ROUNDING_ALLOWED = 30
 def is_observed(network: "TorchNetwork", most: int) -> bool:
     """Whether it is so on all the network's points, of which `most` can be taken at once.
 
-    It is tried at the parameters and at random ones near them, since a zero would hide what lies
-    behind it.
+    One block is tried in full: at the parameters, and at random ones near them, since a zero would
+    hide what lies behind it. Of any further blocks, the outputs are tried at the latter.
     """
     if not (network.takes(1) and network.takes(2)):
         return False
-    rng, blocks = np.random.default_rng(0), blocks_to_try(network.points, most)
-    for trained in (network.trained, _jolted(network.trained, rng)):
-        state = network.state(trained, network.fixed)
-        if not all(_agrees(network, state, inputs.take(network.x, own), rng) for own in blocks):
-            return False
-    return True
+    rng = np.random.default_rng(0)
+    first, *others = blocks_to_try(network.points, most)
+    jolted = network.state(_jolted(network.trained, rng), network.fixed)
+    return (
+        _agrees(network, network.trial.graph.state, first, rng)
+        and _agrees(network, jolted, first, rng)
+        and all(_agrees(network, jolted, own, rng, of_gradients=False) for own in others)
+    )
 
 
 def _jolted(trained: Leaves, rng: np.random.Generator) -> Leaves:
@@ -44,38 +47,36 @@ def _jolted(trained: Leaves, rng: np.random.Generator) -> Leaves:
     return [of_one(np.asarray(leaf)) for leaf in trained]
 
 
-def _agrees(network: "TorchNetwork", state: State, x: PyTree, rng: np.random.Generator) -> bool:
-    """Whether the outputs and a random Jᵀ u on a batch are those of its pieces."""
-    points = inputs.count(x)
-    u, order = rng.uniform(-1, 2, (points, network.layout.outputs)), rng.permutation(points)
+def _agrees(
+    network: "TorchNetwork",
+    state: State,
+    block: np.ndarray,
+    rng: np.random.Generator,
+    of_gradients: bool = True,
+) -> bool:
+    """Whether the outputs and a random Jᵀ u on a block of points are those of its pieces."""
+    u, order = rng.uniform(-1, 2, (len(block), network.layout.outputs)), rng.permutation(len(block))
 
-    def in_pieces(pieces: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
-        outputs, total = np.empty_like(u), [np.zeros((), network.dtype)] * len(network.trained)
+    def in_pieces(pieces: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        outputs = np.empty_like(u)
+        gradient: Gradient = [None] * len(network.trained)
         for own in filter(len, pieces):
-            graph = network.graph(state, inputs.take(x, own))
+            graph = network.graph(state, inputs.take(network.x, block[own]))
             outputs[own] = tensors.to_numpy(graph.outputs)
-            total = _added(total, graph.vjp(tensors.like(graph.outputs, u[own])))
-        return outputs, total
+            if of_gradients:
+                gradient = added(gradient, graph.vjp(tensors.like(graph.outputs, u[own])))
+        return outputs, flattened(on_host(gradient, network.trained)) if of_gradients else u[:0]
 
-    with np.errstate(all="ignore"):
-        outputs, gradient = in_pieces([np.arange(points)])
-        apart, summed = in_pieces([order[:1], *np.array_split(order[1:], PIECES)])
-        loose = min(ROOTS_OF_ROUNDING_ALLOWED * math.sqrt(network.rounding), LARGEST_SHARE_ALLOWED)
-        return _are_close([outputs], [apart], share_allowed(network)) and _are_close(
-            gradient, summed, loose
-        )
-
-
-def _added(total: list[np.ndarray], gradient: Gradient) -> list[np.ndarray]:
-    pairs = zip(total, gradient, strict=True)
-    return [old if new is None else old + tensors.to_numpy(new) for old, new in pairs]
+    outputs, gradient = in_pieces([np.arange(len(block))])
+    apart, summed = in_pieces([order[:1], *np.array_split(order[1:], PIECES)])
+    loose = min(ROOTS_OF_ROUNDING_ALLOWED * math.sqrt(network.rounding), LARGEST_SHARE_ALLOWED)
+    return _are_close(outputs, apart, share_allowed(network)) and _are_close(
+        gradient, summed, loose
+    )
 
 
-def _are_close(first: list[np.ndarray], second: list[np.ndarray], share: float) -> bool:
+def _are_close(first: np.ndarray, second: np.ndarray, share: float) -> bool:
     """Entries that are not finite count as 0, and so must be such in both."""
-    gap = size = 0.0
-    for pair in zip(first, second, strict=True):
-        own, other = (np.where(np.isfinite(leaf), leaf, 0) for leaf in pair)
-        gap += np.square(np.abs(own - other), dtype=float).sum()
-        size += np.square(np.abs(own), dtype=float).sum()
-    return bool(gap <= share**2 * size)
+    own, other = (np.nan_to_num(a, posinf=0, neginf=0).astype(float) for a in (first, second))
+    with np.errstate(all="ignore"):
+        return bool(np.linalg.norm(own - other) <= share * np.linalg.norm(own))

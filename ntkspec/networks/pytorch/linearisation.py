@@ -12,14 +12,17 @@ from ntkspec.linalg.operator import cut
 from ntkspec.networks import diagonal, inputs
 from ntkspec.networks.linearisation import Linearisation, Parameters, RowMaker
 from ntkspec.networks.pytorch import blame, rows, tensors
-from ntkspec.networks.pytorch.graph import Gradient, Graph
+from ntkspec.networks.pytorch.graph import Gradient, Graph, added, on_host
 
 if TYPE_CHECKING:
     from ntkspec.networks.pytorch.network import TorchNetwork
 
+SHARE_KEPT = 0.25  # of the device's memory
+GRAPH_OVER_ACTIVATIONS = 3  # It has those of the pass back too, and the allocator leaves gaps.
+
 
 class TorchLinearisation(Linearisation):
-    """A network that is too large for one block has each block's graph made again for each use."""
+    """If there is no room to keep the graphs, each block's is made again for each use."""
 
     networks: Sequence["TorchNetwork"]
 
@@ -54,11 +57,22 @@ class TorchLinearisation(Linearisation):
             for part in cut(network.points, network.block_size(network.points))
         ]
         graphs = (network.graph(state, x) for network, x in blocks)
-        if not keep or len(blocks) > len(self.networks):
+        if not (keep and self._has_room(len(blocks))):
             return graphs
-        self._kept = None  # The old ones go before the new ones are made.
+        self.release()
         self._kept = trained, list(graphs)
         return self._kept[1]
+
+    def _has_room(self, blocks: int) -> bool:
+        """Whether all the graphs can be kept. Each also holds a gradient."""
+        first = self.networks[0]
+        activations = sum(network.workspace(network.points) for network in self.networks)
+        gradients = blocks * first.variables.size * first.dtype.itemsize
+        size = GRAPH_OVER_ACTIVATIONS * activations + gradients
+        return size <= SHARE_KEPT * tensors.memory_of(first.copy.device)
+
+    def release(self) -> None:
+        self._kept = None
 
     def _as_tensors(self, leaves: Leaves) -> list[Tensor]:
         network = self.networks[0]
@@ -66,17 +80,17 @@ class TorchLinearisation(Linearisation):
         given = zip(leaves, network.trained, own, strict=True)
         return [tensors.from_numpy(np.asarray(a, like.dtype), device) for a, like, device in given]
 
-    def _gradient(self, trained: Leaves, values: np.ndarray) -> Gradient:
+    def _gradient(self, trained: Leaves, values: np.ndarray, keep: bool = True) -> Gradient:
         total: Gradient = [None] * len(trained)
         first = 0
-        for graph in self._graphs(trained):
+        for graph in self._graphs(trained, keep):
             own = values[first : (first := first + graph.outputs.numel())]
             gradient = graph.vjp(tensors.like(graph.outputs, own.reshape(graph.outputs.shape)))
-            total = list(map(_sum, total, gradient))
+            total = added(total, gradient)
         return total
 
-    def _direction(self, at: Parameters, values: np.ndarray) -> Gradient:
-        gradient = self._gradient(at.trained, values)
+    def _direction(self, at: Parameters, values: np.ndarray, keep: bool = True) -> Gradient:
+        gradient = self._gradient(at.trained, values, keep)
         if at.preconditioner is None:
             return gradient
         pairs = zip(gradient, self._as_tensors(at.preconditioner), strict=True)
@@ -92,7 +106,7 @@ class TorchLinearisation(Linearisation):
         return self._change(trained, list(self._as_tensors(direction)))
 
     def vjp(self, trained: Leaves, values: np.ndarray) -> list[np.ndarray]:
-        found = _on_host(self._gradient(trained, values), trained)
+        found = on_host(self._gradient(trained, values), trained)
         return [leaf.astype(np.result_type(leaf, float)) for leaf in found]
 
     def kernel_times(
@@ -102,7 +116,8 @@ class TorchLinearisation(Linearisation):
         return np.concatenate([each._change(at.trained, direction) for each in (self, *others)])
 
     def real_change(self, at: Parameters, values: np.ndarray, shrinkage: float) -> np.ndarray:
-        pairs = zip(at.trained, _on_host(self._direction(at, values), at.trained), strict=True)
+        direction = on_host(self._direction(at, values, keep=False), at.trained)
+        pairs = zip(at.trained, direction, strict=True)
         with np.errstate(all="ignore"):  # The step may be that of a run that diverges.
             moved = [leaf + (change - float(shrinkage) * leaf) for leaf, change in pairs]
             return self.outputs(moved) - self.outputs(at.trained)
@@ -157,12 +172,3 @@ def _rows(
     network: "TorchNetwork", factored: bool, trained: Leaves, fixed: Leaves, x: PyTree
 ) -> rows.TorchRows:
     return rows.rows_of(network, network.state(trained, fixed), x, factored)
-
-
-def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return second if first is None else first if second is None else first + second
-
-
-def _on_host(gradient: Gradient, like: Leaves) -> list[np.ndarray]:
-    pairs = zip(gradient, like, strict=True)
-    return [np.zeros_like(leaf) if own is None else tensors.to_numpy(own) for own, leaf in pairs]

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ntkspec.boundary import arguments
+
 HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 
@@ -49,6 +51,13 @@ def like(tensor: Tensor, array: ArrayLike) -> Tensor:
 def as_real(tensor: Tensor) -> Tensor:
     """With a last axis for the real and imaginary parts, if it is complex."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def memory_of(device: torch.device) -> float:
+    """In bytes."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return arguments.host_memory()
 
 
 @contextlib.contextmanager
