@@ -73,9 +73,9 @@ def forecast(
     that loss. For one in your own units, or of several parts, pass `(params, terms)`: see `Term`.
 
     Args:
-        network: A finite network, as for `train`; or a kernel, as for `sample_spectrum`, such as
-            `MLP(3).ntk` for infinite width. For a matrix, `x` is None, and the held-out `x` is the
-            matrix between the held-out points and the training points.
+        network: A finite network, as for `train`, or a PyTorch module. Or a kernel, as for
+            `sample_spectrum`, such as `MLP(3).ntk` for infinite width. For a matrix, `x` is None,
+            and the held-out `x` is the matrix between the held-out points and the training points.
         x: The inputs.
         y: The targets. A kernel with one output takes any number of columns, each by itself.
         steps: The last step.
@@ -90,9 +90,9 @@ def forecast(
         batch_size: The points of each term in a step; all by default. The losses are then those
             that are expected over the epochs' orders, and take some hundreds of further products.
         get: "ntk" or "nngp", for a `kernel_fn`.
-        adam_state: The optax state of Adam after some real steps. Its preconditioner is frozen,
-            which makes a rough forecast of Adam. From a state of `inject_hyperparams`, the rate,
-            b1, b2 and eps are read.
+        adam_state: The optax state of Adam after some real steps, or a `torch.optim.Adam`. Its
+            preconditioner is frozen, which makes a rough forecast of Adam. The rate, b1, b2 and eps
+            are read from PyTorch's, and from a state of `inject_hyperparams`.
         b2: That Adam's own, if its state does not hold it.
         eps: Likewise.
         rtol: Products are made until the solver's error is this share of each loss, or of 1e-9 of

@@ -135,9 +135,11 @@ class KernelMonitor(Tabular):
 
         Args:
             step: The steps taken so far.
-            params: The variables as `run.params` has them, or the trained ones alone.
-            adam_state: Adam's optax state. `top`, `trace`, `term_shares` and `rate_over_limit` are
-                then of the preconditioned matrix, and NaN before Adam's first step.
+            params: The variables as `run.params` has them, or the trained ones alone. In PyTorch,
+                the module.
+            adam_state: Adam's optax state, or a `torch.optim.Adam`. `top`, `trace`, `term_shares`
+                and `rate_over_limit` are then of the preconditioned matrix, and NaN before Adam's
+                first step.
         """
         if self._tools is None:
             raise ValueError("a file cannot hold your own code: record in a new KernelMonitor")

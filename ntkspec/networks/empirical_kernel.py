@@ -34,7 +34,7 @@ def empirical_kernel(
 
     They tend to `ntk.gram(x, x2)`. The other arguments are those of `train`, and the gradients are
     in what it would train. If a point's output depends on the other points, each of `x` and `x2` is
-    one batch.
+    one batch. The network may also be a PyTorch module.
 
     The weights of a dense layer that are used once cost little, since their gradients are never
     formed. Any other leaf goes through its Jacobian. The result is exact either way.

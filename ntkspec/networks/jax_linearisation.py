@@ -23,14 +23,18 @@ if TYPE_CHECKING:
 
 
 class JaxLinearisation(Linearisation):
-    """Its copies on other points or arrays share its programs, and so compile nothing."""
+    """Its copies on other points or arrays share its programs, and so compile nothing.
+
+    Attributes:
+        traced: The first argument of each.
+    """
 
     networks: Sequence["JaxNetwork"]
 
     def __init__(self, networks: Sequence["JaxNetwork"], mesh: Mesh | None) -> None:
         self.networks, self._mesh, self._dtype = networks, mesh, networks[0].dtype
-        self._traced = Traced.of(networks, mesh)
-        self.fixed = self._traced.fixed
+        self.traced = Traced.of(networks, mesh)
+        self.fixed = self.traced.fixed
         self._compiled = functools.cache(programs.reusable)
 
     def _run(self, function: Callable[..., PyTree], *arrays: PyTree) -> Any:
@@ -40,35 +44,35 @@ class JaxLinearisation(Linearisation):
 
     def _with(self, traced: Traced) -> Self:
         other = copy.copy(self)
-        other._traced, other.fixed = traced, traced.fixed
+        other.traced, other.fixed = traced, traced.fixed
         return other
 
     def on(self, points: Sequence[PyTree]) -> Self:
-        return self._with(self._traced.on(points))
+        return self._with(self.traced.on(points))
 
     def with_fixed(self, fixed: Leaves) -> Self:
-        return self._with(dataclasses.replace(self._traced, fixed=self.put(fixed)))
+        return self._with(dataclasses.replace(self.traced, fixed=self.put(fixed)))
 
     def put(self, leaves: Leaves) -> Leaves:
         with working_in(self._dtype):
             return placement.put(list(leaves), self._mesh)
 
     def outputs(self, trained: Leaves) -> np.ndarray:
-        return self._run(Traced.outputs, self._traced, trained)
+        return self._run(Traced.outputs, self.traced, trained)
 
     def jvp(self, trained: Leaves, direction: Leaves) -> np.ndarray:
-        return self._run(Traced.jvp, self._traced, trained, direction)
+        return self._run(Traced.jvp, self.traced, trained, direction)
 
     def vjp(self, trained: Leaves, values: np.ndarray) -> list[np.ndarray]:
-        return self._run(Traced.vjp, self._traced, trained, values)
+        return self._run(Traced.vjp, self.traced, trained, values)
 
     def kernel_times(
         self, at: Parameters, values: np.ndarray, others: Sequence[Self] = ()
     ) -> np.ndarray:
-        return self._run(_kernel_times, self._traced, [each._traced for each in others], at, values)
+        return self._run(_kernel_times, self.traced, [each.traced for each in others], at, values)
 
     def real_change(self, at: Parameters, values: np.ndarray, shrinkage: float) -> np.ndarray:
-        return self._run(_real_change, self._traced, at, values, shrinkage)
+        return self._run(_real_change, self.traced, at, values, shrinkage)
 
     def row_makers(self, factored: bool) -> list[RowMaker]:
         if not all(network.is_pointwise for network in self.networks):
@@ -87,13 +91,13 @@ class JaxLinearisation(Linearisation):
     def squares(self, position: int, at: Parameters, cotangents: np.ndarray) -> np.ndarray:
         is_pointwise = self.networks[position].is_pointwise
         function = diagonal.squares_by_point if is_pointwise else diagonal.squares_by_probe
-        own = self._traced.parts()[position]
+        own = self.traced.parts()[position]
         return self._run(
             function, own, at.trained, cotangents.astype(self._dtype), at.preconditioner
         )
 
     def mean_diagonals(self, trained: Leaves) -> np.ndarray:
-        return self._run(self._mean_diagonals, self._traced, trained)
+        return self._run(self._mean_diagonals, self.traced, trained)
 
     @functools.cached_property
     def _mean_diagonals(self) -> Callable[[Traced, Leaves], jax.Array]:

@@ -30,7 +30,7 @@ class Term:
 
     Args:
         function: `function(params, x)` takes a batch of points, and gives a number or a row for
-            each. `params` is as you pass it: a pytree, or an Equinox or NNX module.
+            each. `params` is as you pass it: a pytree, or a module of Equinox, NNX or PyTorch.
         x: The points: an array, or a pytree of arrays, with a row per point.
         y: The targets, in the outputs' shape or any that broadcasts to it.
         weight: A number, or one for each point. It may be 0.

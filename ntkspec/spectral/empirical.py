@@ -41,7 +41,7 @@ def empirical_spectrum(
     jackknife standard errors: likely, but not certain, to hold.
 
     Args:
-        network: As for `train`, and so are `width`, `seed`, `dtype` and `trainable`.
+        network: As for `curvature`, and so are `width`, `seed`, `dtype` and `trainable`.
         domain: The sphere.
         max_degree: The highest degree.
         n: The number of points, at most 8192. More of them resolve more degrees.

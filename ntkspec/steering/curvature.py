@@ -50,13 +50,13 @@ def curvature(
     each output, and makes no matrix.
 
     Args:
-        network: As for `train`, and so are `x`, `y` and all the arguments not listed here. For a
-            loss of several parts, pass `(params, terms)`.
+        network: As for `train`, and so are `x`, `y` and all the arguments not listed here. It may
+            be a PyTorch module. For a loss of several parts, pass `(params, terms)`.
         center: Whether the outputs are taken to be 0, as at the start of `train`. That matters only
             to cross-entropy. By default they are the network's own, as in your own loop.
         max_points: A term with more is measured on a random sample of this many. None takes all.
-        adam_state: The optax state of Adam after some real steps, for the matrix that is
-            preconditioned by 1 / (√v̂ + ε). `b2` and `eps` are as for `forecast`.
+        adam_state: The optax state of Adam after some real steps, or a `torch.optim.Adam`, for the
+            matrix that is preconditioned by 1 / (√v̂ + ε). `b2` and `eps` are as for `forecast`.
 
     Returns:
         The `Curvature`, whose `learning_rate(batch_size, momentum)` is the rate to use.

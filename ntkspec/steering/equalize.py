@@ -61,8 +61,8 @@ def equalize(
     or so, and fade the strength to 0 before the end. `train(equalize=domain)` does both.
 
     Args:
-        network: A finite network as for `train`, with its `width`, `dtype` and `trainable`, whose
-            kernel is measured at its present parameters. Or a `Spectrum`, whose eigenvalue of
+        network: A finite network as for `curvature`, with its `width`, `dtype` and `trainable`,
+            whose kernel is measured at its present parameters. Or a `Spectrum`, whose eigenvalue of
             degree k serves any domain's, and whose last one serves all beyond. Or a `Kernel`, for
             its spectrum on a sphere or on its own torus, and otherwise on the circle.
         domain: A `Box`, a `Torus` or a `Sphere`. Degrees are those of a `Monitor`.

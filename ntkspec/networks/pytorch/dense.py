@@ -24,6 +24,7 @@ USES = {
     ("AddmmBackward0", 2): "_saved_mat1",
     ("AddmmBackward0", 0): BIAS,
 }
+SCALES = ("_saved_alpha", "_saved_beta")  # that a product may have
 ENTRYWISE = frozenset(
     f"{name}Backward0"
     for name in ("Add", "Mul", "Relu", "LeakyRelu", "Gelu", "Silu", "Tanh", "Sigmoid", "Sin", "Cos")
@@ -103,7 +104,7 @@ def _keeps_rows_apart(graph: Graph) -> bool:
     """Whether it has only dense layers, and operations on each entry by itself."""
 
     def is_plain(node: Node) -> bool:
-        if node.name() == "AddmmBackward0" and (node._saved_alpha, node._saved_beta) != (1, 1):
+        if any(getattr(node, name, 1) != 1 for name in SCALES):
             return False
         held = [own for i, (own, _) in enumerate(node.next_functions) if (node.name(), i) in USES]
         if node.name() == TRANSPOSE:

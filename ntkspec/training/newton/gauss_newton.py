@@ -47,8 +47,8 @@ def gauss_newton(
     are fewer, and time as the cube of that: beyond a few thousand, pass a `batch_size`.
 
     Args:
-        network: As for `train`, and so are `x`, `y` and all the arguments not listed here. For a
-            loss of several parts, pass `(params, terms)`.
+        network: As for `train`, and so are `x`, `y` and all the arguments not listed here. It may
+            be a PyTorch module. For a loss of several parts, pass `(params, terms)`.
         steps: The most updates to make.
         balance: Whether to multiply each term's weight by that from `balance`, which is taken anew
             every 100 steps.
