@@ -139,11 +139,17 @@ def require_unmasked(name: str, values: object) -> None:
         )
 
 
-def detached(values: Any) -> object:
-    """A PyTorch tensor as NumPy can read it: off its graph and its device, and not in bfloat16."""
-    if not (callable(getattr(values, "detach", None)) and hasattr(values, "is_floating_point")):
+def _is_tensor(value: object) -> bool:
+    return hasattr(value, "is_floating_point") and callable(getattr(value, "detach", None))
+
+
+def detached(values: Any) -> Any:
+    """PyTorch's tensors as NumPy reads them: off their graph and device, and not in bfloat16."""
+    if isinstance(values, list | tuple) and any(map(_is_tensor, values)):
+        return list(map(detached, values))
+    if not _is_tensor(values):
         return values
-    tensor = values.detach().cpu()
+    tensor = values.detach().cpu().resolve_conj()
     return tensor.double() if tensor.is_floating_point() else tensor
 
 

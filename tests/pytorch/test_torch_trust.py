@@ -202,6 +202,15 @@ def test_inputs_in_any_spelling():
         assert_close(ns.empirical_kernel(module, own), kernel(module, x.double()))
 
 
+def test_a_tuple_of_tensors_that_are_in_a_graph():
+    module = Lambda(lambda m, x, t: m.net(torch.cat([x, t], 1)), net=mlp(2, 4, 1))
+    x = points(9, 1).requires_grad_(), 2 * points(9, 1).requires_grad_()
+    wanted, y = kernel(module, x), module(*x) + 1
+    assert_close(ns.empirical_kernel(module, x), wanted)
+    assert_close(ns.empirical_kernel(module, list(x), list(x)), wanted)
+    assert_close(ns.forecast(module, x, y, steps=0, test=(x, y), center=False).test_losses, [0.5])
+
+
 def test_trainable_takes_the_place_of_requires_grad():
     module, x = CASES["cnn with batch norm"]()
     found = ns.empirical_kernel(module, x, trainable=lambda path, leaf: path.startswith("1."))
@@ -227,8 +236,10 @@ def test_what_optax_would_train_is_refused():
 def test_other_bad_input():
     module, x, y = mlp(2, 4, 1), points(9, 2), points(9)
     pair = Lambda(lambda m, x: (m.net(x), x), net=module)
+    scaled = Lambda(lambda m, x: m.nu * m.net(x), net=module, nu=torch.ones(1, requires_grad=True))
     term = {"fit": ns.Term(lambda m, x: m(x), x)}
     for call, message in [
+        (lambda: ns.empirical_kernel(scaled, x), "not among its parameters: register it"),
         (lambda: ns.empirical_kernel(pair, x), "output is a tuple"),
         (lambda: ns.empirical_kernel(nn.LazyLinear(3), x), "weight has no values yet"),
         (lambda: ns.empirical_kernel(nn.Linear(2, 1, device="meta"), x), "no values yet"),

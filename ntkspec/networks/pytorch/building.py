@@ -92,8 +92,15 @@ def _require_whole_graph(network: TorchNetwork) -> None:
     for node in nodes:
         if why := HIDING.get(node.name()):
             raise ValueError(why)
-    reached, own = list(map(leaf_of, nodes)), set(map(id, graph.trained))
+    reached = [leaf for leaf in map(leaf_of, nodes) if leaf is not None]
+    own = set(map(id, graph.trained))
+    loose = set(map(id, network.copy.loose))
     for leaf in reached:
+        if id(leaf) in loose:
+            raise ValueError(
+                f"the module holds a tensor of shape {tuple(leaf.shape)} that requires a gradient, "
+                "and is not among its parameters: register it as one, or detach it"
+            )
         if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
             raise ValueError(
                 f"the outputs depend on a parameter of shape {tuple(leaf.shape)} from outside the "

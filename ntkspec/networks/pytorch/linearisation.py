@@ -46,7 +46,7 @@ class TorchLinearisation(Linearisation):
         """The graphs are kept for as long as calls come with this very list."""
         return list(leaves)
 
-    def _graphs(self, trained: Leaves, keep: bool = True) -> Iterable[Graph]:
+    def graphs(self, trained: Leaves, keep: bool = True) -> Iterable[Graph]:
         """Those of each network's blocks in turn."""
         if self._kept is not None and self._kept[0] is trained:
             return self._kept[1]
@@ -83,7 +83,7 @@ class TorchLinearisation(Linearisation):
     def _gradient(self, trained: Leaves, values: np.ndarray, keep: bool = True) -> Gradient:
         total: Gradient = [None] * len(trained)
         first = 0
-        for graph in self._graphs(trained, keep):
+        for graph in self.graphs(trained, keep):
             own = values[first : (first := first + graph.outputs.numel())]
             gradient = graph.vjp(tensors.like(graph.outputs, own.reshape(graph.outputs.shape)))
             total = added(total, gradient)
@@ -96,14 +96,11 @@ class TorchLinearisation(Linearisation):
         pairs = zip(gradient, self._as_tensors(at.preconditioner), strict=True)
         return [None if own is None else own * scale for own, scale in pairs]
 
-    def _change(self, trained: Leaves, direction: Gradient) -> np.ndarray:
-        return tensors.to_host([blame.jvp(graph, direction) for graph in self._graphs(trained)])
-
     def outputs(self, trained: Leaves) -> np.ndarray:
-        return tensors.to_host([own.outputs.detach() for own in self._graphs(trained, keep=False)])
+        return tensors.to_host([own.outputs.detach() for own in self.graphs(trained, keep=False)])
 
     def jvp(self, trained: Leaves, direction: Leaves) -> np.ndarray:
-        return self._change(trained, list(self._as_tensors(direction)))
+        return _change(self.graphs(trained), list(self._as_tensors(direction)))
 
     def vjp(self, trained: Leaves, values: np.ndarray) -> list[np.ndarray]:
         found = on_host(self._gradient(trained, values), trained)
@@ -113,7 +110,9 @@ class TorchLinearisation(Linearisation):
         self, at: Parameters, values: np.ndarray, others: Sequence[Self] = ()
     ) -> np.ndarray:
         direction = self._direction(at, values)
-        return np.concatenate([each._change(at.trained, direction) for each in (self, *others)])
+        return np.concatenate(
+            [_change(own.graphs(at.trained), direction) for own in (self, *others)]
+        )
 
     def real_change(self, at: Parameters, values: np.ndarray, shrinkage: float) -> np.ndarray:
         direction = on_host(self._direction(at, values, keep=False), at.trained)
@@ -166,6 +165,10 @@ class TorchLinearisation(Linearisation):
                 squares = self._squares_by_probe(position, at, probes)
             means.append(squares.sum() / layout.size)
         return np.array(means)
+
+
+def _change(graphs: Iterable[Graph], direction: Gradient) -> np.ndarray:
+    return tensors.to_host([blame.jvp(graph, direction) for graph in graphs])
 
 
 def _rows(

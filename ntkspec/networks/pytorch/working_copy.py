@@ -31,6 +31,12 @@ class WorkingCopy:
         """That of its inputs."""
         return self.leaves[0].device
 
+    @property
+    def loose(self) -> list[Tensor]:
+        """The tensors that it holds as plain attributes."""
+        own = set(map(id, self.leaves))
+        return [tensor for tensor in _tensors_of(self.module) if id(tensor) not in own]
+
     def holding(self, values: Sequence[Tensor]) -> nn.Module:
         """The module with those values, each of which is trained if it requires a gradient."""
         for leaf, value in zip(self.leaves, values, strict=True):
@@ -49,13 +55,16 @@ class WorkingCopy:
 def _deep_copy(module: nn.Module) -> nn.Module:
     """A tensor in a graph, such as the old `weight_norm` leaves behind, is taken out of it."""
     with torch.inference_mode(False), torch.no_grad():
-        kept = (tensor for layer in module.modules() for tensor in _tensors_in(vars(layer)))
-        detached = {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
+        detached = {id(own): own.detach().clone() for own in _tensors_of(module) if not own.is_leaf}
         try:
             return copy.deepcopy(module, memo=detached)
         except (TypeError, RuntimeError) as error:
             error.add_note("ntkspec works on a copy.deepcopy of the module, and that has failed.")
             raise
+
+
+def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
+    return _tensors_in([vars(layer) for layer in module.modules()])
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:
