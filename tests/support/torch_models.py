@@ -47,7 +47,7 @@ def jacobian(outputs, module):
         rows.append(
             torch.cat([(torch.view_as_real(a) if a.is_complex() else a).ravel() for a in dense])
         )
-    return torch.stack(rows).double().numpy()
+    return torch.stack(rows).detach().double().numpy()
 
 
 def kernel(module, x):
