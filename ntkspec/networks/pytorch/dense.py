@@ -75,10 +75,12 @@ def factors(graph: Graph, cotangents: Tensor, tried: Set[int] = frozenset()) -> 
             return unused | outers
         weights, share = random_like(cotangents[..., 0]), share_allowed(graph.network)
         values = (weights[..., None] * cotangents).sum(1)
-        true = zip(
-            outers.items(), graph.vjp(values, [graph.trained[i] for i in outers]), strict=True
-        )
-        return unused | {i: own for (i, own), sum_ in true if _adds_up(own, weights, sum_, share)}
+        products = graph.vjp(values, [graph.trained[i] for i in outers])
+        return unused | {
+            i: outer
+            for (i, outer), product in zip(outers.items(), products, strict=True)
+            if _adds_up(outer, weights, product, share)
+        }
 
 
 def _outers(graph: Graph, cotangents: Tensor, uses: dict[int, list[_Use]]) -> dict[int, Outer]:

@@ -84,9 +84,9 @@ class TorchLinearisation(Linearisation):
         total: Gradient = [None] * len(trained)
         first = 0
         for graph in self.graphs(trained, keep):
-            own = values[first : (first := first + graph.outputs.numel())]
-            gradient = graph.vjp(tensors.like(graph.outputs, own.reshape(graph.outputs.shape)))
-            total = added(total, gradient)
+            own = values[first : first + graph.outputs.numel()].reshape(graph.outputs.shape)
+            total = added(total, graph.vjp(tensors.like(graph.outputs, own)))
+            first += own.size
         return total
 
     def _direction(self, at: Parameters, values: np.ndarray, keep: bool = True) -> Gradient:
