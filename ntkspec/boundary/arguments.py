@@ -149,8 +149,8 @@ def detached(values: Any) -> Any:
         return list(map(detached, values))
     if not _is_tensor(values):
         return values
-    tensor = values.detach().cpu().resolve_conj()
-    return tensor.double() if tensor.is_floating_point() else tensor
+    tensor = values.detach().cpu()
+    return tensor.double() if tensor.is_floating_point() else tensor.resolve_conj()
 
 
 def real_array(name: str, values: object) -> np.ndarray:
