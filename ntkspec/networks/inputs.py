@@ -151,10 +151,11 @@ def _array(name: str, values: Any) -> Any:
     """Integers, booleans and traced arrays as they are, and anything else as finite float64."""
     if is_traced(values):
         return jnp.atleast_1d(jnp.asarray(values))
+    values = arguments.detached(values)
     floats = arguments.real_array(name, values)
     if not floats.ndim or not floats.size:
         raise ValueError(f"{name} has shape {floats.shape}: it needs an input per row")
-    given = np.asarray(arguments.detached(values))
+    given = np.asarray(values)
     return given if given.dtype.kind in "biu" else floats
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from numpy.typing import DTypeLike
 
 from ntkspec.backend.arrays import PyTree
@@ -22,6 +21,8 @@ from ntkspec.networks.trainable import Filter
 from ntkspec.networks.two_layer import TwoLayerReLU
 
 if TYPE_CHECKING:
+    import optax
+
     from ntkspec.networks.network import Network
 
 Moves: TypeAlias = Callable[[Callable[[PyTree], PyTree]], bool]
@@ -65,7 +66,7 @@ class ForeignAdam(NamedTuple):
     """
 
     hyperparams: dict[str, float]
-    inner_state: optax.ScaleByAdamState
+    inner_state: "optax.ScaleByAdamState"
     shares: list[float]
 
 

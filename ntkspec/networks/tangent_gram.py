@@ -167,7 +167,7 @@ class TangentGram(Gram):
 
     @functools.cached_property
     def _parts(self) -> dict[int, _Part]:
-        """By their first rows. There are none if the Jacobian cannot be had point by point."""
+        """By their first rows. There are none if the Jacobian cannot be had, or does not fit."""
         if self._parameters.preconditioner is not None:
             return {}
         parts, first = {}, 0

@@ -91,15 +91,23 @@ class TorchModule(Model):
 
     @staticmethod
     def read_adam(state: object, params: object) -> ForeignAdam | None:
+        import torch
+
+        if not (isinstance(state, torch.optim.Optimizer) or isinstance(params, torch.nn.Module)):
+            return None
         from ntkspec.networks.pytorch import adam
 
         return adam.read(state, params)
 
     @staticmethod
     def call_jax(function: Callable[..., jax.Array], constants: PyTree, *arrays: Any) -> Any:
-        from ntkspec.networks.pytorch import bridge
+        import torch
 
-        return bridge.call(function, constants, *arrays)
+        if not isinstance(arrays[0], torch.Tensor):
+            return None
+        from ntkspec.networks.pytorch.bridge import InJax
+
+        return InJax.apply(function, constants, *arrays)
 
 
 def _uncompiled(module: Any) -> Any:

@@ -9,11 +9,8 @@ from ntkspec.networks.model import ForeignAdam
 from ntkspec.networks.pytorch import tensors
 
 
-def read(optimizer: object, module: object) -> ForeignAdam | None:
+def read(optimizer: object, module: object) -> ForeignAdam:
     """Groups may differ in their rates. A parameter that is in none has the rate 0."""
-    is_torchs = isinstance(optimizer, torch.optim.Optimizer)
-    if not (is_torchs or isinstance(module, nn.Module)):
-        return None
     if not (isinstance(optimizer, torch.optim.Adam) and isinstance(module, nn.Module)):
         raise TypeError(
             f"adam_state is a {type(optimizer).__name__}, and the network a "

@@ -15,17 +15,14 @@ from ntkspec.boundary import arguments
 from ntkspec.networks.pytorch import tensors
 
 
-def call(function: Callable[..., jax.Array], constants: PyTree, *arrays: Any) -> Tensor | None:
-    """As in `Model.call_jax`. The numbers cross through the host."""
-    return _InJax.apply(function, constants, *arrays) if isinstance(arrays[0], Tensor) else None
-
-
 @functools.cache
 def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
     return jax.jit(jax.value_and_grad(lambda arrays, constants: function(constants, *arrays)))
 
 
-class _InJax(torch.autograd.Function):
+class InJax(torch.autograd.Function):
+    """Its `apply` is `Model.call_jax`. The numbers cross through the host."""
+
     @staticmethod
     def forward(
         context: Any, function: Callable[..., jax.Array], constants: PyTree, *arrays: Any
@@ -51,4 +48,4 @@ class _InJax(torch.autograd.Function):
 
 def _floats(array: Any, dtype: np.dtype) -> np.ndarray:
     own = tensors.to_numpy(array) if isinstance(array, Tensor) else arguments.any_array("y", array)
-    return own.astype(np.result_type(dtype, 1j) if np.iscomplexobj(own) else dtype)
+    return tensors.in_precision(own, dtype)

@@ -45,16 +45,10 @@ def _attempt(model: Model, x: PyTree, options: Options) -> Network:
     dtype = np.finfo(np.result_type(*(leaves[i] for i in trained_at))).dtype
     if options.dtype is not None:
         dtype = training_dtype(options.dtype)
-    leaves = [_cast(leaf, dtype) for leaf in leaves]
+    leaves = [tensors.in_precision(leaf, dtype) if is_inexact(leaf) else leaf for leaf in leaves]
     network = TorchNetwork(model, structure, Variables(leaves, trained_at, options.seed, None), x)
     network.trial  # noqa: B018
     return network
-
-
-def _cast(leaf: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if not is_inexact(leaf):
-        return leaf
-    return leaf.astype(np.result_type(dtype, 1j) if np.iscomplexobj(leaf) else dtype, copy=False)
 
 
 def _settle(given: Network, options: Options) -> Network:

@@ -23,10 +23,6 @@ State: TypeAlias = list[Tensor]
 Gradient: TypeAlias = list[Tensor | None]
 
 
-class NotTransposedError(RuntimeError):
-    """The derivative of a pass back is not its transpose."""
-
-
 class Graph:
     """The graph is kept, so that a product takes no pass forward.
 
@@ -69,7 +65,7 @@ class Graph:
             (change,) = pass_back([own for own, _ in pairs], [u], [v for _, v in pairs])
             change = torch.zeros_like(u) if change is None else change
             if not are_equal([(u, change)], pairs, self.network.rounding):
-                raise NotTransposedError("the products fail the identity ⟨u, J v⟩ = ⟨Jᵀ u, v⟩")
+                raise RuntimeError("the products fail the identity ⟨u, J v⟩ = ⟨Jᵀ u, v⟩")
             return change
 
     @functools.cached_property

@@ -56,8 +56,6 @@ class TorchNetwork(Network):
 
     def run(self, state: State, x: PyTree) -> Tensor:
         """The outputs, with the points first. A term may differentiate in its points."""
-        if is_traced(*jax.tree.leaves(x)):
-            self.in_jax()
 
         def as_tensor(leaf: np.ndarray) -> Tensor:
             tensor = tensors.from_numpy(leaf, self.copy.device)
@@ -85,6 +83,8 @@ class TorchNetwork(Network):
     @functools.cached_property
     def trial(self) -> Trial:
         """On a few points; or on all, if it takes no fewer."""
+        if is_traced(*jax.tree.leaves(self.x)):
+            self.in_jax()
         try:
             return Trial.of(self, inputs.sample(self.x, TRIAL_POINTS))
         except Exception:  # The user's code may raise anything on inputs that it dislikes.

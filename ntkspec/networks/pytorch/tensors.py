@@ -31,6 +31,11 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype in HALF_PRECISION else tensor).numpy(force=True)
 
 
+def in_precision(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """In a real `dtype`, or in its complex counterpart if the array is complex."""
+    return array.astype(np.result_type(dtype, 1j) if np.iscomplexobj(array) else dtype, copy=False)
+
+
 def to_host(tensors: Sequence[Tensor]) -> np.ndarray:
     """One float64 vector of them all."""
     return np.concatenate([to_numpy(tensor).ravel() for tensor in tensors], dtype=float)
