@@ -13,6 +13,7 @@ from ntkspec.paper.context import Context, Numbers, Settings
 
 PAPER_POINTS = 1001
 LAZY_CAP = 100_000
+RESIDUAL_CAP = 10_000_000  # The paper's is unknown, and a stable rate needs more than 100,000.
 TOLERANCE = 0.1**0.5  # The two-layer runs' rule, ½‖r‖² < 0.05 with ‖y‖ = 1, as a ratio of norms.
 
 
@@ -34,13 +35,13 @@ ROWS = {
     "circle_no_bias": Row("S¹, two-layer, no bias", 1, 2.15, 4000, 1800, bias=False),
     "circle_bias": Row("S¹, two-layer, bias", 1, 1.93, 4000, 50_000, w_std=2.5),
     "circle_deep": Row("S¹, 5 hidden layers", 1, 1.94, 256, 100_000, 5),
-    "circle_residual": Row("S¹, 10-layer residual", 1, 2.11, 256, 100_000, 10),
+    "circle_residual": Row("S¹, 10-layer residual", 1, 2.11, 256, RESIDUAL_CAP, 10),
     "circle_classes": Row(
         "S¹, residual, cross-entropy", 1, 2.34, 256, 100_000, 10, loss="cross_entropy"
     ),
     "sphere_no_bias": Row("S², two-layer, no bias", 2, 2.74, 16_000, 40_000, bias=False),
     "sphere_bias": Row("S², two-layer, bias", 2, 2.87, 16_000, 100_000),
-    "sphere_residual": Row("S², 10-layer residual", 2, 3.13, 256, 100_000, 10),
+    "sphere_residual": Row("S², 10-layer residual", 2, 3.13, 256, RESIDUAL_CAP, 10),
 }
 
 
@@ -102,7 +103,8 @@ def _target(row: Row, degree: int, x: np.ndarray, seed: int) -> np.ndarray:
     return np.sin(degree * (np.arctan2(x[:, 1], x[:, 0]) + phase))
 
 
-def _random_data(row: Row, n: int, degree: int, seed: int) -> tuple[Any, ...]:
+def random_data(row: Row, n: int, degree: int, seed: int) -> tuple[Any, ...]:
+    """The published protocol's points, targets and weights."""
     x = ns.Sphere(row.d).sample(n, seed)
     y = _target(row, degree, x, seed)
     if row.loss == "cross_entropy":
@@ -110,7 +112,7 @@ def _random_data(row: Row, n: int, degree: int, seed: int) -> tuple[Any, ...]:
     return x, y if row.depth > 1 else y / np.linalg.norm(y), None
 
 
-def _safe_rate(network: object, d: int, seeds: range) -> float:
+def safe_rate(network: object, d: int, seeds: range) -> float:
     """Half of the rate at which the first of these seeds' networks would start out unstable."""
     x = ns.Sphere(d).sample(32)
     kernels = (ns.empirical_kernel(network, x, seed=seed) / len(x) for seed in seeds)
@@ -132,13 +134,13 @@ class _Protocol(NamedTuple):
 
 
 def _protocol(row: Row, setting: Setting, seeds: range) -> _Protocol:
-    data = functools.partial(_random_data, row, setting.n)
+    data = functools.partial(random_data, row, setting.n)
     if row.depth > 1:
         network = ns.standard_mlp(row.depth, setting.width, residual=row.depth == 10)
         if row.loss == "cross_entropy":
             return _Protocol(network, data, learning_rate=0.05, target_loss=0.05, dtype="float32")
         # The paper's rate of 0.05 is for a mean squared error without the factor ½.
-        rate = _safe_rate(network, row.d, seeds) if row.depth == 10 else 0.1
+        rate = safe_rate(network, row.d, seeds) if row.depth == 10 else 0.1
         return _Protocol(network, data, learning_rate=rate, tolerance=0.05**0.5, dtype="float32")
     if setting.protocol == "published":
         # The paper's bias lacks the 1/√2: that is our network at √2 κ and twice the rate.
@@ -168,10 +170,10 @@ def _sample_steps(row: Row, network: ns.TwoLayerReLU, setting: Setting, seeds: r
     rate, t = 0.01 * PAPER_POINTS * (2 if row.bias else 1), np.geomspace(0.1, 1e8, 600)
     logs = []
     for seed in seeds[:5]:
-        sample = ns.sample_spectrum(network.ntk, _random_data(row, setting.n, 1, seed)[0])
+        sample = ns.sample_spectrum(network.ntk, random_data(row, setting.n, 1, seed)[0])
         for k in setting.degrees:
             left = ns.predict_residual(sample, rate, t, flow=True) ** 2
-            share = left @ sample.alignment(_random_data(row, setting.n, k, seed)[1]) * setting.n
+            share = left @ sample.alignment(random_data(row, setting.n, k, seed)[1]) * setting.n
             logs.append(np.interp(-(TOLERANCE**2), -share, np.log(t)))
     return np.exp(np.reshape(logs, (-1, len(setting.degrees))).mean(axis=0))
 

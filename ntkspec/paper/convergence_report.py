@@ -50,7 +50,7 @@ def differences(settings: Settings) -> list[str]:
         row, paper = ROWS[setting.row], published(setting.row)
         shown = [each | {"degrees": _span(each["degrees"])} for each in (fields, paper)]
         is_unknown = row.depth == 10 and row.loss == "squared"
-        sources = dict.fromkeys(("width", "cap") if is_unknown else (), "the other deep rows")
+        sources = {"width": "the other deep rows", "cap": "the paper preset"} if is_unknown else {}
         changes = [
             f"{key} {shown[0][key]} ({sources.get(key, 'paper')}: {shown[1][key]})"
             for key in ("width", "n", "degrees", "repeats", "cap")

@@ -23,7 +23,7 @@ PRESETS = {
         "rows": [
             *(published(name) for name in _SHALLOW),
             published("circle_deep", width=64, n=512, degrees=(8, 11, 16, 22), repeats=5),
-            published("circle_residual", width=64, n=256, degrees=(3, 4, 6, 8), repeats=5),
+            published("circle_residual", width=64, n=512, degrees=(8, 11, 16, 22), repeats=4),
             *(lazy(name, n=1024, width=16_384, repeats=3) for name in _SHALLOW),
         ]
     },

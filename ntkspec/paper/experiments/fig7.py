@@ -28,7 +28,7 @@ PRESETS = {
                 published(name, width=4000, degrees=(6, 8, 10, 12, 14), repeats=4)
                 for name in _SHALLOW
             ),
-            published("sphere_residual", width=64, n=512, degrees=(2, 3, 4, 6), repeats=4),
+            published("sphere_residual", width=64, degrees=(8, 11, 14), repeats=3),
             *(lazy(name, width=8192, n=2048, degrees=range(2, 9), repeats=3) for name in _SHALLOW),
         ]
     },

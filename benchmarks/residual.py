@@ -1,0 +1,154 @@
+"""What the exponent of the paper's residual networks depends on. It takes about two core-hours.
+
+Run it as `python -m benchmarks.residual [NAME ...]`, where a name selects the variants that
+contain it. It is no part of the suite. Finished runs are kept in `results/residual`.
+"""
+
+import json
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import ntkspec as ns
+from ntkspec.boundary.tables import Table
+from ntkspec.paper import convergence
+
+FOLDER = Path("results/residual")
+DEPTH = 10
+RULES = (0.5, 0.1, 0.05)  # Shares of mean(y²). The last is that of the paper's deep networks.
+DEEP_RATE = 0.1  # The other deep rows' rate, which diverges here unless it is reached slowly.
+RISING_STEPS = 1000
+AMBIENT = 30
+CAP = 2_000_000
+WHOLE_RANGE = (8, 11, 16, 22, 30)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run a row.
+
+    Attributes:
+        row: Its name in `convergence.ROWS`.
+        n: The number of points.
+        degrees: The targets' frequencies.
+        width: The units per hidden layer.
+        repeats: The seeds.
+        share: The rate, as a share of the stability limit at the start.
+        rises: Whether the rate then rises to `DEEP_RATE`. A step counts by its rate's share of
+            that, since the rise would otherwise add the same steps to every degree.
+        scale: The factor on the first layer's initial weights and biases.
+        embedded: Whether the points lie in a random subspace of `AMBIENT` dimensions.
+    """
+
+    row: str
+    n: int
+    degrees: tuple[int, ...]
+    width: int = 32
+    repeats: int = 4
+    share: float = 0.5
+    rises: bool = False
+    scale: float = 1.0
+    embedded: bool = False
+
+    def network(self) -> tuple[Any, Any]:
+        """`(init, apply)`, for points as `convergence.random_data` gives them."""
+        init, apply = ns.standard_mlp(DEPTH, self.width, residual=True)
+        size = convergence.ROWS[self.row].d + 1
+        frame = np.linalg.qr(np.random.default_rng(0).normal(size=(AMBIENT, size)))[0].T
+
+        def placed(x: jax.Array) -> jax.Array:
+            return x @ frame.astype(x.dtype) if self.embedded else x
+
+        def scaled_init(key: jax.Array, x: jax.Array) -> Any:
+            first, *rest = init(key, placed(x))
+            return [{name: self.scale * leaf for name, leaf in first.items()}, *rest]
+
+        return scaled_init, lambda params, x: apply(params, placed(x))
+
+
+def _variants(base: Variant) -> dict[str, Variant]:
+    fast = replace(base, rises=True, embedded=True, n=1001, degrees=WHOLE_RANGE)
+    return {
+        "as it stands": base,
+        "0.9 of the limit": replace(base, share=0.9),
+        "rising rate": replace(base, rises=True),
+        "first layer doubled": replace(base, scale=2.0),
+        "embedded": replace(base, embedded=True),
+        "whole range": replace(fast, width=64, repeats=3),
+    }
+
+
+CIRCLE = Variant("circle_residual", n=512, degrees=(8, 11, 16, 22))
+SPHERE = Variant("sphere_residual", n=1001, degrees=(8, 11, 14), repeats=3)
+VARIANTS = {
+    f"{base.row}, {name}": variant
+    for base in (CIRCLE, SPHERE)
+    for name, variant in _variants(base).items()
+}
+VARIANTS["circle_residual, full size"] = replace(
+    VARIANTS["circle_residual, whole range"], width=256, degrees=(8, 16, 30), repeats=2
+)
+
+
+def trained_steps(variant: Variant, degree: int, seed: int) -> list[float]:
+    """The steps until each of `RULES` is first met; NaN if it never is."""
+    row, network = convergence.ROWS[variant.row], variant.network()
+    rate = 2 * variant.share * convergence.safe_rate(network, row.d, range(variant.repeats))
+    last = DEEP_RATE if variant.rises else rate
+    schedule = optax.linear_schedule(rate, last, RISING_STEPS)
+    x, y, _ = convergence.random_data(row, variant.n, degree, seed)
+    run = ns.train(
+        network,
+        x,
+        y,
+        optimizer=optax.sgd(schedule),
+        steps=CAP,
+        seed=seed,
+        dtype="float32",
+        tolerance=RULES[-1] ** 0.5,
+        center=False,
+    )
+    counted = np.append(0, np.cumsum(np.asarray(schedule(np.arange(run.steps)), float) / last))
+    met = (run.losses <= rule * np.mean(y**2) / 2 * (1 + 1e-6) for rule in RULES)
+    return [counted[np.argmax(each)] if each.any() else np.nan for each in met]
+
+
+def _kept_steps(name: str, degree: int, seed: int) -> list[float]:
+    path = FOLDER / f"{name}, degree {degree}, seed {seed}.json"
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(trained_steps(VARIANTS[name], degree, seed)))
+    return json.loads(path.read_text())
+
+
+def _exponent(degrees: tuple[int, ...], steps: np.ndarray) -> str:
+    """From steps of shape (degrees, seeds)."""
+    status = np.where(np.isnan(steps), "step_cap", "converged")
+    fit = ns.Sweep("", np.array(degrees), np.arange(steps.shape[1]), steps, status).exponent()
+    return f"{fit.value:.2f} [{fit.low:.2f}, {fit.high:.2f}]"
+
+
+def trained(name: str) -> tuple[object, ...]:
+    """A variant's exponent under each rule, and its median steps at the first and last degree."""
+    variant = VARIANTS[name]
+    seeds = range(variant.repeats)
+    by_seed = [[_kept_steps(name, degree, seed) for degree in variant.degrees] for seed in seeds]
+    by_rule = np.transpose(by_seed)
+    first, *_, last = np.median(by_rule[-1], axis=1).round()
+    return name, *(_exponent(variant.degrees, steps) for steps in by_rule), first, last
+
+
+def main() -> None:
+    """Prints the exponents, with their 95% intervals over the seeds."""
+    chosen = [name for name in VARIANTS if any(part in name for part in sys.argv[1:] or [""])]
+    columns = ("variant", *(f"to {rule:.0%}" for rule in RULES), "first steps", "last steps")
+    print(Table("Trained", columns, [trained(name) for name in chosen]))
+
+
+if __name__ == "__main__":
+    main()
