@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from scipy import special
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Scalar
-from ntkspec.backend.precision import EPS, float64
-from ntkspec.kernels import duals, functions, mehler
+from ntkspec.backend.precision import float64
+from ntkspec.kernels import duals, functions, kinks, mehler, traits
 from ntkspec.kernels.formula import (
     ALL_POWERS,
     EVEN_AND_LINEAR,
@@ -26,15 +26,9 @@ from ntkspec.kernels.formula import (
 )
 from ntkspec.kernels.functions import Elementwise
 from ntkspec.kernels.tangents import Covariances, Layer, stax
+from ntkspec.kernels.traits import PROBES, Probed
 
-# A function is compared with the known ones here: densely where they bend, and far out for a cap.
-# The offset keeps the points away from kinks at round numbers.
-_PROBES = np.concatenate(
-    [
-        np.arange(-2560, 2560) / 128 + 0.0037,
-        np.outer([-1, 1], np.geomspace(1e-9, 1e12, 128)).ravel(),
-    ]
-)
+STRETCH = 4.0  # on the steps of differences, to see how far those are off
 
 
 class _Known(NamedTuple):
@@ -45,6 +39,7 @@ class _Known(NamedTuple):
     layer: Callable[[], Layer] | None = None
     negative_slope: float = 0.0
     hermite: mehler.Hermite | None = None
+    kinks: tuple[float, ...] = ()
 
 
 def _expanded(
@@ -71,6 +66,14 @@ def _rectified_square() -> Layer:
     return init_fn, apply_fn, kernel_fn
 
 
+def _elu(u: np.ndarray, alpha: float = 1.0) -> np.ndarray:
+    return np.maximum(u, 0) + alpha * np.expm1(np.minimum(u, 0))
+
+
+def _selu(u: np.ndarray) -> np.ndarray:
+    return 1.0507009873554805 * _elu(u, alpha=1.6732632423543772)
+
+
 _KNOWN = {
     "relu": _Known(jax.nn.relu, lambda u: np.maximum(u, 0), EVEN_AND_LINEAR, "kinked", stax.Relu),
     "abs": _Known(jnp.abs, np.abs, EVEN_POWERS, "kinked", stax.Abs, negative_slope=-1.0),
@@ -90,6 +93,8 @@ _KNOWN = {
     "relu2": _expanded(
         lambda u: jax.nn.relu(u) ** 2, mehler.RELU2, ODD_AND_QUADRATIC, _rectified_square
     ),
+    "elu": _Known(jax.nn.elu, _elu, ALL_POWERS, kinks=(0.0,)),
+    "selu": _Known(jax.nn.selu, _selu, ALL_POWERS, kinks=(0.0,)),
 }
 NAMES = ("relu", "leaky_relu", *list(_KNOWN)[1:])
 
@@ -106,6 +111,10 @@ class Activation:
         layer: Makes its neural-tangents layer from the negative slope, if it has one.
         negative_slope: Of a kinked activation.
         hermite: Its Hermite coefficients, if they are known and `dual` is not.
+        kinks: Where it is not smooth, if it is integrated numerically.
+        has_ntk: Whether E φ′² is finite.
+        sketch: A hash of its values, which tells when a callback has changed its behaviour.
+        coarser: The same with longer steps, if its slope is taken by differences near kinks.
     """
 
     identity: Hashable
@@ -115,6 +124,14 @@ class Activation:
     layer: Callable[[Scalar], Layer] | None = field(default=None, compare=False)
     negative_slope: Scalar = field(default=0.0, compare=False)
     hermite: mehler.Hermite | None = None
+    kinks: tuple[float, ...] = ()
+    has_ntk: bool = True
+    sketch: int = 0
+    coarser: "Activation | None" = None
+
+    def compiled(self, jitted: Callable[..., Any]) -> Callable[..., Any]:
+        """An activation that closes over a traced value must not enter jit's cache."""
+        return jitted if self.identity else jitted.__wrapped__  # type: ignore[attr-defined]
 
 
 def function_of(activation: str | Elementwise, negative_slope: Scalar) -> Elementwise:
@@ -135,20 +152,41 @@ def lookup(activation: str | Elementwise, negative_slope: Scalar) -> Activation:
     if isinstance(activation, str):
         return _named(activation, negative_slope)
     function = function_of(activation, negative_slope)
-
-    def with_slope(u: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jax.jvp(function, (u,), (jnp.ones_like(u),))
-
     with float64():
-        trace, _ = programs.trace_of(with_slope, _PROBES)
+        trace, _ = programs.trace_of(functools.partial(functions.with_slope, function), PROBES)
         if programs.closes_over_traced(trace):
             return Activation(identity=None, function=function)
         with jax.ensure_compile_time_eval():
-            values, slopes = (np.asarray(a, float) for a in with_slope(jnp.asarray(_PROBES)))
-            among_others = np.asarray(function(jnp.asarray(np.abs(_PROBES))), float)
-    if not np.allclose(among_others[_PROBES > 0], values[_PROBES > 0], equal_nan=True):
-        raise ValueError("an activation must act on each entry of an array by itself")
-    return _recognised(values, slopes) or Activation(programs.Program.of(trace), function)
+            probed = Probed.of(function)
+            own = Activation(
+                identity=programs.Program.of(trace),
+                function=function,
+                sketch=hash(probed.values.tobytes()),
+            )
+            return _recognised(probed) or _described(own, probed, given=activation)
+
+
+def _described(own: Activation, probed: Probed, given: Elementwise) -> Activation:
+    """Adds the symmetry and the kinks of a function that has no name."""
+    is_callback = own.function is not given
+    if probed.is_flat_where_undefined():
+        own = replace(own, function=functions.flat_where_undefined(own.function))
+        probed = Probed.of(own.function)
+    own = replace(own, powers=probed.powers())
+    if is_callback and not functions.takes_arrays(given):
+        return own  # The pieces take 10⁷ values a layer, which is too many to ask for one by one.
+    found = _kinks(own, has_exact_slopes=not is_callback)
+    own = replace(own, kinks=found)
+    if is_callback:
+        coarser = replace(own, function=functions.as_callback(given, found, stretch=STRETCH))
+        own = replace(own, function=functions.as_callback(given, found), coarser=coarser)
+    sample = functools.partial(traits.sample, own.function)
+    return replace(own, has_ntk=kinks.has_integrable_slope(sample, found))
+
+
+@functools.lru_cache(maxsize=16)
+def _kinks(activation: Activation, has_exact_slopes: bool) -> tuple[float, ...]:
+    return kinks.find(lambda u: traits.sample(activation.function, u)[: 1 + has_exact_slopes])
 
 
 def _named(name: str, negative_slope: Scalar) -> Activation:
@@ -171,26 +209,16 @@ def _named(name: str, negative_slope: Scalar) -> Activation:
         layer=None if make is None else lambda slope: make(),
         negative_slope=known.negative_slope,
         hermite=known.hermite,
+        kinks=known.kinks,
     )
 
 
-def _recognised(values: np.ndarray, slopes: np.ndarray) -> Activation | None:
-    """The named activation with these values and slopes at `_PROBES`, if there is one."""
-    # Differences serve only away from the kink at zero, and where their step is not rounded away.
-    moderate = (np.abs(_PROBES) > 1e-3) & (np.abs(_PROBES) < 1e3)
-
-    def equals(on_host: Elementwise) -> bool:
-        exact = on_host(_PROBES)
-        rounding = 16 * EPS * (np.abs(exact) + np.minimum(np.abs(_PROBES), 10))
-        if not (np.abs(values - exact) <= rounding).all():
-            return False
-        # A surrogate gradient gives the same values another tangent kernel.
-        return np.allclose(slopes[moderate], functions.slopes(on_host, _PROBES[moderate]), 0, 1e-7)
-
+def _recognised(probed: Probed) -> Activation | None:
+    """The named activation with these values and slopes, if there is one."""
     for name, known in _KNOWN.items():
-        if equals(known.on_host):
+        if probed.equals(known.on_host):
             return _named(name, 0.0)
-    leak = float(f"{values[0] / _PROBES[0]:.15g}")
-    if 0 < leak < 1 and equals(lambda u: np.maximum(u, leak * u)):
+    leak = float(f"{probed.values[0] / PROBES[0]:.15g}")
+    if 0 < leak < 1 and probed.equals(lambda u: np.maximum(u, leak * u)):
         return _named("leaky_relu", leak)
     return None

@@ -15,6 +15,8 @@ Elementwise: TypeAlias = Callable[[Any], Any]
 
 # A five-point difference balances its rounding against its truncation at about this step.
 DIFFERENCE_STEP = 2.0**-13
+# Near a kink it shrinks with the distance, down to a share of the numbers whose rounding it meets.
+STEP_PER_DISTANCE, SHORTEST_STEP = 2.0**-10, 2.0**-24
 
 
 def in_blocks(function: Elementwise, t: SameArray, sizes: tuple[int, ...]) -> SameArray:
@@ -57,9 +59,41 @@ def safe_root(v: jax.Array) -> jax.Array:
     return jnp.where(v > 0, jnp.sqrt(jnp.where(v > 0, v, 1)), 0)
 
 
-def slopes(function: Elementwise, x: np.ndarray) -> np.ndarray:
-    """A smooth function's derivative at a vector of points, by differences."""
-    h = DIFFERENCE_STEP
+def with_slope(function: Elementwise, u: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """φ and φ′, in the dtype of u."""
+    values, slopes = jax.jvp(function, (u,), (jnp.ones_like(u),))
+    return values.astype(u.dtype), slopes.astype(u.dtype)
+
+
+def flat_where_undefined(function: Elementwise) -> Elementwise:
+    """The same with the slope 0 where autodiff gives NaN, as it does for max(z, 0)^0.75 below 0."""
+
+    def slope(u: jax.Array) -> jax.Array:
+        own = with_slope(function, u)[1]
+        return jnp.where(jnp.isnan(own), 0, own)
+
+    return _with_derivative(function, slope)
+
+
+def _with_derivative(function: Elementwise, derivative: Elementwise) -> Elementwise:
+    wrapped = jax.custom_jvp(lambda x: function(x))
+    wrapped.defjvp(lambda x, dx: (wrapped(x[0]), derivative(x[0]) * dx[0]))
+    return wrapped
+
+
+def slopes(
+    function: Elementwise, x: np.ndarray, kinks: tuple[float, ...] = (), stretch: float = 1.0
+) -> np.ndarray:
+    """The derivative at a vector of points, by differences that stay clear of the kinks.
+
+    Every step is multiplied by `stretch`.
+    """
+    h: float | np.ndarray = stretch * DIFFERENCE_STEP
+    for kink in kinks:
+        size = abs(kink) + abs(on_any_function(function, np.array([kink, kink]))[0])
+        shortest, offset = stretch * SHORTEST_STEP * size + 1e-100, x - kink
+        h = np.minimum(h, np.maximum(np.abs(offset) * stretch * STEP_PER_DISTANCE, shortest))
+        x = np.where(np.abs(offset) < 3 * shortest, kink + np.copysign(3 * shortest, offset), x)
     near, far = (
         on_any_function(function, x + step) - on_any_function(function, x - step)
         for step in (h, 2 * h)
@@ -67,20 +101,29 @@ def slopes(function: Elementwise, x: np.ndarray) -> np.ndarray:
     return (8 * near - far) / (12 * h)
 
 
-def as_callback(function: Elementwise) -> Elementwise:
-    """A function that JAX cannot trace as one that it can, with a numerical derivative."""
+def takes_arrays(function: Elementwise) -> bool:
+    """Whether a function of NumPy's or Python's numbers can be given many at once."""
+    try:
+        with np.errstate(all="ignore"):
+            return np.shape(function(np.array([-1.0, 1.0]))) == (2,)
+    except (TypeError, ValueError):
+        return False
+
+
+def as_callback(
+    function: Elementwise, kinks: tuple[float, ...] = (), stretch: float = 1.0
+) -> Elementwise:
+    """A function that JAX cannot trace as one that it can, with `slopes` for its derivative."""
 
     def call(x: jax.Array, derivative: bool) -> jax.Array:
         words = jax.lax.bitcast_convert_type(x, jnp.uint32)
         shape = jax.ShapeDtypeStruct(words.shape, words.dtype)
-        host = _OnWords(function, x.dtype, derivative)
+        host = _OnWords(function, x.dtype, derivative, kinks, stretch)
         result = jax.pure_callback(host, shape, words, vmap_method="expand_dims")
         return jax.lax.bitcast_convert_type(result, x.dtype)
 
     on_any_function(function, np.linspace(-2, 2, 5))  # One that cannot work fails outside of jit.
-    wrapped = jax.custom_jvp(lambda x: call(x, derivative=False))
-    wrapped.defjvp(lambda x, dx: (wrapped(x[0]), call(x[0], derivative=True) * dx[0]))
-    return wrapped
+    return _with_derivative(lambda x: call(x, derivative=False), lambda x: call(x, derivative=True))
 
 
 @dataclass(frozen=True)
@@ -93,9 +136,14 @@ class _OnWords:
     function: Elementwise = field(hash=False)
     dtype: np.dtype
     derivative: bool
+    kinks: tuple[float, ...]
+    stretch: float
 
     def __call__(self, words: Array) -> np.ndarray:
         floats = np.ascontiguousarray(words).view(self.dtype)
-        evaluate = slopes if self.derivative else on_any_function
-        values = evaluate(self.function, floats.astype(float).ravel())
+        x = floats.astype(float).ravel()
+        if self.derivative:
+            values = slopes(self.function, x, self.kinks, self.stretch)
+        else:
+            values = on_any_function(self.function, x)
         return values.reshape(floats.shape).astype(self.dtype).view(np.uint32)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.kernels.functions import Elementwise, clipped, safe_root
+from ntkspec.kernels.functions import Elementwise, clipped, safe_root, with_slope
 from ntkspec.kernels.tangents import Covariances, Layer, stax
 
 TERMS = 2048
@@ -31,7 +31,7 @@ FINE = Resolution(1 / 640, 0.5, 1.0)
 # Their differences from FINE bound the errors of the truncation and of the rule. The rule's error
 # at a kink depends on where the nodes fall, so it takes two rules not to miss it by chance.
 ROUGH = (FINE._replace(tail=0.0), Resolution(1 / 163, 0.0, 1.0), Resolution(1 / 149, 0.37, 1.0))
-MARGINS = np.array([1.0, 2.0, 2.0])  # The first difference brackets its error; the others estimate.
+MARGINS = (1.0, 2.0, 2.0)  # The first difference brackets its error; the others estimate.
 
 
 # Rows of several lengths need an expansion each, and get a shorter rule. Its nodes are symmetric.
@@ -58,14 +58,30 @@ def _map_polynomials(use: Elementwise, x: jax.Array, weights: jax.Array) -> jax.
     return jax.lax.scan(step, (0 * weights, weights), orders, unroll=2)[1]
 
 
-def _series(function: Elementwise, q: jax.Array, how: Resolution) -> tuple[jax.Array, ...]:
-    """E φ², and the Taylor coefficients in ρ of E φφ and of E φ′φ′."""
+class Series(NamedTuple):
+    """E φ², and the Taylor coefficients in ρ of E φφ and of E φ′φ′, a column for each."""
+
+    variance: jax.Array
+    terms: jax.Array
+
+    def at(self, rho: jax.Array) -> jax.Array:
+        """The two sums, along a new first axis. `jnp.polyval` would take seconds to compile."""
+
+        def total(terms: jax.Array) -> jax.Array:
+            def step(rest: jax.Array, term: jax.Array) -> tuple[jax.Array, None]:
+                return rest * rho + term, None
+
+            return jax.lax.scan(step, jnp.zeros_like(rho), terms, reverse=True, unroll=8)[0]
+
+        return jnp.stack([total(terms) for terms in self.terms.T])
+
+
+def expand(function: Elementwise, q: jax.Array, how: Resolution) -> Series:
+    """The moments for inputs of the variance q."""
+    how = jax.tree.map(lambda number: jnp.asarray(number, q.dtype), how)
     x, weights = _rule(NODES, how, q.dtype)
     u = jnp.sqrt(q) * jnp.where(weights > 0, x, 0)
-    both = jnp.concatenate([u, -u])
-    values, slopes = jax.jvp(function, (both,), (jnp.ones_like(both),))
-    samples = jnp.stack([values[:NODES], slopes[:NODES]]).astype(q.dtype)
-    mirrored = jnp.stack([values[NODES:], slopes[NODES:]]).astype(q.dtype)
+    samples, mirrored = jnp.hsplit(jnp.stack(with_slope(function, jnp.concatenate([u, -u]))), 2)
     orders = jnp.arange(TERMS + 1, dtype=q.dtype)
     squares = _map_polynomials(lambda p: samples @ p, x, weights).T ** 2
     total, opposite = (samples**2) @ weights, (samples * mirrored) @ weights
@@ -78,35 +94,7 @@ def _series(function: Elementwise, q: jax.Array, how: Resolution) -> tuple[jax.A
     even = (total + opposite) / 2 - head[:, ::2].sum(axis=1)
     odd = (total - opposite) / 2 - head[:, 1::2].sum(axis=1)
     series = jnp.column_stack([head, how.tail * even, how.tail * odd])
-    return total[0], series[0], series[1]
-
-
-def _horner(series: jax.Array, rho: jax.Array) -> jax.Array:
-    """`jnp.polyval` as a loop. Unrolled, this many terms take seconds to compile."""
-
-    def step(total: jax.Array, term: jax.Array) -> tuple[jax.Array, None]:
-        return total * rho + term, None
-
-    return jax.lax.scan(step, jnp.zeros_like(rho), series, reverse=True, unroll=8)[0]
-
-
-def layer(function: Elementwise, how: Resolution) -> Layer:
-    """A neural-tangents layer for `function`, on inputs that all have the same variance."""
-
-    def kernel_fn(k: Covariances, **kwargs: object) -> Covariances:
-        q = k.cov1[0]
-        variance, values, slopes = _series(function, q, how)
-        rho = clipped(k.nngp / q)
-        return k.replace(
-            cov1=jnp.full_like(k.cov1, variance),
-            cov2=jnp.full_like(k.cov2, variance),
-            nngp=_horner(values, rho),
-            ntk=k.ntk * _horner(slopes, rho),
-            is_gaussian=False,
-        )
-
-    init_fn, apply_fn, _ = stax.Identity()
-    return init_fn, apply_fn, kernel_fn
+    return Series(total[0], series.T)
 
 
 def layer_on_rows(function: Elementwise, how: Resolution) -> Layer:
@@ -118,7 +106,7 @@ def layer_on_rows(function: Elementwise, how: Resolution) -> Layer:
         rows, variances = len(k.cov1), jnp.concatenate([k.cov1, k.cov2])
         u = jnp.outer(safe_root(variances), x)
         # Below, the first axis holds φ and φ′, and the second the inputs.
-        samples = jnp.stack(jax.jvp(function, (u,), (jnp.ones_like(u),))).astype(x.dtype)
+        samples = jnp.stack(with_slope(function, u))
         head = samples @ basis.T
         total, opposite = samples**2 @ weights, (samples * samples[..., ::-1]) @ weights
         even = (total + opposite) / 2 - (head[..., ::2] ** 2).sum(axis=-1)

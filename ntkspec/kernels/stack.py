@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntkspec.backend.arrays import Array, Scalar
-from ntkspec.backend.precision import float64, is_traced
+from ntkspec.backend.arrays import Array, PyTree, Scalar
+from ntkspec.backend.precision import EPS, float64, is_traced
 from ntkspec.domains.points import cosines
-from ntkspec.kernels import functions, hermite, tangents
+from ntkspec.kernels import functions, hermite, numerical, piecewise, tangents
 from ntkspec.kernels.activations import Activation
 from ntkspec.kernels.expansion import Expansion
 from ntkspec.kernels.formula import ALL_POWERS, EVEN_POWERS, ODD_POWERS, Powers
@@ -21,10 +21,9 @@ from ntkspec.kernels.recursion import Recursion
 from ntkspec.kernels.tangents import stax
 
 BLOCK_SIZES = (2048, 2**17)
-# A numerical activation is expanded anew for each block, which costs as much as 10⁵ cosines.
-NUMERICAL_BLOCK_SIZES = (2**14, 2**17)
 ROWS_PROBED = 16  # the longest ones, on which a numerical activation's error is measured
 ROUNDING = 1e-14  # of a numerical activation's kernel, as a share of K(1)
+JOLT = 2 * piecewise.AT_END_WITHIN * EPS
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +55,10 @@ class Stack:
 
     def profile(self, name: str) -> Profile:
         """The kernel on a sphere, with its formula if the activation has a closed-form dual."""
+        if self.get == "ntk" and not self.activation.has_ntk:
+            raise ValueError(
+                f"{name} is infinite: at a kink the activation is as steep as √z, or steeper"
+            )
         traced = is_traced(self.w_std, self.b_std, self.negative_slope)
         formula, is_numerical = self._formula(), self.activation.layer is None
         ends = None
@@ -65,8 +68,8 @@ class Stack:
             ends = formula.traced_ends if traced else formula.ends
         return Profile(
             name=name,
-            function=functools.partial(self._compiled(_at_cosines), self),
-            block_sizes=NUMERICAL_BLOCK_SIZES if is_numerical else BLOCK_SIZES,
+            function=self.at_cosines,
+            block_sizes=BLOCK_SIZES,
             ends=ends,
             formula=None if traced else formula,
             expansion=None if traced else self._expansion(),
@@ -75,8 +78,18 @@ class Stack:
             uncertainty=self._uncertainty if is_numerical else None,
             any_rows=self,
             get=self.get,
-            jolted=None if is_numerical else self._jolted,
+            jolted=self._jolted,
         )
+
+    def at_cosines(self, t: Array, tables: numerical.Table | None = None) -> jax.Array:
+        """The kernel on a sphere, with other `tables` than its own if they are given."""
+        if tables is None and self.activation.layer is None:
+            tables = self._layers().tables(jnp.result_type(t))
+        return self.activation.compiled(_at_cosines)(self, t, tables)
+
+    def _layers(self) -> numerical.Layers:
+        w_var, b_var = self.w_std**2, 0.0 if self.zero_bias else self.b_std**2
+        return numerical.Layers(self.activation, self.depth, self.residual, w_var, b_var)
 
     def _jolted(self, jolt: float) -> Profile:
         return dataclasses.replace(self, jolt=jolt).profile("MLP")
@@ -85,10 +98,6 @@ class Stack:
     def is_homogeneous(self) -> bool:
         """Whether the rows' lengths only scale the sphere's kernel."""
         return self.activation.dual == "kinked" and not np.asarray(self.b_std)
-
-    def _compiled(self, jitted: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        """An activation that closes over a traced value must not enter jit's cache."""
-        return jitted if self.activation.identity else jitted.__wrapped__  # type: ignore[attr-defined]
 
     def _formula(self) -> Recursion | None:
         if self.activation.dual is None:
@@ -129,21 +138,22 @@ class Stack:
     def _uncertainty(self, t: np.ndarray) -> np.ndarray:
         """A bound on the error of a kernel whose activation is integrated numerically."""
         both = np.concatenate([t.ravel(), np.abs(t).ravel(), [1.0]])
-        function = functools.partial(self._compiled(_at_cosines), self)
-        with float64():
-            fine, *rough = (
-                functions.in_blocks(
-                    functools.partial(function, how=how), both, NUMERICAL_BLOCK_SIZES
-                )
-                for how in (hermite.FINE, *hermite.ROUGH)
-            )
+
+        def values(stack: Stack, tables: numerical.Table | None = None) -> np.ndarray:
+            function = functools.partial(stack.at_cosines, tables=tables)
+            with float64():
+                return functions.in_blocks(function, both, BLOCK_SIZES)
+
+        fine, rough = values(self), self._layers().rough_tables()
+        spread = sum(margin * np.abs(values(self, tables) - fine) for margin, tables in rough)
+        if self.activation.kinks:  # They can make the kernel's slope infinite at the ends.
+            spread += np.abs(values(dataclasses.replace(self, jolt=JOLT)) - fine)
         # The terms left out may cancel at a negative cosine, but not at its mirror image.
-        spread = (hermite.MARGINS @ np.abs(np.array(rough) - fine))[:-1].reshape(2, *t.shape)
-        return spread.max(axis=0) + ROUNDING * abs(fine[-1])
+        return np.reshape(spread, -1)[:-1].reshape(2, *t.shape).max(0) + ROUNDING * abs(fine[-1])
 
     def traced(self, x1: Array, x2: Array) -> jax.Array:
         """The kernel between rows of any length, in JAX's current precision."""
-        return self._compiled(_between_rows)(self, jnp.asarray(x1), jnp.asarray(x2))
+        return self.activation.compiled(_between_rows)(self, jnp.asarray(x1), jnp.asarray(x2))
 
     def values(self, x1: np.ndarray, x2: np.ndarray) -> np.ndarray:
         """The same in float64, with all its digits at a kinked activation's square-root ends."""
@@ -168,7 +178,7 @@ class Stack:
         longest = _padded(x[np.argsort(np.linalg.norm(x, axis=1))[-ROWS_PROBED:]])
         with float64():
             fine, rough = (
-                np.asarray(self._compiled(_between_rows)(self, longest, longest, how))
+                np.asarray(self.activation.compiled(_between_rows)(self, longest, longest, how))
                 for how in (hermite.FINE_ON_ROWS, hermite.ROUGH_ON_ROWS)
             )
         return float(2 * np.abs(fine - rough).max())
@@ -181,13 +191,13 @@ def _padded(x: np.ndarray) -> np.ndarray:
 
 
 @jax.jit
-def _at_cosines(stack: Stack, t: jax.Array, how: hermite.Resolution = hermite.FINE) -> jax.Array:
+def _at_cosines(stack: Stack, t: jax.Array, tables: numerical.Table | None) -> jax.Array:
     """The kernel at the cosines `t`."""
     with tangents.trusted():
         inputs = tangents.at_cosines(stax.Identity()[2], t, None)
         # Only the products move with t. At ±1 the points' coordinates cannot show that.
         inputs = inputs.replace(cov2=jax.lax.stop_gradient(inputs.cov2))
-        return _through_layers(stack, inputs, 2, hermite.layer, how)[0]
+        return _through_layers(stack, inputs, 2, numerical.layer, tables)[0]
 
 
 @jax.jit
@@ -197,18 +207,23 @@ def _between_rows(
     """The kernel between rows of any length."""
     with tangents.trusted():
         inputs = stax.Identity()[2](x1, x2, None)
-        return _through_layers(stack, inputs, x1.shape[1], hermite.layer_on_rows, how)
+        layer = functools.partial(hermite.layer_on_rows, stack.activation.function)
+        in_each_layer = jax.tree.map(lambda number: jnp.full(stack.depth, number), how)
+        return _through_layers(stack, inputs, x1.shape[1], layer, in_each_layer)
 
 
 def _through_layers(
     stack: Stack,
     inputs: tangents.Covariances,
     input_dim: int,
-    numerical_layer: Callable[[functions.Elementwise, hermite.Resolution], tangents.Layer],
-    how: hermite.Resolution,
+    numerical_layer: Callable[[PyTree], tangents.Layer],
+    by_layer: PyTree,
 ) -> jax.Array:
-    """The network's kernel, from the inputs' own covariances."""
-    stack, how = jax.tree.map(lambda v: jnp.asarray(v, inputs.nngp.dtype), (stack, how))
+    """The network's kernel, from the inputs' own covariances.
+
+    Where the activation has no layer, `numerical_layer` makes one from each row of `by_layer`.
+    """
+    stack, by_layer = jax.tree.map(lambda v: jnp.asarray(v, inputs.nngp.dtype), (stack, by_layer))
 
     def dense(scale: Scalar) -> tangents.Layer:
         if not stack.zero_bias:
@@ -221,11 +236,11 @@ def _through_layers(
         )
         return tangents.summed(stax.Dense(1, scale, None), bias)
 
-    make = stack.activation.layer
-    phi = make(stack.negative_slope) if make else numerical_layer(stack.activation.function, how)
-    readout = block = stax.serial(phi, dense(stack.w_std))
-    if stack.residual:
-        block = tangents.summed(stax.Identity(), block)
+    def activated(own: PyTree) -> tangents.Layer:
+        make = stack.activation.layer
+        phi = make(stack.negative_slope) if make else numerical_layer(own)
+        return stax.serial(phi, dense(stack.w_std))
+
     # neural-tangents divides the inputs' products by their dimension, and `MLP` does not.
     first = dense(stack.w_std * input_dim**0.5)[2](inputs)
     names = ("nngp", "ntk", "cov1", "cov2")
@@ -233,10 +248,14 @@ def _through_layers(
     def covariances(arrays: dict[str, jax.Array]) -> tangents.Covariances:
         return first.replace(**{**arrays, "nngp": arrays["nngp"] * (1 - stack.jolt)})
 
-    def deeper(arrays: dict[str, jax.Array], _: None) -> tuple[dict[str, jax.Array], None]:
+    def deeper(arrays: dict[str, jax.Array], own: PyTree) -> tuple[dict[str, jax.Array], None]:
+        block = activated(own)
+        if stack.residual:
+            block = tangents.summed(stax.Identity(), block)
         result = block[2](covariances(arrays))
         return {name: getattr(result, name) for name in names}, None
 
     start = {name: getattr(first, name) for name in names}
-    arrays, _ = jax.lax.scan(deeper, start, length=stack.depth - 1)
-    return getattr(readout[2](covariances(arrays)), stack.get)
+    hidden, last = (jax.tree.map(lambda rows, i=i: rows[i], by_layer) for i in (slice(-1), -1))
+    arrays, _ = jax.lax.scan(deeper, start, hidden, length=stack.depth - 1)
+    return getattr(activated(last)[2](covariances(arrays)), stack.get)

@@ -50,8 +50,9 @@ class MLP:
     Args:
         depth: The number of hidden layers, at most 1000.
         activation: "relu", "leaky_relu", "abs", "erf", "gelu", "sin", "tanh", "sigmoid", "silu",
-            "softplus", "relu2" (ReLU squared), or a function. One that equals a named activation
-            gets the same kernel. `jax.nn.gelu` equals "gelu" only with `approximate=False`.
+            "softplus", "relu2" (ReLU squared), "elu", "selu", or a function, which may have up to
+            four kinks. One that equals a named activation gets the same kernel. `jax.nn.gelu`
+            equals "gelu" only with `approximate=False`.
         w_std: The weights' standard deviation, times √fan-in.
         b_std: The biases' multiplier. 0 means that there are none.
         bias_init: "normal", or "zero" for biases that start at zero, and so add to the NTK but

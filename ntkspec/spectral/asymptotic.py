@@ -20,6 +20,7 @@ from ntkspec.spectral.dispatch import require_match
 from ntkspec.spectral.estimate import Estimate
 
 SMOOTH = (math.inf, 0.0)
+HIGH_EVEN_DEGREE = 4  # From here on, whether a degree is null depends on its parity alone.
 # A mild singularity is read off the eigenvalues on the circle, up to these degrees, while they have
 # this relative error, and if there are this many of a parity.
 TAIL_DEGREES, TAIL_ERROR, FEWEST_DEGREES = (256, 2048), 1e-2, 6
@@ -79,10 +80,11 @@ def asymptotics(kernel: Kernel, domain: Sphere) -> Asymptotics:
     """The power law that a kernel's eigenvalues approach at high degree.
 
     If K(±(1 − u)) = polynomial + c_± u^ν + …, then λ_k ~ (c₊ ± c₋) C k^(−d−2ν), plus for even k,
-    with C = 2^(ν+d−1) Γ((d+1)/2) Γ(ν + d/2) / (√π Γ(−ν)). The kernel must be smooth in between.
+    with C = 2^(ν+d−1) Γ((d+1)/2) Γ(ν + d/2) / (√π Γ(−ν)). For a whole ν the term is
+    c_± u^ν log u, and ν! takes the place of 1 / |Γ(−ν)|. The kernel must be smooth in between.
 
-    Built-in kernels give ν and c_± to rounding. For one known only by its values they are fitted
-    to about three digits: near ±1 for ν up to 2, and beyond that to its eigenvalues on the circle.
+    A kernel with a formula gives ν and c_± to rounding. For any other they are fitted to about
+    three digits: near ±1 for ν up to 2, and beyond that to its eigenvalues on the circle.
     From about ν = 5 those sink into rounding too soon, and the end passes for smooth.
 
     Returns:
@@ -110,6 +112,8 @@ def asymptotics(kernel: Kernel, domain: Sphere) -> Asymptotics:
     exponents, log_constants = np.full(2, np.inf), np.full(2, -np.inf)
     for parity, c in enumerate((plus + minus, plus - minus)):
         nu = leading
+        if profile.powers.null(np.array(HIGH_EVEN_DEGREE + parity)):
+            continue
         if abs(c) <= (1e-13 if profile.formula else 1e-3) * abs(plus):
             nu, c = SMOOTH if profile.formula else _from_circle(profile, on_circle(), parity)
         if c:
@@ -120,7 +124,8 @@ def asymptotics(kernel: Kernel, domain: Sphere) -> Asymptotics:
 
 def _log_factor(nu: float, d: int) -> float:
     """log |C|."""
-    gammas = special.gammaln([(d + 1) / 2, nu + d / 2, 0.5, -nu]) @ [1, 1, -1, -1]
+    gammas = special.gammaln([(d + 1) / 2, nu + d / 2, 0.5]) @ [1, 1, -1]
+    gammas += -special.gammaln(-nu) if nu % 1 else special.gammaln(nu + 1)
     return (nu + d - 1) * math.log(2) + gammas
 
 
@@ -160,7 +165,7 @@ def _from_circle(kernel: Profile, estimate: Estimate, parity: int) -> tuple[floa
     nu = (fit(np.column_stack([-np.log(k), corrections]), logs)[0][0] - 1) / 2
     nu = round(2 * nu) / 2 if abs(2 * nu - round(2 * nu)) < 0.05 else round(nu, 3)
     (log_constant, *_), misfit = fit(corrections, logs + (1 + 2 * nu) * np.log(k))
-    if misfit > MAX_MISFIT or nu <= 0 or nu % 1 == 0 or np.ptp(estimate.sign[k]):
+    if misfit > MAX_MISFIT or nu <= 0 or np.ptp(estimate.sign[k]):
         raise ValueError(
             f"the eigenvalues of {kernel} decay slowly, but by no law that its ends explain: "
             "it seems to have a kink, a jump or a narrow peak inside (-1, 1)"
@@ -194,7 +199,9 @@ def _from_values(kernel: Profile, sign: int) -> tuple[float, float]:
     nu = math.log2(abs(rest[last - 1] / rest[last]))
     if abs(2 * nu - round(2 * nu)) < 0.05:
         nu = round(2 * nu) / 2
-    if nu > 2 or nu % 1 == 0:
+    if not 0 < nu <= 2:
         return SMOOTH
     nu = round(nu, 3)
-    return nu, rest[last] / u[last] ** nu / math.prod(1 - 2 ** (p - nu) for p in range(3))
+    # The difference that would remove u^ν leaves u^ν log 2 of u^ν log u.
+    left = math.prod(1 - 2 ** (power - nu) or math.log(2) for power in range(3))
+    return nu, rest[last] / u[last] ** nu / left

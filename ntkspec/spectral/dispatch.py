@@ -76,9 +76,9 @@ def spectrum(
         domain: A `Sphere`, a `Hypercube`, or for Fourier features a `Torus`.
         max_degree: The highest degree: up to 20,000, or 10^6 in closed form.
         method: "auto" takes the most accurate one. The others on a sphere are "closed_form" (the
-            NTK of `TwoLayerReLU`), "series" and "extended" (an `MLP` with a named activation,
-            Laplace, Gaussian), "quadrature" (a Gauss rule in the angle) and "gegenbauer" (the plain
-            rule in t).
+            NTK of `TwoLayerReLU`), "series" and "extended" (Laplace, Gaussian, and an `MLP` with a
+            named activation other than "elu" or "selu"), "quadrature" (a Gauss rule in the angle)
+            and "gegenbauer" (the plain rule in t).
         nodes: The size of the "gegenbauer" rule.
         progress: Whether a long computation shows a bar; by default it does in a terminal.
 
@@ -176,7 +176,7 @@ def _advice(method: str, kernel: Profile) -> str:
         return "features at those frequencies would raise them"
     if kernel.formula is None and kernel.expansion is None:
         return (
-            "a built-in kernel with a named activation reaches further "
+            "the built-in kernels that have a series, as 'relu' and 'tanh' do, reach further "
             "(jax.nn.gelu is 'gelu' only with approximate=False)"
         )
     if method in ("quadrature", "gegenbauer"):

@@ -1,0 +1,123 @@
+"""The layers of a network whose activation is integrated numerically, on inputs of one length."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from ntkspec.backend.arrays import Scalar
+from ntkspec.backend.precision import float64, is_traced
+from ntkspec.kernels import hermite, piecewise, tangents
+from ntkspec.kernels.activations import Activation
+from ntkspec.kernels.functions import clipped
+from ntkspec.kernels.tangents import Covariances, Layer, stax
+
+# One layer's moments as functions of the correlation; or all layers', along a first axis.
+Table: TypeAlias = hermite.Series | piecewise.Table
+Resolution: TypeAlias = hermite.Resolution | piecewise.Resolution
+
+PIECEWISE_MARGIN = 2.0  # on the difference between two resolutions
+# The pieces get more nodes until two resolutions agree this well, at correlations up to about ±0.9.
+AGREEMENT, COMPARED_AT = 1e-12, np.array([-0.3, 0.0, 0.3])
+
+
+def layer(table: Table) -> Layer:
+    """A neural-tangents layer that takes its moments from a table."""
+
+    def kernel_fn(k: Covariances, **kwargs: object) -> Covariances:
+        values, slopes = table.at(clipped(k.nngp / k.cov1[0]))
+        return k.replace(
+            cov1=jnp.full_like(k.cov1, table.variance),
+            cov2=jnp.full_like(k.cov2, table.variance),
+            nngp=values,
+            ntk=k.ntk * slopes,
+            is_gaussian=False,
+        )
+
+    init_fn, apply_fn, _ = stax.Identity()
+    return init_fn, apply_fn, kernel_fn
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Layers:
+    """What the tables depend on. The attributes after the first are `Recursion`'s."""
+
+    activation: Activation = field(metadata={"static": True})
+    depth: int = field(metadata={"static": True})
+    residual: bool = field(metadata={"static": True})
+    w_var: Scalar
+    b_var: Scalar
+
+    def tables(self, dtype: np.dtype) -> Table:
+        """Each layer's, from an earlier call if nothing is traced."""
+        if self.activation.identity and not is_traced(self.w_var, self.b_var):
+            try:
+                return _kept(self, _refined(self)[0] if self.activation.kinks else hermite.FINE)
+            except jax.errors.TracerArrayConversionError:
+                pass  # Under jit, even numbers that are known give traced results.
+        how = piecewise.RESOLUTIONS[1] if self.activation.kinks else hermite.FINE
+        return _compute(self, how, dtype)
+
+    def coarser(self) -> "Layers":
+        """The same with a coarser slope, if that is not exact."""
+        return replace(self, activation=self.activation.coarser or self.activation)
+
+    def rough_tables(self) -> list[tuple[float, Table]]:
+        """Coarser ones. Their kernels' distances, times these margins, bound the error."""
+        if self.activation.kinks:
+            fine, rough = _refined(self)
+            return [(PIECEWISE_MARGIN, _kept(self.coarser(), rough).padded(fine.terms))]
+        return list(zip(hermite.MARGINS, (_kept(self, how) for how in hermite.ROUGH), strict=True))
+
+
+def _compute(layers: Layers, how: Resolution, dtype: np.dtype) -> Table:
+    numbers = jax.tree.map(lambda number: jnp.asarray(number, dtype), layers)
+    tables = _piecewise_tables if layers.activation.kinks else _hermite_tables
+    return layers.activation.compiled(tables)(numbers, how)
+
+
+@functools.lru_cache(maxsize=16)
+def _kept(layers: Layers, how: Resolution) -> Any:
+    """The kind of `Table` that the resolution belongs to, on the host."""
+    with float64():
+        return jax.tree.map(np.asarray, _compute(layers, how, np.dtype(float)))
+
+
+def _refined(layers: Layers) -> tuple[piecewise.Resolution, piecewise.Resolution]:
+    """The resolution to use, and the one that checks it."""
+    for rough, fine in itertools.pairwise(piecewise.RESOLUTIONS):
+        before, after = _kept(layers.coarser(), rough).padded(fine.terms), _kept(layers, fine)
+        gaps = chebyshev.chebval(COMPARED_AT, (after.series - before.series)[..., 0].T)
+        if not (np.abs(gaps) > AGREEMENT * after.ends[:, :1, 0]).any():
+            break
+    return fine, rough
+
+
+@jax.jit
+def _hermite_tables(layers: Layers, how: hermite.Resolution) -> Table:
+    function = layers.activation.function
+    return _in_turn(layers, lambda q: hermite.expand(function, q, how))
+
+
+@functools.partial(jax.jit, static_argnames="how")
+def _piecewise_tables(layers: Layers, how: piecewise.Resolution) -> Table:
+    function, kinks = layers.activation.function, layers.activation.kinks
+    return _in_turn(layers, lambda q: piecewise.tabulate(function, kinks, q, how))
+
+
+def _in_turn(layers: Layers, tabulate: Callable[[jax.Array], Table]) -> Table:
+    """Each layer's table gives the next one's variance."""
+
+    def step(q: jax.Array, _: None) -> tuple[jax.Array, Table]:
+        table = tabulate(q)
+        return layers.residual * q + layers.w_var * table.variance + layers.b_var, table
+
+    with tangents.trusted():
+        return jax.lax.scan(step, jnp.asarray(layers.w_var + layers.b_var), length=layers.depth)[1]
