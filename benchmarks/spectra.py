@@ -4,14 +4,19 @@ import csv
 import functools
 import warnings
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 from scipy import special
+from scipy.linalg import blas
+from scipy.sparse import linalg as sparse
 
 import ntkspec as ns
 from benchmarks.harness import Row, peak_memory, seconds
 
 REFERENCE = Path(__file__).parents[1] / "tests/data/eigenvalues.csv"
+EIGSH_TOLERANCE = 1e-4  # of each eigenvalue; the twentieth is about a hundredth of the first
 KERNELS = {
     "ReLU, depth 3": lambda: ns.MLP(3).ntk,
     "two-layer": lambda: ns.TwoLayerReLU().ntk,
@@ -19,6 +24,11 @@ KERNELS = {
     "sin, depth 3": lambda: ns.MLP(3, "sin", 1.5, 0.1).ntk,
     "erf, depth 10, w_std 3": lambda: ns.MLP(10, "erf", 3, 0.1).ntk,
     "sin, depth 20, w_std 3": lambda: ns.MLP(20, "sin", 3, 0.1).ntk,
+}
+KINKED: dict[str, Any] = {
+    "ELU": "elu",
+    "hard tanh": jax.nn.hard_tanh,
+    "max(z, 0)^0.75": lambda z: jax.nn.relu(z) ** 0.75,
 }
 
 
@@ -87,12 +97,33 @@ def activation(name: str, depth: int, w_std: float, b_std: float, d: int) -> lis
     return [{**network, "sphere": f"S^{d}", **outcome}]
 
 
-def sample() -> list[Row]:
-    """20 pairs for 20,000 points in R⁶⁴, whose Gram matrix would take 3.2 GB."""
-    x, found = ns.Sphere(63).sample(20_000), []
-    took = seconds(lambda: found.append(ns.sample_spectrum(ns.MLP(3).ntk, x, top=20)))
-    residual = found[0].residuals.max() / found[0].eigenvalues[0]
-    return [{"NTK": "ReLU, depth 3", "s": took, "largest residual / λ₁": residual, **peak_memory()}]
+def kinked(name: str, d: int) -> list[Row]:
+    """The first call's time, and the worst stated error. The bias leaves no degree null."""
+    kernel, sphere, found = ns.MLP(3, KINKED[name], b_std=0.1).ntk, ns.Sphere(d), []
+    spectrum = ns.spectrum
+    cold = seconds(lambda: found.append(spectrum(kernel, sphere, 64)))
+    bound = found[0].relative_errors.max()
+    return [{"activation": name, "sphere": f"S^{d}", "error bound": bound, "cold s": cold}]
+
+
+def sample(d: int, solver: str) -> list[Row]:
+    """20 pairs for 20,000 points, by ntkspec or from their stored Gram matrix of 3.2 GB."""
+    kernel, x, found = ns.MLP(3).ntk, ns.Sphere(d).sample(20_000), []
+
+    def ours() -> None:
+        s = ns.sample_spectrum(kernel, x, top=20)
+        found.append(s.residuals.max() / s.eigenvalues[0])
+
+    def stored() -> None:
+        gram = np.asarray(kernel.gram(x))
+        # BLAS reads half of a symmetric matrix. The transpose has the order that it wants.
+        half = sparse.LinearOperator(gram.shape, functools.partial(blas.dsymv, 1.0, gram.T))
+        values, vectors = sparse.eigsh(half, 20, which="LA", tol=EIGSH_TOLERANCE)
+        found.append(np.linalg.norm(gram @ vectors - vectors * values, axis=0).max() / values[-1])
+
+    took = seconds(ours if solver == "ntkspec" else stored)
+    row = {"sphere": f"S^{d}", "solver": solver, "s": took, "largest residual / λ₁": found[0]}
+    return [row | peak_memory()]
 
 
 _DEGREES = [
@@ -126,5 +157,12 @@ GROUPS = {
         "NTKs of smooth activations, to degree 100",
         [(activation, *case) for case in _ACTIVATIONS],
     ),
-    "sample": ("The leading 20 eigenpairs for 20,000 points in R⁶⁴", [(sample,)]),
+    "sample": (
+        "The leading 20 eigenpairs of a depth-3 ReLU NTK on 20,000 points",
+        [(sample, d, solver) for d in (63, 2) for solver in ("ntkspec", "stored, eigsh")],
+    ),
+    "kinks": (
+        "Depth-3 NTKs of activations with kinks, to degree 64",
+        [(kinked, name, d) for name in KINKED for d in (1, 2)],
+    ),
 }

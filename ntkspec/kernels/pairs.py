@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ntkspec.backend import hardware
 from ntkspec.backend.arrays import Array
 from ntkspec.backend.precision import EPS, matrix_library
 from ntkspec.boundary import arguments
@@ -16,6 +17,7 @@ from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.boundary.layout import Layout
 from ntkspec.domains.points import any_rows, cosines, near_unit, unit_rows
 from ntkspec.kernels import gram, probe
+from ntkspec.kernels.lookup import LookupGram
 from ntkspec.kernels.profile import Profile
 from ntkspec.linalg.operator import cut
 
@@ -149,6 +151,11 @@ class KernelGram(gram.Gram):
 
     def block(self, rows: slice, columns: slice) -> Array:
         return self.pairs.block(rows, columns)
+
+    def approximation(self) -> gram.Gram | None:
+        if not self.pairs.on_sphere or hardware.current().holds_matrices:
+            return None
+        return LookupGram(self.pairs.profile, self.pairs.x1)
 
     def towards(self, x: object) -> gram.Cross:
         profile, name = self.pairs.profile, "the held-out x"

@@ -1,16 +1,33 @@
-"""A few leading eigenpairs, from products alone."""
+"""A few leading eigenpairs by LOBPCG, for an operator whose products are dear but may be wide.
 
-import warnings
+SciPy's `lobpcg` waits for the spare vectors too, and takes two further products at each call.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse.linalg import lobpcg
+from scipy import linalg
 
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, progress_bar, warn
 from ntkspec.linalg.operator import Operator
 
-ROUNDS = 12
-ITERATIONS_PER_ROUND = 4
+MOST_PRODUCTS = 60
+BLOCKS_IN_MEMORY = 20
+SHARE_FOR_APPROXIMATION = 0.5  # of the residual allowed; its own error may take the rest
+
+
+class Eigenpairs(NamedTuple):
+    """Eigenvalues, largest first; their vectors as columns; and each ‖Av − λv‖."""
+
+    values: np.ndarray
+    vectors: np.ndarray
+    residuals: np.ndarray
+
+    def are_within(self, share: float, count: int) -> bool:
+        """Whether the first residuals are at most this share of the largest eigenvalue."""
+        return bool(self.residuals[:count].max() <= share * self.values[0])
 
 
 def block_size(count: int) -> int:
@@ -21,36 +38,55 @@ def block_size(count: int) -> int:
 
 def leading_eigenpairs(
     operator: Operator, count: int, rtol: float, seed: int, progress: bool | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The `count` largest eigenvalues, their vectors as columns, and their residuals."""
+) -> Eigenpairs:
+    """The `count` largest, once their residuals are below `rtol` times the first eigenvalue.
+
+    An approximation's pairs are the start, if there is one. One exact product often confirms them.
+    """
     shape = operator.size, block_size(count)
     what = f"top={count} on {operator.size:,} points"
-    arguments.require_memory(160 * shape[0] * shape[1], what, "ask for fewer")
+    arguments.require_memory(8 * BLOCKS_IN_MEMORY * shape[0] * shape[1], what, "ask for fewer")
     with progress_bar(None, "Gram matrix", " products", progress) as bar:
 
-        def matmat(block: np.ndarray) -> np.ndarray:
-            bar.update()
-            return operator.matmat(block)
+        def converged(matrix: Operator, start: np.ndarray, within: float) -> Eigenpairs:
+            for pairs in _iterates(matrix, start):
+                bar.update()
+                bar.set_postfix_str(f"residual {pairs.residuals[:count].max():.0e}")
+                if pairs.are_within(within, count):
+                    break
+            return pairs
 
-        vectors = np.linalg.qr(matmat(np.random.default_rng(seed).standard_normal(shape)))[0]
-        # LOBPCG would wait for the spare vectors too, so it runs a few iterations at a time.
-        for _ in range(ROUNDS):
-            with warnings.catch_warnings(action="ignore"):
-                values, vectors, history = lobpcg(
-                    matmat,
-                    vectors,
-                    tol=1e-300,
-                    maxiter=ITERATIONS_PER_ROUND - 1,
-                    retResidualNormsHistory=True,
-                )
-            residuals = np.asarray(history[-1])[:count]
-            bar.set_postfix_str(f"residual {residuals.max() / values[0]:.0e}")
-            if residuals.max() <= rtol * values[0]:
-                break
-        else:
-            warn(
-                f"LOBPCG stopped with a residual of {residuals.max() / values[0]:.1e} times the "
-                f"largest eigenvalue, above rtol={rtol:g}: see `residuals`, or raise top",
-                SpectrumWarning,
-            )
-    return values[:count], vectors[:, :count].copy(), residuals
+        start = np.random.default_rng(seed).standard_normal(shape)
+        if (cheaper := operator.approximation()) is not None:
+            start = converged(cheaper, start, SHARE_FOR_APPROXIMATION * rtol).vectors
+        pairs = converged(operator, start, rtol)
+    if not pairs.are_within(rtol, count):
+        warn(
+            f"LOBPCG stopped with a residual of {pairs.residuals[:count].max():.1e}, above "
+            f"rtol={rtol:g} times the largest eigenvalue, {pairs.values[0]:.3g}: "
+            "see `residuals`, or raise top",
+            SpectrumWarning,
+        )
+    return Eigenpairs(*(each[..., :count].copy() for each in pairs))
+
+
+def _orthonormal(*blocks: np.ndarray) -> np.ndarray:
+    """Householder's columns stay orthogonal even where the blocks add nothing new."""
+    return linalg.qr(np.hstack(blocks), overwrite_a=True, mode="economic")[0]
+
+
+def _iterates(operator: Operator, start: np.ndarray) -> Iterator[Eigenpairs]:
+    """After each product, the best pairs in the span of the last two and their residuals."""
+    width, directions = start.shape[1], start
+    basis = products = np.empty((operator.size, 0))
+    for _ in range(MOST_PRODUCTS):
+        new = _orthonormal(basis, directions)[:, -width:].copy()
+        products = np.hstack([products, operator.matmat(new)])
+        basis = np.hstack([basis, new])
+        values, mixes = np.linalg.eigh(basis.T @ products)
+        values, mixes = values[::-1][:width], mixes[:, ::-1][:, :width]
+        # The first columns of the basis are the last pairs' vectors, and will be these pairs'.
+        kept = _orthonormal(mixes, np.eye(len(mixes), width))
+        basis, products = basis @ kept, products @ kept
+        directions = products[:, :width] - basis[:, :width] * values
+        yield Eigenpairs(values, basis[:, :width], np.linalg.norm(directions, axis=0))

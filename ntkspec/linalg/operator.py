@@ -28,6 +28,10 @@ class Operator(abc.ABC):
     def matmat(self, block: np.ndarray) -> np.ndarray:
         """The product with a block of shape (size, columns), in float64 on the host."""
 
+    def approximation(self) -> "Operator | None":
+        """A matrix close to this one, if its products cost far less."""
+        return None
+
     def matrix(self) -> np.ndarray:
         """A new copy of the whole matrix."""
         return self.matmat(np.eye(self.size))
@@ -51,6 +55,10 @@ class Weighted(Operator):
     def matmat(self, block: np.ndarray) -> np.ndarray:
         by_row_of_inner = (self.root * block).reshape(self.inner.size, -1)
         return self.root * self.inner.matmat(by_row_of_inner).reshape(block.shape)
+
+    def approximation(self) -> Operator | None:
+        inner = self.inner.approximation()
+        return None if inner is None else Weighted(inner, self.root[:, 0] ** 2)
 
     def matrix(self) -> np.ndarray:
         matrix = self.inner.matrix()

@@ -42,8 +42,8 @@ def sample_spectrum(
     """The eigenpairs of `gram / n` on the points `x`, largest first.
 
     An equally spaced circle, in any order, goes through an FFT. Other samples of up to 12,000
-    points are diagonalised whole. With `top`, larger ones go through SciPy's LOBPCG, which needs
-    only products with the matrix, and never stores it.
+    points are diagonalised whole. With `top`, larger ones go through LOBPCG, which needs only a
+    few products with the matrix, and never stores it.
 
     With `(params, terms)` in place of `(kernel, x)`, they are those of the loss's own kernel: each
     term's rows weigh its weight over its number of points. So rates are in that loss's units.
