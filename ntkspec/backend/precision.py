@@ -37,9 +37,14 @@ def float64() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def matrix_library() -> Iterator[ModuleType]:
-    """Yields jax.numpy, in float64, if the default device is to hold Gram matrices; else NumPy."""
-    if hardware.current().holds_matrices:
+def matrix_library(beside_jax: bool = False) -> Iterator[ModuleType]:
+    """Yields jax.numpy, in float64, if the default device is to hold Gram matrices; else NumPy.
+
+    Work that alternates with compiled code is `beside_jax`. It stays in JAX on a CPU too, since
+    the threads of BLAS would spin against XLA's.
+    """
+    device = hardware.current()
+    if device.holds_matrices or (beside_jax and device.has_float64):
         with float64():
             yield jnp
     else:

@@ -47,6 +47,7 @@ class Gram(Operator):
         profile: The kernel, if it is a function of those vectors' cosine.
         get: "ntk" or "nngp", if it is known to be one of them.
         must_be_positive: Whether a negative eigenvalue is the user's mistake.
+        is_compiled: Whether the blocks come from compiled code as JAX's arrays, on a CPU too.
     """
 
     side: int
@@ -55,6 +56,7 @@ class Gram(Operator):
     profile: Profile | None = None
     get: str | None = None
     must_be_positive: bool = False
+    is_compiled: bool = False
 
     def __init__(self, name: str, layouts: Sequence[Layout]) -> None:
         self.name, self.layouts = name, list(layouts)
@@ -101,7 +103,7 @@ class Gram(Operator):
             yield i, j, (block + block.T) / 2 if i == j else block
 
     def matmat(self, block: np.ndarray) -> np.ndarray:
-        with matrix_library() as xp:
+        with matrix_library(self.is_compiled) as xp:
             pieces = [xp.asarray(block[part], float) for part in self.parts]
             products = [xp.zeros_like(piece) for piece in pieces]
             for i, j, entries in self._upper_blocks(xp):
@@ -117,7 +119,7 @@ class Gram(Operator):
     def matrix(self, out: np.ndarray | None = None) -> np.ndarray:
         """The whole matrix; in `out`, if that is given."""
         matrix, parts = np.empty((self.size, self.size)) if out is None else out, self.parts
-        with matrix_library() as xp:
+        with matrix_library(self.is_compiled) as xp:
             for i, j, block in self._upper_blocks(xp):
                 matrix[parts[i], parts[j]] = block
                 matrix[parts[j], parts[i]] = np.asarray(block).T

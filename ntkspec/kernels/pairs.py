@@ -22,6 +22,7 @@ from ntkspec.kernels.profile import Profile
 from ntkspec.linalg.operator import cut
 
 TILE = 1024
+FEWEST_ENTRIES_IN_JAX = 2**26  # Fewer would not repay the compiling for each shape of tile.
 # A kernel whose entries are less certain than this share of their size draws a warning.
 ROUGH_ENTRIES = 1e-6
 NOISE_PROBES = 256  # random entries of a Gram matrix, on which its noise is measured
@@ -64,13 +65,19 @@ class Pairs:
         """Whether the rows are unit vectors."""
         return self.off_sphere_error is None
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether whole blocks are best left to JAX on a CPU too."""
+        is_large = len(self.x1) * len(self.x2) >= FEWEST_ENTRIES_IN_JAX
+        return is_large and self.on_sphere and bool(self.profile.block_sizes)
+
     def block(self, rows: slice, columns: slice) -> Array:
         """A part of the matrix. A compiled kernel of the cosine leaves it where it is computed."""
         a, b = self.x1[rows], self.x2[columns]
         if self.on_sphere or self.profile.any_rows is None:
             if not self.profile.block_sizes:
                 return self.profile.values(cosines(a, b))
-            with matrix_library() as xp:
+            with matrix_library(self.is_compiled) as xp:
                 return self.profile.values(cosines(xp.asarray(a), xp.asarray(b)))
         values = self.profile.any_rows.values(a, b)
         if not np.isfinite(values).all():
@@ -144,7 +151,7 @@ class KernelGram(gram.Gram):
         """`features` made the rows, if they are not the user's own points."""
         profile, x = pairs.profile, pairs.x1
         super().__init__(name or profile.name, [Layout(len(x))])
-        self.side, self.get = TILE, profile.get
+        self.side, self.get, self.is_compiled = TILE, profile.get, pairs.is_compiled
         self.pairs, self.inputs, self._features = pairs, x, features
         if pairs.on_sphere and features is None:
             self.directions, self.profile = x, profile

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ntkspec.backend.precision import EPS
+from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import rescaling
 from ntkspec.boundary.layout import Layout, Name, by_row, columns
 from ntkspec.boundary.tables import Table, Tabular
@@ -120,6 +121,33 @@ class SampleSpectrum(Tabular):
         if not all(self.origin.powers):
             null |= (self.degrees >= 0) & self.origin.powers.null(self.degrees)
         return null
+
+    def decay_exponent(self, ranks: ArrayLike) -> float:
+        """Minus the slope of log λ against the log of its rank, over `ranks`, which count from 1.
+
+        It needs no degrees, and so serves any inputs. A law k^(−p) by degree on S^d is
+        rank^(−p / d). The smallest eigenvalues are the sample's own and not the kernel's, so
+        keep the ranks under about a tenth of the points.
+
+        Returns:
+            The p of λ ≈ c rank^(−p), as a float.
+
+        Example:
+            >>> x = ns.Sphere(1).grid(1000)[0] * [2, 1]  # unevenly spaced, on an ellipse
+            >>> s = ns.sample_spectrum(ns.MLP(1, b_std=1).ntk, x)
+            >>> round(s.decay_exponent(range(20, 100)), 1)
+            2.0
+        """
+        used = np.unique(arguments.integers("ranks", ranks, 1, len(self.estimates)))
+        logs = self.log_eigenvalues[used - 1]
+        if not np.isfinite(logs).all():
+            raise ValueError(
+                f"the eigenvalue of rank {used[~np.isfinite(logs)][0]} is null, negative or too "
+                "small to resolve: give decay_exponent lower ranks"
+            )
+        if len(used) < 2:
+            raise ValueError("decay_exponent needs at least two ranks")
+        return -float(np.polyfit(np.log(used), logs, 1)[0])
 
     def alignment(self, y: ArrayLike | Mapping[Name, ArrayLike]) -> np.ndarray:
         """The target's mean square along each eigenvector. Over all pairs it sums to mean(y²).

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import ntkspec as ns
+from ntkspec.kernels import pairs
 from ntkspec.spectral import sample
 
 KERNEL = ns.TwoLayerReLU().ntk
@@ -47,6 +48,64 @@ def test_leading_pairs_without_the_matrix(monkeypatch, capsys):
     assert_eigenpairs(s, gram, atol=1e-6 * s.eigenvalues[0])
     misfit = np.linalg.norm(gram @ s.eigenvectors / 1200 - s.eigenvectors * s.eigenvalues, axis=0)
     np.testing.assert_allclose(s.residuals, misfit, rtol=0, atol=1e-13)
+
+
+def test_one_exact_product_confirms_the_tables_pairs(monkeypatch):
+    x, products, exact = ns.Sphere(2).sample(3100), [], pairs.KernelGram.matmat
+    monkeypatch.setattr(
+        pairs.KernelGram, "matmat", lambda *given: products.append(1) or exact(*given)
+    )
+    s = ns.sample_spectrum(KERNEL, x, top=20)
+    assert len(products) == 1
+    assert_eigenpairs(s, KERNEL.gram(x), atol=1e-6 * s.eigenvalues[0])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rtol"),
+    [
+        (KERNEL, 1e-11),  # finer than the table
+        (ns.Kernel.from_function(lambda t: t), 1e-6),  # of lower rank than the block
+        (ns.Kernel.gaussian(0.05), 1e-6),  # with hardly any gaps
+        (lambda a, b: (1 + a @ b.T) ** 9, 1e-6),  # without a table
+    ],
+)
+def test_leading_pairs_are_the_dense_ones(monkeypatch, kernel, rtol):
+    x, weights = ns.Sphere(2).sample(700), np.random.default_rng(0).exponential(size=700)
+    weights[:50] = 0
+    dense = ns.sample_spectrum(kernel, x, top=8, weights=weights)
+    monkeypatch.setattr(sample, "DENSE_FOR_TOP", 0)
+    s = ns.sample_spectrum(kernel, x, top=8, weights=weights, rtol=rtol)
+    assert s.method == "lobpcg"
+    np.testing.assert_allclose(s.estimates, dense.estimates, rtol=0, atol=rtol * s.estimates[0])
+    np.testing.assert_allclose(s.eigenvectors.T @ s.eigenvectors, np.eye(8), atol=1e-13)
+
+
+def test_large_matrices_stay_in_jax_and_are_the_same(monkeypatch):
+    x = ns.Sphere(2).sample(300)
+    by_numpy = KERNEL.gram(x)
+    monkeypatch.setattr(pairs, "FEWEST_ENTRIES_IN_JAX", 0)
+    gram = pairs.KernelGram(pairs.Pairs.of(KERNEL.profile(), x))
+    assert not isinstance(gram.block(*gram.parts * 2), np.ndarray)
+    np.testing.assert_allclose(gram.matrix(), by_numpy, rtol=0, atol=1e-13)
+    np.testing.assert_allclose(KERNEL.gram(x[:9], x), by_numpy[:9], rtol=0, atol=1e-13)
+    np.testing.assert_allclose(gram.matmat(x), by_numpy @ x, rtol=0, atol=1e-12)
+
+
+def test_decay_exponent_by_rank():
+    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(60, 50)))[0]
+    s = ns.sample_spectrum(basis * np.arange(1, 51) ** -1.7 @ basis.T)
+    assert s.decay_exponent([3, 10, 50]) == pytest.approx(1.7, abs=1e-9)
+    for ranks, cause in (([5, 51], "rank 51"), ([5, 5], "two ranks"), ([0, 5], "ranks")):
+        with pytest.raises(ValueError, match=cause):
+            s.decay_exponent(ranks)
+
+
+def test_an_uneven_density_keeps_the_exponent():
+    """By Weyl's law, λ ~ rank^(−2) on any curve. The midpoint rule stands for the density."""
+    even = 2 * np.pi * np.arange(1000) / 1000
+    angles = even + 0.6 * np.sin(even)
+    s = ns.sample_spectrum(KERNEL, np.column_stack([np.cos(angles), np.sin(angles)]))
+    assert s.decay_exponent(range(40, 100)) == pytest.approx(2, abs=0.05)
 
 
 @pytest.mark.parametrize("d", [2, 4])
