@@ -65,14 +65,6 @@ def leakage() -> list[Row]:
     return rows
 
 
-def initial_slope() -> list[Row]:
-    """The decay of the kernel that the `cpu` preset's residual network on S¹ starts with."""
-    network = ns.standard_mlp(10, 64, residual=True)
-    spectra = [ns.empirical_spectrum(network, ns.Sphere(1), 8, seed=s, n=2048) for s in range(5)]
-    slopes = [s.decay_exponent([3, 4, 6, 8]) for s in spectra]
-    return [{"mean": np.mean(slopes), "lowest": min(slopes), "highest": max(slopes)}]
-
-
 def single_precision() -> list[Row]:
     """Which target amplitudes float32 can follow."""
     gaps = {
@@ -100,10 +92,6 @@ GROUPS = {
     "leakage": (
         "Measured over predicted steps for the whole residual, at k = 30 on S¹",
         [(leakage,)],
-    ),
-    "slope": (
-        "A 10-layer residual network's decay exponent at its start, over k = 3…8 and five seeds",
-        [(initial_slope,)],
     ),
     "float32": (
         "The largest gap in float32, for k = 2, 5, 12 on S¹ at width 16,384",

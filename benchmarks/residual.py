@@ -24,7 +24,7 @@ RULES = (0.5, 0.1, 0.05)  # Shares of mean(y²). The last is that of the paper's
 DEEP_RATE = 0.1  # The other deep rows' rate, which diverges here unless it is reached slowly.
 RISING_STEPS = 1000
 AMBIENT = 30
-CAP = 2_000_000
+CAP, FLOW_CAP = 2_000_000, 1e10
 WHOLE_RANGE = (8, 11, 16, 22, 30)
 
 
@@ -93,6 +93,13 @@ VARIANTS = {
 VARIANTS["circle_residual, full size"] = replace(
     VARIANTS["circle_residual, whole range"], width=256, degrees=(8, 16, 30), repeats=2
 )
+AT_FULL_SIZE = {
+    f"{base.row}, {n:,} points{', embedded' * embedded}": replace(
+        base, n=n, embedded=embedded, width=256, degrees=WHOLE_RANGE, repeats=5
+    )
+    for base in (CIRCLE, SPHERE)
+    for n, embedded in ((1001, False), (1001, True), (4000, False))
+}
 
 
 def trained_steps(variant: Variant, degree: int, seed: int) -> list[float]:
@@ -133,6 +140,22 @@ def _exponent(degrees: tuple[int, ...], steps: np.ndarray) -> str:
     return f"{fit.value:.2f} [{fit.low:.2f}, {fit.high:.2f}]"
 
 
+def predicted(variant: Variant) -> list[str]:
+    """The exponent under each rule, if the network kept the kernel that it starts with."""
+    row, (init, apply), by_seed = convergence.ROWS[variant.row], variant.network(), []
+    for seed in range(variant.repeats):
+        x, *_ = convergence.random_data(row, variant.n, 1, seed)
+        sample = ns.sample_spectrum((init, apply), x, seed=seed)
+        start, rate = apply(init(jax.random.key(seed), x), x), 1 / sample.eigenvalues[0]
+        by_degree = []
+        for degree in variant.degrees:
+            y = convergence.random_data(row, variant.n, degree, seed)[1]
+            goals = np.multiply(RULES, np.mean(y**2))
+            by_degree.append(convergence.flow_steps(sample, rate, y - start, goals, FLOW_CAP))
+        by_seed.append(by_degree)
+    return [_exponent(variant.degrees, steps) for steps in np.transpose(by_seed)]
+
+
 def trained(name: str) -> tuple[object, ...]:
     """A variant's exponent under each rule, and its median steps at the first and last degree."""
     variant = VARIANTS[name]
@@ -145,9 +168,15 @@ def trained(name: str) -> tuple[object, ...]:
 
 def main() -> None:
     """Prints the exponents, with their 95% intervals over the seeds."""
-    chosen = [name for name in VARIANTS if any(part in name for part in sys.argv[1:] or [""])]
-    columns = ("variant", *(f"to {rule:.0%}" for rule in RULES), "first steps", "last steps")
-    print(Table("Trained", columns, [trained(name) for name in chosen]))
+
+    def chosen(variants: dict[str, Variant]) -> list[str]:
+        return [name for name in variants if any(part in name for part in sys.argv[1:] or [""])]
+
+    rules = [f"to {rule:.0%}" for rule in RULES]
+    rows = [(*trained(name), predicted(VARIANTS[name])[-1]) for name in chosen(VARIANTS)]
+    print(Table("Trained", ("variant", *rules, "first steps", "last steps", "its kernel"), rows))
+    rows = [(name, *predicted(AT_FULL_SIZE[name])) for name in chosen(AT_FULL_SIZE)]
+    print(Table("The kernel at full size", ("variant", *rules), rows))
 
 
 if __name__ == "__main__":

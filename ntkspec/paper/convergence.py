@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 import ntkspec as ns
 from ntkspec.paper.context import Context, Numbers, Settings
@@ -164,18 +165,24 @@ def _protocol(row: Row, setting: Setting, seeds: range) -> _Protocol:
     )
 
 
+def flow_steps(
+    sample: ns.SampleSpectrum, rate: float, y: np.ndarray, goals: ArrayLike, most: float = 1e8
+) -> np.ndarray:
+    """Eq. 5 by gradient flow: the steps until the mean square of `y` is down to each goal."""
+    t = np.geomspace(0.1, most, 600)
+    left = ns.predict_residual(sample, rate, t, flow=True) ** 2 @ sample.alignment(y)
+    return np.exp(np.interp(np.negative(goals), -left, np.log(t), right=np.nan))
+
+
 def _sample_steps(row: Row, network: ns.TwoLayerReLU, setting: Setting, seeds: range) -> np.ndarray:
     """Eq. 5 on each sample's own Gram matrix: from a zero output, and by gradient flow, since the
     published rate with bias is beyond the stability limit."""
-    rate, t = 0.01 * PAPER_POINTS * (2 if row.bias else 1), np.geomspace(0.1, 1e8, 600)
-    logs = []
+    rate, goal, steps = 0.01 * PAPER_POINTS * (2 if row.bias else 1), TOLERANCE**2 / setting.n, []
     for seed in seeds[:5]:
         sample = ns.sample_spectrum(network.ntk, random_data(row, setting.n, 1, seed)[0])
-        for k in setting.degrees:
-            left = ns.predict_residual(sample, rate, t, flow=True) ** 2
-            share = left @ sample.alignment(random_data(row, setting.n, k, seed)[1]) * setting.n
-            logs.append(np.interp(-(TOLERANCE**2), -share, np.log(t)))
-    return np.exp(np.reshape(logs, (-1, len(setting.degrees))).mean(axis=0))
+        targets = (random_data(row, setting.n, k, seed)[1] for k in setting.degrees)
+        steps.append([flow_steps(sample, rate, y, goal) for y in targets])
+    return np.exp(np.log(steps).mean(axis=0))
 
 
 def _slope(degrees: np.ndarray, steps: np.ndarray) -> float:
