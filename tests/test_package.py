@@ -102,12 +102,21 @@ def test_no_module_reaches_into_anothers_underscore_members():
 
 
 EXAMPLES = re.findall(
-    r"```python\n(.*?)```\s*```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S
+    r"```python\n(.*?)```\s*(?:```text\n(.*?)```)?", (ROOT / "README.md").read_text(), re.S
 )
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("number", [0, 1])
+def test_readme_cure_sharpens_the_picture(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(EXAMPLES[0][0], names := {})
+    names["plt"].close()
+    assert names["cured"].losses[-1] < names["plain"].losses[-1] / 4
+    assert (tmp_path / "cure.png").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("number", [1, 2])
 def test_readme_example_prints_what_it_shows(number, capsys):
     code, shown = EXAMPLES[number]
     exec(code, {})
