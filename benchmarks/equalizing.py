@@ -13,6 +13,7 @@ import optax
 
 import ntkspec as ns
 from benchmarks import harness
+from benchmarks.dense import forward
 from benchmarks.harness import Row
 
 SQUARE, SIDE, STEPS, SEEDS = 384, 96, 1000, (0, 1, 2)
@@ -49,10 +50,7 @@ def positional(seed: int, channels: int = 1) -> Model:
 
     def apply(layers: Any, x: jax.Array) -> jax.Array:
         phases = (x[..., None] * np.pi * 2.0 ** np.arange(OCTAVES)).reshape(len(x), -1)
-        x = jnp.hstack([x, jnp.sin(phases), jnp.cos(phases)])
-        for w, b in layers[:-1]:
-            x = jax.nn.relu(x @ w + b)
-        return x @ layers[-1][0] + layers[-1][1]
+        return forward(layers, jnp.hstack([x, jnp.sin(phases), jnp.cos(phases)]))
 
     return [(rng.normal(size=(a, b)) / np.sqrt(a), np.zeros(b)) for a, b in pairs], apply
 
@@ -63,12 +61,7 @@ def siren(seed: int) -> Model:
         bound = np.sqrt(6 / a) / OMEGA if layers else 1 / a
         layers.append((rng.uniform(-bound, bound, (a, b)), rng.uniform(-1, 1, b) / np.sqrt(a)))
 
-    def apply(layers: Any, x: jax.Array) -> jax.Array:
-        for w, b in layers[:-1]:
-            x = jnp.sin(OMEGA * (x @ w + b))
-        return x @ layers[-1][0] + layers[-1][1]
-
-    return layers, apply
+    return layers, functools.partial(forward, activation=lambda z: jnp.sin(OMEGA * z))
 
 
 def _train(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ntkspec as ns
+from benchmarks.dense import forward
 
 SIZES = (2, 32, 32, 1)
 INTERIOR_POINTS, EDGE_POINTS = 600, 160
@@ -28,10 +29,7 @@ def initial_params(seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
 
 def network(params: Any, x: jax.Array) -> jax.Array:
     """At a point, or at a batch of them."""
-    hidden = 2 * x - 1
-    for w, b in params[:-1]:
-        hidden = jnp.tanh(hidden @ w + b)
-    return (hidden @ params[-1][0] + params[-1][1])[..., 0]
+    return forward(params, 2 * x - 1, jnp.tanh)[..., 0]
 
 
 def _along(u: Field, axis: int) -> Field:

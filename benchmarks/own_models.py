@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 import ntkspec as ns
+from benchmarks.dense import forward
 from benchmarks.harness import Row, resident_gb, seconds
 from benchmarks.training import per_step
 from ntkspec.backend.precision import working_in
@@ -30,12 +31,7 @@ def plain_mlp(sizes: tuple[int, ...]) -> tuple[Callable[..., Layers], Callable[.
             for own, shape in shapes
         ]
 
-    def apply(layers: Layers, x: jax.Array) -> jax.Array:
-        for w, b in layers[:-1]:
-            x = jax.nn.relu(x @ w + b)
-        return x @ layers[-1][0] + layers[-1][1]
-
-    return init, apply
+    return init, forward
 
 
 def _data(coordinates: int, points: int = POINTS) -> tuple[np.ndarray, np.ndarray]:

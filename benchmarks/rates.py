@@ -133,7 +133,7 @@ def advice(name: str) -> list[Row]:
 
 
 def _passes(c: ns.Curvature) -> float:
-    return (PASSES_IN_A_PRODUCT * c.products + PASSES_FOR_TRACE) * c.sampled / POINTS
+    return (PASSES_IN_A_PRODUCT * c.products + PASSES_FOR_TRACE) * c.n / POINTS
 
 
 GROUPS = {

@@ -1,5 +1,6 @@
 """How often a forecast's warning misses a real run that is far from it, or is a false alarm."""
 
+import functools
 import itertools
 import re
 import warnings
@@ -12,12 +13,12 @@ import numpy as np
 import optax
 
 import ntkspec as ns
+from benchmarks.dense import forward
 from benchmarks.harness import Row
+from ntkspec.forecasting.krylov import LOSS_FLOOR
 
 POINTS, COORDINATES, PROBLEMS = 40, 4, 300
 ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh}
-# Losses are compared down to this share of the first one, as the solver's errors are.
-FLOOR = 1e-9
 
 
 class Trial(NamedTuple):
@@ -29,7 +30,7 @@ class Trial(NamedTuple):
 
     def first_off(self, factor: float) -> float:
         """The first step at which the two losses differ by that factor."""
-        both = np.maximum([self.real, self.forecast.losses], FLOOR * self.real[0])
+        both = np.maximum([self.real, self.forecast.losses], LOSS_FLOOR * self.real[0])
         is_off = ~(both.max(axis=0) < factor * both.min(axis=0))
         return float(self.forecast.steps[is_off][0]) if is_off.any() else np.inf
 
@@ -44,11 +45,7 @@ def random_problem(rng: np.random.Generator) -> tuple[Any, np.ndarray, np.ndarra
     ]
     activation = ACTIVATIONS[rng.choice(sorted(ACTIVATIONS))]
 
-    def apply(layers: Any, x: jax.Array) -> jax.Array:
-        for w, b in layers[:-1]:
-            x = activation(x @ w + b)
-        return x @ layers[-1][0] + layers[-1][1]
-
+    apply = functools.partial(forward, activation=activation)
     x = rng.normal(size=(POINTS, COORDINATES)) * (
         np.arange(COORDINATES) <= rng.integers(COORDINATES)
     )

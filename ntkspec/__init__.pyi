@@ -15,6 +15,7 @@ from .kernels.kernel import Kernel as Kernel
 from .kernels.tangents import stax as stax
 from .measure.decay import measure_decay as measure_decay
 from .measure.decay_result import Decay as Decay
+from .measure.kernel_monitor import KernelMonitor as KernelMonitor
 from .measure.monitor import Monitor as Monitor
 from .measure.sweep_result import Sweep as Sweep
 from .measure.sweeps import sweep as sweep
@@ -33,8 +34,10 @@ from .spectral.sample import sample_spectrum as sample_spectrum
 from .spectral.sample_result import SampleSpectrum as SampleSpectrum
 from .spectral.traceable import project as project
 from .steering.balance import balance as balance
+from .steering.curvature import curvature as curvature
 from .steering.equalize import equalize as equalize
 from .steering.equalizer import Equalizer as Equalizer
+from .steering.rates import Curvature as Curvature
 from .theory.bounds import generalization_bound as generalization_bound
 from .theory.descent import early_stopping_filter as early_stopping_filter
 from .theory.descent import max_learning_rate as max_learning_rate
@@ -51,6 +54,3 @@ from .training.run import Run as Run
 from .training.train import train as train
 
 __version__: str
-from .measure.kernel_monitor import KernelMonitor as KernelMonitor
-from .steering.curvature import curvature as curvature
-from .steering.rates import Curvature as Curvature

@@ -2,8 +2,12 @@
 
 import html
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+
+SPREAD_ROWS = 12
 
 
 def _text(cell: object) -> str:
@@ -22,6 +26,17 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
     note: str = ""  # a line beneath the rows
+
+    @classmethod
+    def of_columns(
+        cls, title: str, columns: Mapping[str, np.ndarray], note: str = "", also: Sequence[int] = ()
+    ) -> "Table":
+        """A few evenly spread rows of long columns, and `also` those with these indices."""
+        count = len(next(iter(columns.values())))
+        spread = np.linspace(0, count - 1, min(count, SPREAD_ROWS)).round()
+        shown = np.union1d(spread, also).astype(int)
+        rows = list(zip(*(column[shown].tolist() for column in columns.values()), strict=True))
+        return cls(title, list(columns), rows, note)
 
     def abridged(self, most: int = 16) -> "Table":
         """The table with its middle rows left out, if it has more than `most`."""

@@ -1,5 +1,7 @@
 """The user's points on a domain, in whatever shape they came."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -8,6 +10,13 @@ from ntkspec.domains.box import Box
 from ntkspec.domains.cube import Hypercube
 from ntkspec.domains.sphere import Sphere
 from ntkspec.domains.torus import Torus
+
+
+def weights_of(weights: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray:
+    """A weight for each point, summing to 1. They may come in the points' own shape."""
+    if weights is not None and np.shape(weights) == shape:
+        weights = arguments.real_array("weights", weights).ravel()
+    return arguments.sample_weights(weights, math.prod(shape))
 
 
 def points_of(

@@ -53,6 +53,12 @@ def unit_rows(x: object, name: str = "x") -> np.ndarray:
     return rows / lengths[:, None]
 
 
+def directions_of(x: np.ndarray) -> np.ndarray:
+    """Rows of length 1, except that zero rows stay zero."""
+    lengths = np.linalg.norm(x, axis=-1, keepdims=True)
+    return x / np.where(lengths > 0, lengths, 1)
+
+
 def cosines(x1: SameArray, x2: SameArray) -> SameArray:
     """Products of unit rows, exactly ±1 for equal and opposite ones.
 

@@ -28,7 +28,6 @@ from ntkspec.objective.objective import CENTRED, Recipe, objective_of
 from ntkspec.objective.terms import Term
 from ntkspec.spectral.operators import NTK, gram_of, is_finite, require_get
 from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, adam_of
-from ntkspec.theory.dynamics import log_of
 from ntkspec.theory.momentum import dynamics_of
 from ntkspec.theory.schedules import require_followable, rule_of
 
@@ -162,7 +161,7 @@ def forecast(
 
         with progress_bar(None, "forecast", " products", progress) as bar:
             solver, noise = Solver(problem, weight_decay, options.seed, bar), None
-            limit = full_limit = dynamics.limit(log_of(solver.largest + weight_decay))
+            limit = full_limit = solver.limit(dynamics)
             if size is not None:
                 given = problem.gram, problem.weights, problem.held_out.weights, solver.largest
                 start = np.sqrt(problem.weights) * problem.residual

@@ -23,7 +23,6 @@ from ntkspec.theory.schedules import Scheduled, rule_of
 
 ROUNDING_SHOWS_ABOVE = 0.1  # of a loss. The estimate is usually far above the true error.
 HIDDEN_BY_NOISE = 0.05  # of a loss. With minibatches, the solver's error matters only above it.
-TABLE_ROWS = 12
 KEPT: Any = arguments.Default("as it is")
 ADAM_NOTE = (
     "Rough: Adam's preconditioner is frozen, its momentum starts from rest, and any weight decay "
@@ -209,8 +208,6 @@ class Forecast(Tabular):
         Returns:
             A row for each of a few steps, the best among them, with its losses.
         """
-        spread = np.linspace(0, len(self.steps) - 1, TABLE_ROWS).round().astype(int)
-        shown = np.union1d(spread, np.searchsorted(self.steps, self.best_step or 0))
         columns = {"step": self.steps, "loss": self.losses}
         notes = [
             f"Stable below the rate {self.max_learning_rate:.4g}. The loss has a factor ½: "
@@ -224,7 +221,6 @@ class Forecast(Tabular):
             notes.append(f"The held-out loss is lowest at step {self.best_step:,}{end}.")
         columns |= {f"of {name}": losses for name, losses in self.term_losses.items()}
         columns["solver error"] = np.array([f"{error:.0e}" for error in self.errors])
-        rows = list(zip(*(column[shown].tolist() for column in columns.values()), strict=True))
         rule = describe_rule(self.learning_rate, self.momentum, self.dynamics.nesterov)
         title = f"Forecast of {self.name} at {rule}"
         if isinstance(self.dynamics, Scheduled):
@@ -234,7 +230,8 @@ class Forecast(Tabular):
         if decay := self.solution.krylov.weight_decay:
             title += f", weight decay {decay:g}"
         note = "\n".join([*notes, ADAM_NOTE] if self.dynamics.is_averaged else notes)
-        return Table(title, list(columns), rows, note)
+        best = int(np.searchsorted(self.steps, self.best_step or 0))
+        return Table.of_columns(title, columns, note, also=[best])
 
 
 def _warn_of_errors(curves: Curves, steps: np.ndarray, rtol: float, products: int) -> None:

@@ -35,8 +35,7 @@ class Watched(Operator):
         else:
             product, held_out = self.gram.matmat_with_held_out(block)
             self.kept.append(held_out.ravel())
-        if not (np.isfinite(product).all() and np.isfinite(held_out).all()):
-            raise ValueError(f"the gradient of {self.gram.name} is not finite at some point")
+        self.gram.require_finite(product, held_out)
         self.bar.update()
         return product
 
@@ -91,6 +90,10 @@ class Solver:
         if defect := self.problem.gram.negativity(lowest, self.largest, noise):
             raise ValueError(f"{defect}, so descent diverges")
 
+    def limit(self, dynamics: Dynamics) -> float:
+        """The rate from which this rule diverges on the full batch."""
+        return dynamics.limit(log_of(self.largest + self.weight_decay))
+
     def solve(self, dynamics: Dynamics, last_step: int, rtol: float) -> tuple[Krylov, list[Rows]]:
         """What the curves need, up to `last_step`; and the directions."""
         wanted, bases = FIRST_CHECK, [source.lanczos.basis for source in self._sources]
@@ -103,7 +106,7 @@ class Solver:
                 self.largest = max(self.largest, float(values[-1]))
             # One training loss at a constant rate is cheap to check, so the rest waits for it.
             krylov, is_last = self._of_training_loss(), wanted == MOST_PRODUCTS
-            if dynamics.learning_rate >= dynamics.limit(log_of(self.largest + self.weight_decay)):
+            if dynamics.learning_rate >= self.limit(dynamics):
                 return self._of_all_losses(), bases  # The forecast refuses such a rate.
             step = (
                 None

@@ -25,7 +25,7 @@ from ntkspec.kernels.formula import (
     Powers,
 )
 from ntkspec.kernels.functions import Elementwise
-from ntkspec.kernels.tangents import Covariances, Layer, stax
+from ntkspec.kernels.tangents import Covariances, Layer, kernel_layer, stax
 from ntkspec.kernels.traits import PROBES, Probed
 
 STRETCH = 4.0  # on the steps of differences, to see how far those are off
@@ -62,8 +62,7 @@ def _rectified_square() -> Layer:
         cov1, cov2 = 1.5 * k.cov1**2, 1.5 * k.cov2**2
         return k.replace(cov1=cov1, cov2=cov2, nngp=values, ntk=k.ntk * slopes, is_gaussian=False)
 
-    init_fn, apply_fn, _ = stax.Identity()
-    return init_fn, apply_fn, kernel_fn
+    return kernel_layer(kernel_fn)
 
 
 def _elu(u: np.ndarray, alpha: float = 1.0) -> np.ndarray:
@@ -143,7 +142,7 @@ def function_of(activation: str | Elementwise, negative_slope: Scalar) -> Elemen
     except TypeError:
         return functions.as_callback(activation)
     if getattr(result, "shape", None) != (3,):
-        raise ValueError("an activation must act on each entry of an array by itself")
+        raise ValueError(traits.NOT_ELEMENTWISE)
     return activation
 
 
@@ -181,7 +180,7 @@ def _described(own: Activation, probed: Probed, given: Elementwise) -> Activatio
         coarser = replace(own, function=functions.as_callback(given, found, stretch=STRETCH))
         own = replace(own, function=functions.as_callback(given, found), coarser=coarser)
     sample = functools.partial(traits.sample, own.function)
-    return replace(own, has_ntk=kinks.has_integrable_slope(sample, found))
+    return replace(own, has_ntk=kinks.has_integrable_slope(sample, found, not is_callback))
 
 
 @functools.lru_cache(maxsize=16)

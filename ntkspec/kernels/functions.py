@@ -66,11 +66,11 @@ def with_slope(function: Elementwise, u: jax.Array) -> tuple[jax.Array, jax.Arra
 
 
 def flat_where_undefined(function: Elementwise) -> Elementwise:
-    """The same with the slope 0 where autodiff gives NaN, as it does for max(z, 0)^0.75 below 0."""
+    """The same with the slope 0 where autodiff has none, as for max(z, 0)^0.75 up to 0."""
 
     def slope(u: jax.Array) -> jax.Array:
         own = with_slope(function, u)[1]
-        return jnp.where(jnp.isnan(own), 0, own)
+        return jnp.where(jnp.isfinite(own), own, 0)
 
     return _with_derivative(function, slope)
 

@@ -89,6 +89,11 @@ class Gram(Operator):
             f"{lowest:.3g} or less, and its largest is {largest:.3g}"
         )
 
+    def require_finite(self, *products: np.ndarray) -> None:
+        """Refuses to go on from products that a network's gradient has spoilt."""
+        if not all(np.isfinite(product).all() for product in products):
+            raise ValueError(f"the gradient of {self.name} is not finite at some point")
+
     def max_rank(self, used: np.ndarray) -> int:
         """A bound on the rank among the `used` points: a duplicate adds nothing to it."""
         if self.inputs is None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.kernels.functions import Elementwise, clipped, safe_root, with_slope
-from ntkspec.kernels.tangents import Covariances, Layer, stax
+from ntkspec.kernels.tangents import Covariances, Layer, kernel_layer
 
 TERMS = 2048
 NODES = 2**14
@@ -129,5 +129,4 @@ def layer_on_rows(function: Elementwise, how: Resolution) -> Layer:
             is_gaussian=False,
         )
 
-    init_fn, apply_fn, _ = stax.Identity()
-    return init_fn, apply_fn, kernel_fn
+    return kernel_layer(kernel_fn)

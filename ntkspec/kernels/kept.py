@@ -24,6 +24,7 @@ class KeptGram(Gram):
     def __init__(self, gram: Gram, cross: Cross | None, mesh: Mesh | None) -> None:
         super().__init__(gram.name, gram.layouts)
         self.gram, self.cross, self.side = gram, cross, gram.side
+        self.is_compiled = gram.is_compiled
         self._held_out = 0 if cross is None else cross.points * gram.layouts[0].outputs
         size = 8 * self.size * (self.size + self._held_out)
         is_kept = size <= min(MOST_BYTES_KEPT, (hardware.free_memory() or np.inf) / 2)

@@ -15,6 +15,7 @@ MOST_PANELS = 4096  # More than this many at once show noise, or kinks without e
 NOISE = 256 * EPS
 # Between these distances from a kink, φ′² times the distance must fall by at least this share.
 CLOSING_IN, FALLS_BY = (1e-9, 1e-12), 0.01
+CLOSING_IN_BY_DIFFERENCES = (1e-3, 1e-5)  # whose steps are too long to come nearer
 
 # Takes a vector of points to a row of values, and to a second one of slopes if those are exact.
 Sampler = Callable[[np.ndarray], np.ndarray]
@@ -46,14 +47,17 @@ def find(sample: Sampler) -> tuple[float, ...]:
     return tuple(sorted(kinks)) if len(centres) <= MOST_PANELS else ()
 
 
-def has_integrable_slope(sample: Sampler, kinks: tuple[float, ...]) -> bool:
+def has_integrable_slope(sample: Sampler, kinks: tuple[float, ...], is_exact: bool) -> bool:
     """Whether φ′² has a finite integral across the kinks, unlike that of max(z, 0)^½."""
     if not kinks:
         return True
-    points = np.add.outer(np.outer(CLOSING_IN, [-1, 1]), kinks)
+    distances = CLOSING_IN if is_exact else CLOSING_IN_BY_DIFFERENCES
+    points = np.add.outer(np.outer(distances, [-1, 1]), kinks)
     slopes = sample(points.ravel())[1].reshape(points.shape)
     far, near = slopes**2 * np.abs(points - np.array(kinks))
-    return not (near > (1 - FALLS_BY) * far).any()
+    # No positive power grows faster than this. A steep but smooth step may seem to.
+    most = far * distances[0] / distances[1]
+    return not ((near > (1 - FALLS_BY) * far) & (near < most)).any()
 
 
 def _is_no_polynomial(

@@ -16,7 +16,7 @@ from ntkspec.backend.precision import float64, is_traced
 from ntkspec.kernels import hermite, piecewise, tangents
 from ntkspec.kernels.activations import Activation
 from ntkspec.kernels.functions import clipped
-from ntkspec.kernels.tangents import Covariances, Layer, stax
+from ntkspec.kernels.tangents import Covariances, Layer, kernel_layer
 
 # One layer's moments as functions of the correlation; or all layers', along a first axis.
 Table: TypeAlias = hermite.Series | piecewise.Table
@@ -40,8 +40,7 @@ def layer(table: Table) -> Layer:
             is_gaussian=False,
         )
 
-    init_fn, apply_fn, _ = stax.Identity()
-    return init_fn, apply_fn, kernel_fn
+    return kernel_layer(kernel_fn)
 
 
 @jax.tree_util.register_dataclass

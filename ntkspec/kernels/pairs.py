@@ -114,7 +114,7 @@ class Pairs:
                 for columns in cut(m, TILE):
                     result[rows, columns] = self.block(rows, columns)
             return result
-        except jax.errors.TracerArrayConversionError:
+        except (jax.errors.TracerArrayConversionError, jax.errors.TracerBoolConversionError):
             if self.on_sphere or self.profile.any_rows is None:
                 return self.profile.traced(jnp.asarray(cosines(self.x1, self.x2)), stationary=True)
             return self.profile.any_rows.traced(self.x1, self.x2)

@@ -9,14 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ntkspec.backend.precision import EPS
+from ntkspec.domains.points import directions_of
 
 MOST_POINTS = 128
 SAME_DIRECTION_WITHIN = 4 * EPS
-
-
-def _directions(x: np.ndarray) -> np.ndarray:
-    lengths = np.linalg.norm(x, axis=-1, keepdims=True)
-    return x / np.where(lengths > 0, lengths, 1)
 
 
 def _apart(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -26,7 +22,7 @@ def _apart(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def are_aligned(x: np.ndarray) -> np.ndarray:
     """Which pairs of rows are parallel or opposite, to their last bits."""
-    directions = _directions(x)
+    directions = directions_of(x)
     return np.array([_apart(row, directions) for row in directions]) <= SAME_DIRECTION_WITHIN
 
 
@@ -47,7 +43,7 @@ class Probe:
         if len(x) <= most:
             return cls(np.arange(len(x)))
         rng, rows = np.random.default_rng(0), x.reshape(len(x), -1)
-        directions, axis = _directions(rows), rng.standard_normal(rows.shape[1])
+        directions, axis = directions_of(rows), rng.standard_normal(rows.shape[1])
         # Close points are neighbours along any axis.
         order = np.lexsort((rows @ axis, np.abs(directions @ axis)))
         gaps = _apart(directions[order[1:]], directions[order[:-1]])

@@ -11,7 +11,7 @@ import numpy as np
 
 from ntkspec.backend.arrays import Array, PyTree, Scalar
 from ntkspec.backend.precision import EPS, float64, is_traced
-from ntkspec.domains.points import cosines
+from ntkspec.domains.points import cosines, directions_of
 from ntkspec.kernels import functions, hermite, numerical, piecewise, tangents
 from ntkspec.kernels.activations import Activation
 from ntkspec.kernels.expansion import Expansion
@@ -88,8 +88,13 @@ class Stack:
         return self.activation.compiled(_at_cosines)(self, t, tables)
 
     def _layers(self) -> numerical.Layers:
-        w_var, b_var = self.w_std**2, 0.0 if self.zero_bias else self.b_std**2
-        return numerical.Layers(self.activation, self.depth, self.residual, w_var, b_var)
+        return numerical.Layers(
+            self.activation, self.depth, self.residual, self.w_std**2, self._b_var
+        )
+
+    @property
+    def _b_var(self) -> Scalar:
+        return 0.0 if self.zero_bias else self.b_std**2
 
     def _jolted(self, jolt: float) -> Profile:
         return dataclasses.replace(self, jolt=jolt).profile("MLP")
@@ -107,7 +112,7 @@ class Stack:
             negative_slope=self.negative_slope,
             depth=self.depth,
             w_var=self.w_std**2,
-            b_var=0.0 if self.zero_bias else self.b_std**2,
+            b_var=self._b_var,
             b_gain=self.b_std**2,
             residual=self.residual,
             get=self.get,
@@ -116,13 +121,12 @@ class Stack:
     def _expansion(self) -> Expansion | None:
         if self.activation.hermite is None:
             return None
-        gain = float(self.b_std) ** 2
         return Expansion(
             hermite=self.activation.hermite,
             depth=self.depth,
             w_var=float(self.w_std) ** 2,
-            b_var=0.0 if self.zero_bias else gain,
-            b_gain=gain,
+            b_var=float(self._b_var),
+            b_gain=float(self.b_std) ** 2,
             residual=self.residual,
             get=self.get,
         )
@@ -160,7 +164,7 @@ class Stack:
         formula = self._formula() if self.activation.dual == "kinked" else None
         if self.is_homogeneous:
             a, b = (np.linalg.norm(x, axis=1, keepdims=True) for x in (x1, x2))
-            t = cosines(x1 / np.where(a > 0, a, 1), x2 / np.where(b > 0, b, 1))
+            t = cosines(directions_of(x1), directions_of(x2))
             return a * self.profile("MLP").values(t) * b.T
         with float64():
             values = np.array(self.traced(_padded(x1), _padded(x2)))[: len(x1), : len(x2)]

@@ -48,6 +48,12 @@ def _load_stax() -> Any:
 stax = _load_stax()
 
 
+def kernel_layer(kernel_fn: KernelFn) -> Layer:
+    """A layer that only serves to change a kernel."""
+    init_fn, apply_fn, _ = stax.Identity()
+    return init_fn, apply_fn, kernel_fn
+
+
 def summed(*branches: Layer) -> Layer:
     """A layer that adds up independent branches. Build and call it inside `trusted`."""
     return stax.serial(stax.FanOut(len(branches)), stax.parallel(*branches), stax.FanInSum())

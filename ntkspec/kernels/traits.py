@@ -29,6 +29,7 @@ PROBES = np.concatenate(
 _MODERATE = (np.abs(PROBES) > 1e-3) & (np.abs(PROBES) < 1e3)
 _NEAR_ONE = np.argmin(np.abs(PROBES - 1))
 ROUNDING, SLOPES_WITHIN = 16 * EPS, 1e-7
+NOT_ELEMENTWISE = "an activation must act on each entry of an array by itself"
 
 
 def sample(function: Elementwise, u: np.ndarray) -> np.ndarray:
@@ -52,7 +53,7 @@ class Probed(NamedTuple):
         probed = cls(*sample(function, PROBES), *sample(function, -PROBES))
         among_others, positive = sample(function, np.abs(PROBES))[0], PROBES > 0
         if not np.allclose(among_others[positive], probed.values[positive], equal_nan=True):
-            raise ValueError("an activation must act on each entry of an array by itself")
+            raise ValueError(NOT_ELEMENTWISE)
         return probed
 
     def equals(self, on_host: Elementwise) -> bool:

@@ -15,6 +15,7 @@ from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
 from ntkspec.measure.kernel_gauge import KernelGauge
+from ntkspec.measure.monitor import NO_RECORDS
 from ntkspec.networks.model import Options
 from ntkspec.networks.trainable import Filter
 from ntkspec.objective.objective import objective_of
@@ -23,7 +24,6 @@ from ntkspec.steering.curvature import Meter
 from ntkspec.steering.equalize import equalizer_for
 from ntkspec.theory.momentum import dynamics_of
 
-TABLE_ROWS = 12
 ENDLESS = 2**31  # points. Batches come from more than the few that are watched.
 
 
@@ -156,9 +156,11 @@ class KernelMonitor(Tabular):
             rate = self._rate(step) if callable(self._rate) else self._rate
             if rate is None:
                 rate = math.nan if adam is None else adam.settings.get("learning_rate", math.nan)
-            if self._rule[0] is not None and not self._history.terms:
+            batch_size, momentum, nesterov = self._rule
+            if batch_size is not None and not self._history.terms:
                 found = dataclasses.replace(found, points=np.array([ENDLESS]))
-            rate_over_limit = float(rate) / found.max_learning_rate(*self._rule)
+            limit = found.max_learning_rate(batch_size, momentum, nesterov=nesterov)
+            rate_over_limit = float(rate) / limit
         reading = gauge.read(meter.gram.at(trained).with_state(fixed))
         self._history.looks.append(
             Look(
@@ -243,7 +245,7 @@ class KernelMonitor(Tabular):
             "share/name" for each term, and "eigenvalue/k" for each degree; less what is NaN.
         """
         if not self._history.looks:
-            raise ValueError("the monitor has no records yet: call its record(step, params)")
+            raise ValueError(NO_RECORDS)
         last = self._history.looks[-1]
         numbers = {name: float(values[-1]) for name, values in self.series().items()}
         numbers |= {f"eigenvalue/{k}": value for k, value in enumerate(last.eigenvalues.tolist())}
@@ -256,9 +258,7 @@ class KernelMonitor(Tabular):
             A row for each of a few records, the first and the last among them.
         """
         count, columns = len(self._history.looks), {"step": self.steps, **self.series()}
-        shown = np.linspace(0, count - 1, min(count, TABLE_ROWS)).round().astype(int)
-        rows = list(zip(*(column[shown].tolist() for column in columns.values()), strict=True))
-        return Table(f"Kernel of {self._history.name}, with {count:,} records", list(columns), rows)
+        return Table.of_columns(f"Kernel of {self._history.name}, with {count:,} records", columns)
 
     def saved(self) -> KernelHistory:
         """What a file holds.

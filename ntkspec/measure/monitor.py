@@ -11,7 +11,9 @@ from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
 from ntkspec.domains.choice_of_bands import bands_of
-from ntkspec.domains.coordinates import points_of
+from ntkspec.domains.coordinates import points_of, weights_of
+
+NO_RECORDS = "the monitor has no records yet: call its record(step, ...)"
 
 # A degree with less than this share of the target holds only what float32's rounding leaves.
 EMPTY_BELOW = 1e-13
@@ -79,9 +81,7 @@ class Monitor(Tabular):
         arguments.require_squarable("y", targets)
         self._channels = _channels_of(targets.shape, self._layout)
         self._target = targets.reshape(n, -1).T.copy()
-        if weights is not None and np.shape(weights) == self._layout:
-            weights = arguments.real_array("weights", weights).ravel()
-        self._weights = arguments.sample_weights(weights, n)
+        self._weights = weights_of(weights, self._layout)
         top = None if max_degree is None else arguments.integer("max_degree", max_degree)
         self._bands = bands_of(domain, self._points, self._weights, self._target, top, is_literal)
         if top is not None and top > self._bands.top:
@@ -175,7 +175,7 @@ class Monitor(Tabular):
             degree k that the target has.
         """
         if not self._steps:
-            raise ValueError("the monitor has no records yet: call monitor.record(step, outputs)")
+            raise ValueError(NO_RECORDS)
         loss = float(self._powers[-1].sum() + self._remainders[-1]) / 2
         left = enumerate(self._left_of(self._powers[-1]).tolist())
         by_degree = {f"left/{k}": share for k, share in left if not math.isnan(share)}

@@ -24,6 +24,7 @@ from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.backend.precision import working_in
 from ntkspec.networks import inputs
+from ntkspec.networks.linearisation import factors_pay
 
 if TYPE_CHECKING:
     from ntkspec.networks.jax_network import JaxNetwork
@@ -53,7 +54,7 @@ class Outer:
     def pays(self) -> bool:
         """Whether a product of two takes less work in factors."""
         (positions, a), (_, b) = self.left.shape, self.right.shape
-        return positions**2 * (a + b) < a * b
+        return factors_pay(positions, a, b)
 
 
 class Factors(NamedTuple):

@@ -19,6 +19,11 @@ class Parameters(NamedTuple):
     preconditioner: Leaves | None = None
 
 
+def factors_pay(positions: int, left: int, right: int) -> bool:
+    """Whether a product of two sums of outer products, with such factors, is less work in those."""
+    return positions**2 * (left + right) < left * right
+
+
 class Rows(Protocol):
     """Rows of the Jacobian, one for each point and output."""
 

@@ -55,6 +55,11 @@ def angle_axis(ax: canvas.Axes) -> None:
     ax.set_xticks(np.linspace(-np.pi, np.pi, 5), ["−π", "−π/2", "0", "π/2", "π"])
 
 
+def log_slope(degrees: np.ndarray, steps: np.ndarray) -> float:
+    """The p of steps ≈ c degrees^p."""
+    return float(np.polyfit(np.log(degrees), np.log(steps), 1)[0])
+
+
 def settled(curves: np.ndarray, level: float) -> list[int | None]:
     """For each column, the step from which it stays within `level`; None if it ends above."""
     above = np.abs(curves) > level

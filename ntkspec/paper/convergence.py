@@ -10,7 +10,7 @@ import optax
 from numpy.typing import ArrayLike
 
 import ntkspec as ns
-from ntkspec.paper.context import Context, Numbers, Settings
+from ntkspec.paper.context import Context, Numbers, Settings, log_slope
 
 PAPER_POINTS = 1001
 LAZY_CAP = 100_000
@@ -185,10 +185,6 @@ def _sample_steps(row: Row, network: ns.TwoLayerReLU, setting: Setting, seeds: r
     return np.exp(np.log(steps).mean(axis=0))
 
 
-def _slope(degrees: np.ndarray, steps: np.ndarray) -> float:
-    return float(np.polyfit(np.log(degrees), np.log(steps), 1)[0])
-
-
 def measure_row(setting: Setting, context: Context) -> Numbers:
     """Runs one row, and sets the theory beside it."""
     row, degrees = ROWS[setting.row], np.array(setting.degrees)
@@ -246,7 +242,7 @@ def measure_row(setting: Setting, context: Context) -> Numbers:
         ]
     else:
         predicted = _sample_steps(row, network, setting, seeds)
-        numbers["sample_theory"] = _slope(degrees[fitted], predicted[fitted])
+        numbers["sample_theory"] = log_slope(degrees[fitted], predicted[fitted])
     return {**numbers, "theory": spectrum.decay_exponent(degrees[fitted]), "predicted": predicted}
 
 

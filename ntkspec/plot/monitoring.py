@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ntkspec.boundary import arguments
 from ntkspec.measure.kernel_monitor import KernelMonitor
-from ntkspec.measure.monitor import Monitor
+from ntkspec.measure.monitor import NO_RECORDS, Monitor
 from ntkspec.plot import canvas
 
 MOST_CURVES = 7
@@ -45,7 +45,7 @@ def monitor(
     by_default = "curves" if is_of_kernel else "map"
     kind = arguments.choice("kind", by_default if kind is MAP else kind, ("map", "curves"))
     if not result.steps.size:
-        raise ValueError("the monitor has no records yet: call its record(step, ...)")
+        raise ValueError(NO_RECORDS)
     steps, order = np.unique(result.steps, return_index=True)
     if isinstance(result, KernelMonitor):
         if kind == "map":

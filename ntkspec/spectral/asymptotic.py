@@ -129,6 +129,11 @@ def _log_factor(nu: float, d: int) -> float:
     return (nu + d - 1) * math.log(2) + gammas
 
 
+def _rounded(nu: float) -> float:
+    """A fitted ν: the half that it is near, or else its three good decimals."""
+    return round(2 * nu) / 2 if abs(2 * nu - round(2 * nu)) < 0.05 else round(nu, 3)
+
+
 def _circle_eigenvalues(kernel: Profile) -> Estimate:
     """To the first of `TAIL_DEGREES` that they do not outlast."""
     for top in TAIL_DEGREES:
@@ -162,8 +167,7 @@ def _from_circle(kernel: Profile, estimate: Estimate, parity: int) -> tuple[floa
         solution = np.linalg.lstsq(weights[:, None] * design, weights * targets)[0]
         return solution, float(np.abs(design @ solution - targets).max())
 
-    nu = (fit(np.column_stack([-np.log(k), corrections]), logs)[0][0] - 1) / 2
-    nu = round(2 * nu) / 2 if abs(2 * nu - round(2 * nu)) < 0.05 else round(nu, 3)
+    nu = _rounded((fit(np.column_stack([-np.log(k), corrections]), logs)[0][0] - 1) / 2)
     (log_constant, *_), misfit = fit(corrections, logs + (1 + 2 * nu) * np.log(k))
     if misfit > MAX_MISFIT or nu <= 0 or np.ptp(estimate.sign[k]):
         raise ValueError(
@@ -196,12 +200,9 @@ def _from_values(kernel: Profile, sign: int) -> tuple[float, float]:
     if len(clear) < 3:
         return SMOOTH
     last = clear[-1]
-    nu = math.log2(abs(rest[last - 1] / rest[last]))
-    if abs(2 * nu - round(2 * nu)) < 0.05:
-        nu = round(2 * nu) / 2
+    nu = _rounded(math.log2(abs(rest[last - 1] / rest[last])))
     if not 0 < nu <= 2:
         return SMOOTH
-    nu = round(nu, 3)
     # The difference that would remove u^ν leaves u^ν log 2 of u^ν log u.
     left = math.prod(1 - 2 ** (power - nu) or math.log(2) for power in range(3))
     return nu, rest[last] / u[last] ** nu / left

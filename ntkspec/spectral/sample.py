@@ -101,14 +101,14 @@ def sample_spectrum(
         method, vectors = "dense", Columns(columns)
         if gram.must_be_positive and count < gram.size:  # The leading pairs would not show it.
             every = np.linalg.eigvalsh(operator.matrix())
-            _check_positive(gram, every, 4 * gram.rounding * np.abs(every).sum(keepdims=True))
+            _check_positive(gram, every, np.array([_entries_rounding(gram, every)]))
     else:
         found = leading.leading_eigenpairs(operator, count, rtol, options.seed, progress)
         values, columns, residuals = found
         method, vectors = "lobpcg", Columns(columns)
     floor = solver_rounding(gram.size, values)
     if gram.rounding > EPS:
-        floor += 4 * gram.rounding * np.abs(values).sum()  # An entry rounds as the diagonal does.
+        floor += _entries_rounding(gram, values)
     residuals = np.maximum(residuals, floor) + gram.entry_error(w)
     _check_positive(gram, values, residuals)
     origin = Origin(
@@ -127,6 +127,11 @@ def sample_spectrum(
         vectors=vectors,
         origin=origin,
     )
+
+
+def _entries_rounding(gram: Gram, values: np.ndarray) -> float:
+    """How far it can move an eigenvalue. An entry rounds as the diagonal does."""
+    return 4 * gram.rounding * float(np.abs(values).sum())
 
 
 def _check_positive(gram: Gram, values: np.ndarray, residuals: np.ndarray) -> None:

@@ -101,8 +101,7 @@ class GaussNewtonMatrix(Operator):
             return np.column_stack([np.concatenate(own, axis=None) for own in found])
 
         product = self._gram.matmat(through_roots(block, transposed=False))
-        if not np.isfinite(product).all():
-            raise ValueError(f"the gradient of {self._gram.name} is not finite at some point")
+        self._gram.require_finite(product)
         return through_roots(product, transposed=True)
 
 
@@ -151,7 +150,7 @@ class Meter:
             top_error=ends.residual + math.sqrt(top_variance) + bias,
             trace_error=math.sqrt(trace_variance),
             products=ends.lanczos.products,
-            sampled=int(sampled.sum()),
+            n=int(sampled.sum()),
             points=points,
             traces=traces,
             noise=traces / sharing,

@@ -16,7 +16,7 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
-from ntkspec.domains.coordinates import points_of
+from ntkspec.domains.coordinates import points_of, weights_of
 from ntkspec.domains.torus import MAX_DEGREE
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
@@ -122,13 +122,9 @@ def _plain_equalizer(
     except (TypeError, ValueError) as error:
         error.add_note("To equalise, x must be coordinates: compute any features in the network.")
         raise
-    if weights is not None and np.shape(weights) == shape:
-        weights = arguments.real_array("weights", weights).ravel()
     top = None if max_degree is None else arguments.integer("max_degree", max_degree, 1)
     by_channel = None if target is None else target.reshape(len(points), -1).T
-    waves = waves_of(
-        domain, points, arguments.sample_weights(weights, len(points)), top, by_channel
-    )
+    waves = waves_of(domain, points, weights_of(weights, shape), top, by_channel)
     counts = waves.counts()
     if len(counts) == 1:
         raise ValueError(

@@ -28,7 +28,7 @@ class Curvature(Tabular):
         top_error: An estimate of how far `top` is from that of all the points.
         trace_error: The standard error of `trace`.
         products: How many products with the kernel `top` took.
-        sampled: How many points were measured.
+        n: How many points were measured.
     """
 
     name: str
@@ -37,7 +37,7 @@ class Curvature(Tabular):
     top_error: float
     trace_error: float
     products: int
-    sampled: int
+    n: int
     points: np.ndarray  # of each term
     traces: np.ndarray  # of each term
     # How much each term's batches shake the parameters. Under the squared loss a point's noise is
@@ -56,7 +56,11 @@ class Curvature(Tabular):
         return float(self.noise.sum() / self.top) if self.top else math.nan
 
     def max_learning_rate(
-        self, batch_size: int | None = None, momentum: float | None = None, nesterov: bool = False
+        self,
+        batch_size: int | None = None,
+        momentum: float | None = None,
+        *,
+        nesterov: bool = False,
     ) -> float:
         """About the rate from which training diverges or collapses.
 
@@ -92,7 +96,11 @@ class Curvature(Tabular):
         return 1 / total if total else math.inf
 
     def learning_rate(
-        self, batch_size: int | None = None, momentum: float | None = None, nesterov: bool = False
+        self,
+        batch_size: int | None = None,
+        momentum: float | None = None,
+        *,
+        nesterov: bool = False,
     ) -> float:
         """The rate to use, which leaves the curvature room to grow.
 
@@ -106,7 +114,7 @@ class Curvature(Tabular):
             np.maximum(last, 1)
         )
         with_last = self._limit(in_an_epoch / (whole + (last > 0)), momentum, nesterov)
-        largest = self.max_learning_rate(batch_size, momentum, nesterov)
+        largest = self.max_learning_rate(batch_size, momentum, nesterov=nesterov)
         return min(ADVISED_SHARE * largest, SHARE_WITH_LAST_BATCH * with_last)
 
     def table(self) -> Table:

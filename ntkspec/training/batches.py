@@ -8,6 +8,7 @@ import numpy as np
 
 from ntkspec.backend.arrays import Array
 from ntkspec.networks import inputs
+from ntkspec.networks.network import Network
 from ntkspec.objective.objective import Objective
 
 
@@ -18,27 +19,35 @@ class Batch(NamedTuple):
     weights: Array
 
 
+def epochs(network: Network, size: int, position: int) -> Iterator[np.ndarray]:
+    """Each epoch's points for the term at that position, a row per batch.
+
+    The last batch is filled up with the epoch's first points.
+    """
+    rng, points = np.random.default_rng([network.variables.seed, position]), network.points
+    while True:
+        yield np.resize(rng.permutation(points), (math.ceil(points / size), size))
+
+
 class Sampler:
     """The batches of one term. Each epoch has an order of its own."""
 
     def __init__(self, objective: Objective, position: int, batch_size: int) -> None:
         self._term, self._is_mean = objective.terms[position], objective.recipe.reduction == "mean"
-        self._rng = np.random.default_rng([objective.network.variables.seed, position])
-        self._epochs = self._each_epoch(batch_size)
+        self._epochs = self._each_epoch(position, batch_size)
         self._coming = next(self._epochs)
 
-    def _each_epoch(self, batch_size: int) -> Iterator[Batch]:
-        """The last batch is filled up with the epoch's first points, which get no weight there."""
+    def _each_epoch(self, position: int, batch_size: int) -> Iterator[Batch]:
+        """The points that only fill up the last batch get no weight there."""
         network, points = self._term.network, self._term.network.points
         shape = (math.ceil(points / batch_size), batch_size)
         shares = (np.arange(math.prod(shape)) < points).reshape(shape).astype(float)
         if self._is_mean:
             shares *= points / shares.sum(axis=1, keepdims=True)
         _, slots = inputs.in_blocks(np.arange(batch_size), network.block_size(batch_size))
-        places = np.arange(math.prod(shape)).reshape(shape)[:, slots] % points
         shares = shares[:, slots] * (slots >= 0)
-        while True:
-            indices = self._rng.permutation(points)[places]
+        for epoch in epochs(network, batch_size, position):
+            indices = epoch[:, slots]
             yield Batch(indices, shares * self._term.weights[indices])
 
     def take(self, count: int, padded_to: int) -> Batch:

@@ -14,7 +14,6 @@ from ntkspec.backend.precision import FAST, working_in
 from ntkspec.backend.programs import Program
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import TrainingWarning, progress_bar, warn
-from ntkspec.boundary.layout import by_term
 from ntkspec.networks.jax_network import JaxNetwork
 from ntkspec.objective.objective import Objective
 from ntkspec.training import diagnosis, engines
@@ -25,7 +24,7 @@ from ntkspec.training.loop import Loop, Problem
 from ntkspec.training.outcome import Outcome
 from ntkspec.training.plan import Callback, Plan
 from ntkspec.training.progress import Progress
-from ntkspec.training.run import Run, Trajectory
+from ntkspec.training.run import Run, run_of
 from ntkspec.training.steering import Steering
 
 # Rounding shows in a run's curves from about this share of the target.
@@ -158,18 +157,15 @@ class Job:
 
     def result(self, outcome: Outcome, end: Leaves, tests: dict[int, float]) -> Run:
         """The `Run` that ended at these parameters, with a warning if it diverged or collapsed."""
-        run = Run(
-            network=self.network.model.given,
-            width=self.network.variables.width,
+        run = run_of(
+            self.objective,
+            end,
             losses=outcome.losses,
+            term_losses=outcome.term_losses,
             projections=outcome.projections,
+            tests=tests,
             status=outcome.status,
             engine=self.engine.name,
-            centered=self.objective.recipe.center,
-            trajectory=Trajectory.of(self.objective.networks, end),
-            test_steps=np.array(list(tests), int),
-            test_losses=np.array(list(tests.values()), float),
-            term_losses=by_term(outcome.term_losses.T, [n.layout for n in self.objective.networks]),
         )
         if run.diverged:
             warn(diagnosis.divergence(run), TrainingWarning)

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ntkspec.backend.arrays import Leaves, PyTree
-from ntkspec.boundary.layout import Name
+from ntkspec.boundary.layout import Name, by_term
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.networks.linearisation import Linearisation
 from ntkspec.networks.network import Network, Variables
 from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.networks.trainable import is_inexact
+from ntkspec.objective.objective import Objective
 from ntkspec.training.outcome import CONVERGED, DIVERGED, STALLED
 
 OUTPUTS_KEPT = 4096
@@ -224,3 +225,30 @@ class Run(Tabular):
         if self.status == STALLED:
             note = f"It stopped where no step could lower the loss. {note}".strip()
         return Table(title, list(cells), [list(cells.values())], note)
+
+
+def run_of(
+    objective: Objective,
+    end: Leaves,
+    *,
+    losses: np.ndarray,
+    term_losses: np.ndarray,
+    projections: np.ndarray,
+    tests: dict[int, float],
+    status: str,
+    engine: str,
+) -> Run:
+    """The run that ended at these parameters. `term_losses` has a row for each step."""
+    return Run(
+        network=objective.network.model.given,
+        width=objective.network.variables.width,
+        losses=losses,
+        projections=projections,
+        status=status,
+        engine=engine,
+        centered=objective.recipe.center,
+        trajectory=Trajectory.of(objective.networks, end),
+        test_steps=np.array(list(tests), int),
+        test_losses=np.array(list(tests.values()), float),
+        term_losses=by_term(term_losses.T, [network.layout for network in objective.networks]),
+    )

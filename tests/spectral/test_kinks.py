@@ -160,9 +160,9 @@ def test_powers_of_relu_decay_by_their_law(a):
         np.testing.assert_allclose(law.eigenvalues(k), exact, rtol=0.01)
 
 
-@pytest.mark.parametrize("a", [0.5, 0.3])
-def test_an_infinite_ntk_is_refused(a):
-    network = ns.MLP(1, lambda z: power(a)(z - 1))
+@pytest.mark.parametrize(("a", "xp"), [(0.5, jnp), (0.3, jnp), (0.5, np)])
+def test_an_infinite_ntk_is_refused(a, xp):
+    network = ns.MLP(1, lambda z: power(a, xp)(z - 1))
     with pytest.raises(ValueError, match="ntk is infinite"):
         network.ntk(0.5)
     assert network.nngp.profile().positive

@@ -89,6 +89,8 @@ def test_large_matrices_stay_in_jax_and_are_the_same(monkeypatch):
     np.testing.assert_allclose(gram.matrix(), by_numpy, rtol=0, atol=1e-13)
     np.testing.assert_allclose(KERNEL.gram(x[:9], x), by_numpy[:9], rtol=0, atol=1e-13)
     np.testing.assert_allclose(gram.matmat(x), by_numpy @ x, rtol=0, atol=1e-12)
+    under_jit = jax.jit(lambda: ns.MLP(1, "erf").ntk.gram(x[:9]))()
+    np.testing.assert_allclose(under_jit, ns.MLP(1, "erf").ntk.gram(x[:9]), rtol=0, atol=1e-5)
 
 
 def test_decay_exponent_by_rank():

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from ntkspec.networks.independence import share_allowed
+from ntkspec.networks.linearisation import factors_pay
 from ntkspec.networks.pytorch.graph import Graph, leaf_of, nodes_behind, random_like
 
 TRANSPOSE = "TBackward0"
@@ -41,7 +42,7 @@ class Outer(NamedTuple):
     def pays(self) -> bool:
         """Whether a product of two takes less work in factors."""
         (_, positions, a), (_, _, b) = self.left.shape, self.right.shape
-        return positions == 1 or positions**2 * (a + b) < a * b
+        return positions == 1 or factors_pay(positions, a, b)
 
     def expanded(self, rows: slice = slice(None)) -> Tensor:
         """(rows, entries)."""

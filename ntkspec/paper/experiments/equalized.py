@@ -5,7 +5,7 @@ import optax
 
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
-from ntkspec.paper.context import LAZY_W_STD, Context, Numbers, Settings, settled
+from ntkspec.paper.context import LAZY_W_STD, Context, Numbers, Settings, log_slope, settled
 from ntkspec.plot import canvas
 from ntkspec.theory.dynamics import spread_steps
 
@@ -76,7 +76,7 @@ def measure(settings: Settings, context: Context) -> Numbers:
 def _exponent(degrees: np.ndarray, steps: np.ndarray) -> float | None:
     if np.isnan(steps).any():
         return None
-    return float(np.polyfit(np.log(degrees), np.log(steps), 1)[0])
+    return log_slope(degrees, steps)
 
 
 def tables(numbers: Numbers) -> list[Table]:

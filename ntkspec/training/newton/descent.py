@@ -9,7 +9,6 @@ from tqdm import tqdm
 
 from ntkspec.backend.arrays import Leaves
 from ntkspec.boundary.feedback import TrainingWarning, warn
-from ntkspec.boundary.layout import by_term
 from ntkspec.linalg import factorising
 from ntkspec.objective.objective import Objective
 from ntkspec.steering.balance import REFRESH_EVERY, weigher
@@ -18,7 +17,7 @@ from ntkspec.training.newton.sides import KernelSide, ParameterSide
 from ntkspec.training.newton.steps import WAY_OUT, Damping, NotFiniteError, Step
 from ntkspec.training.outcome import CONVERGED, STALLED, STEP_CAP
 from ntkspec.training.plan import Budget
-from ntkspec.training.run import Run, Trajectory
+from ntkspec.training.run import Run, run_of
 
 # A step fits its batch's noise too, which averaging this share of the last steps evens out.
 AVERAGED_SHARE = 0.1
@@ -129,19 +128,15 @@ class Descent:
     def _result(
         self, history: np.ndarray, tests: dict[int, float], status: str, end: Leaves
     ) -> Run:
-        objective = self._objective
-        return Run(
-            network=objective.network.model.given,
-            width=objective.network.variables.width,
+        return run_of(
+            self._objective,
+            end,
             losses=history.sum(axis=1),
+            term_losses=history,
             projections=np.zeros((len(history), 0)),
+            tests=tests,
             status=status,
             engine=self._side.name,
-            centered=objective.recipe.center,
-            trajectory=Trajectory.of(objective.networks, end),
-            test_steps=np.array(list(tests), int),
-            test_losses=np.array(list(tests.values()), float),
-            term_losses=by_term(history.T, self._whole.gram.layouts),
         )
 
 

@@ -14,6 +14,7 @@ from ntkspec.networks import inputs
 from ntkspec.networks.network import Network
 from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.objective.objective import Objective
+from ntkspec.training.batches import epochs
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,8 +81,7 @@ def _on_a_batch(network: Network, size: int) -> Network:
 
 
 def _shuffled(network: Network, size: int, position: int) -> Iterator[np.ndarray]:
-    """A term's batches. An epoch's last one is filled up with that epoch's first points."""
-    rng, points = np.random.default_rng([network.variables.seed, position]), network.points
-    while True:
-        order = np.arange(points) if size == points else rng.permutation(points)
-        yield from np.resize(order, (math.ceil(points / size), size))
+    """A term's batches. One that is taken whole keeps its order."""
+    if size == network.points:
+        return itertools.repeat(np.arange(size))
+    return itertools.chain.from_iterable(epochs(network, size, position))
