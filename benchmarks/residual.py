@@ -1,4 +1,4 @@
-"""What the exponent of the paper's residual networks depends on. It takes about two core-hours.
+"""What the exponent of the paper's residual networks depends on. It takes about three core-hours.
 
 Run it as `python -m benchmarks.residual [NAME ...]`, where a name selects the variants that
 contain it. It is no part of the suite. Finished runs are kept in `results/residual`.
@@ -72,7 +72,7 @@ class Variant:
 
 
 def _variants(base: Variant) -> dict[str, Variant]:
-    fast = replace(base, rises=True, embedded=True, n=1001, degrees=WHOLE_RANGE)
+    fast = replace(base, rises=True, embedded=True, n=convergence.PAPER_POINTS, degrees=WHOLE_RANGE)
     return {
         "as it stands": base,
         "0.9 of the limit": replace(base, share=0.9),
@@ -94,11 +94,16 @@ VARIANTS["circle_residual, full size"] = replace(
     VARIANTS["circle_residual, whole range"], width=256, degrees=(8, 16, 30), repeats=2
 )
 AT_FULL_SIZE = {
-    f"{base.row}, {n:,} points{', embedded' * embedded}": replace(
-        base, n=n, embedded=embedded, width=256, degrees=WHOLE_RANGE, repeats=5
+    f"{base.row}, its kernel{', embedded' * embedded}": replace(
+        base,
+        n=convergence.PAPER_POINTS,
+        embedded=embedded,
+        width=256,
+        degrees=WHOLE_RANGE,
+        repeats=5,
     )
     for base in (CIRCLE, SPHERE)
-    for n, embedded in ((1001, False), (1001, True), (4000, False))
+    for embedded in (False, True)
 }
 
 
@@ -173,8 +178,8 @@ def main() -> None:
         return [name for name in variants if any(part in name for part in sys.argv[1:] or [""])]
 
     rules = [f"to {rule:.0%}" for rule in RULES]
-    rows = [(*trained(name), predicted(VARIANTS[name])[-1]) for name in chosen(VARIANTS)]
-    print(Table("Trained", ("variant", *rules, "first steps", "last steps", "its kernel"), rows))
+    rows = [trained(name) for name in chosen(VARIANTS)]
+    print(Table("Trained", ("variant", *rules, "first steps", "last steps"), rows))
     rows = [(name, *predicted(AT_FULL_SIZE[name])) for name in chosen(AT_FULL_SIZE)]
     print(Table("The kernel at full size", ("variant", *rules), rows))
 
