@@ -81,7 +81,8 @@ def asymptotics(kernel: Kernel, domain: Sphere) -> Asymptotics:
 
     If K(±(1 − u)) = polynomial + c_± u^ν + …, then λ_k ~ (c₊ ± c₋) C k^(−d−2ν), plus for even k,
     with C = 2^(ν+d−1) Γ((d+1)/2) Γ(ν + d/2) / (√π Γ(−ν)). For a whole ν the term is
-    c_± u^ν log u, and ν! takes the place of 1 / |Γ(−ν)|. The kernel must be smooth in between.
+    c_± u^ν log u, and ν! takes the place of 1 / Γ(−ν), up to sign.
+    The kernel must be smooth in between.
 
     A kernel with a formula gives ν and c_± to rounding. For any other they are fitted to about
     three digits: near ±1 for ν up to 2, and beyond that to its eigenvalues on the circle.
