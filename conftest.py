@@ -61,6 +61,16 @@ def _quick_compiling(request):
 
 
 @pytest.fixture(autouse=True)
+def _same_draws_in_any_order(request):
+    """A file's `RNG` is put back after each test, whose data would else depend on those before."""
+    rng = getattr(getattr(request.node, "module", None), "RNG", None)
+    state = rng and rng.bit_generator.state
+    yield
+    if rng:
+        rng.bit_generator.state = state
+
+
+@pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace["ns"] = ntkspec
 

@@ -10,8 +10,9 @@ import optax
 import pytest
 from compiling import compilations
 from dense import LABELS, START, X, adam_after, apply, gauss_newton_matrix
-from equations import PARAMS, POISSON, jacobian, u
+from equations import PARAMS, POISSON, u
 from matplotlib.figure import Figure
+from reference import drift, jacobian, kernel
 from waves import cells, cosine
 
 import ntkspec as ns
@@ -19,19 +20,10 @@ import ntkspec as ns
 RNG = np.random.default_rng(2)
 
 
-def kernel(function, params, x):
-    rows = jacobian(function, params, x)
-    return rows @ rows.T
-
-
 def alignment(matrix, y):
     centring = np.kron(np.eye(len(y)) - 1 / len(y), np.eye(y[0].size))
     centred, targets = centring @ matrix @ centring, centring @ y.ravel()
     return targets @ centred @ targets / np.linalg.norm(centred) / (targets @ targets)
-
-
-def drift(matrix, first):
-    return np.linalg.norm(matrix - first) / np.linalg.norm(first)
 
 
 @pytest.mark.parametrize(("points", "within"), [(60, 1e-9), (520, 0.05)])

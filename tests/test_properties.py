@@ -10,7 +10,7 @@ import pytest
 from cases import drawn
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import jacobians_product
+from reference import jacobians_product
 from scipy import special
 
 import ntkspec as ns

@@ -8,7 +8,9 @@ import models
 import numpy as np
 import optax
 import pytest
+from equations import LINE, PARAMS, POISSON, u
 from matplotlib.figure import Figure
+from reference import descend, jacobians_product, term_losses
 
 import ntkspec as ns
 
@@ -33,45 +35,19 @@ LINEAR = {
 HELD_OUT = {"new": ns.Term(gap, NEW, NEW[:, 0], weight=2.0)}
 
 
-def parts(params, terms):
-    """Each term's loss, as its user would write it."""
-    squares = (((t.function(params, t.x) - t.y) ** 2).reshape(len(t.x), -1) for t in terms.values())
-    pairs = zip(terms.values(), squares, strict=True)
-    return jnp.array([jnp.mean(t.weight * own.sum(axis=1)) / 2 for t, own in pairs])
-
-
 def own_loop(params, terms, optimizer, steps):
     """The terms' losses at every step, and the parameters at every step."""
 
-    def step(carry, _):
-        params, state = carry
-        updates, state = optimizer.update(jax.grad(lambda p: parts(p, terms).sum())(params), state)
-        return (optax.apply_updates(params, updates), state), (parts(params, terms), params)
+    def watch(params):
+        return term_losses(params, terms), params
 
     with jax.enable_x64(True):
-        found = jax.lax.scan(step, (params, optimizer.init(params)), length=steps + 1)[1]
+        _, found = descend(lambda p: watch(p)[0].sum(), params, optimizer, steps + 1, watch)
     return jax.tree.map(np.asarray, found)
-
-
-def u(p, x):
-    hidden = jnp.tanh(jnp.tanh(x @ p["first"]) @ p["second"] + p["bias"][None])
-    return hidden @ p["last"]
 
 
 def transposed(p, x):
     return u({**p, "second": p["second"].T}, x)
-
-
-def second_derivative(p, x):
-    return jax.vmap(jax.hessian(lambda point: u(p, point[None])[0]))(x)[:, 0, 0]
-
-
-SHAPES = {"first": (1, 8), "second": (8, 8), "bias": 8, "last": 8}
-TANH, LINE = {k: RNG.normal(size=s) / 2 for k, s in SHAPES.items()}, np.linspace(0, 1, 11)[:, None]
-POISSON = {
-    "interior": ns.Term(second_derivative, LINE, np.sin(3 * LINE[:, 0])),
-    "edge": ns.Term(u, LINE[[0, -1]], weight=100.0),
-}
 
 
 @pytest.mark.parametrize(("momentum", "nesterov"), [(None, False), (0.8, False), (0.6, True)])
@@ -108,8 +84,8 @@ def test_each_terms_forecast_has_its_digits_before_the_products_run_out():
 
 def test_a_run_is_the_users_own_loop():
     optimizer, test = optax.adam(0.01), {"u": ns.Term(u, LINE[:5], 1.0)}
-    run = ns.train(TANH, POISSON, optimizer=optimizer, steps=20, test=test, test_every=20)
-    losses, path = own_loop(TANH, POISSON, optimizer, 20)
+    run = ns.train(PARAMS, POISSON, optimizer=optimizer, steps=20, test=test, test_every=20)
+    losses, path = own_loop(PARAMS, POISSON, optimizer, 20)
     np.testing.assert_allclose(list(run.term_losses.values()), losses.T, rtol=1e-10)
     np.testing.assert_allclose(run.losses, losses.sum(axis=1), rtol=1e-10)
     np.testing.assert_allclose(run.params["second"], path["second"][-1], rtol=1e-10)
@@ -153,7 +129,7 @@ def test_terms_on_minibatches_stop_by_their_whole_loss():
         {"a": ns.Term(u, LINE), "b": ns.Term(transposed, LINE[:3])},
         {
             "a": ns.Term(u, LINE),
-            "b": ns.Term(lambda p, x: u({**p, "bias": 0 * p["last"]}, x), LINE),
+            "b": ns.Term(lambda p, x: u({**p, "shift": 0 * p["first"]}, x), LINE),
         },
         {"a": ns.Term(u, LINE), "b": ns.Term(lambda p, x: u(p, x) - u(p, x).mean(), LINE[:4])},
         {
@@ -180,8 +156,8 @@ def test_a_spectrum_is_that_of_the_weighted_jacobians(terms):
         )
 
     with jax.enable_x64(True):
-        exact = models.jacobians_product(TANH, lambda p: residuals(p)[:, None])[:, 0, :, 0]
-    s = ns.sample_spectrum(TANH, terms)
+        exact = jacobians_product(PARAMS, lambda p: residuals(p)[:, None])[:, 0, :, 0]
+    s = ns.sample_spectrum(PARAMS, terms)
     found = (s.eigenvectors * s.estimates) @ s.eigenvectors.T
     np.testing.assert_allclose(found, exact, rtol=0, atol=1e-12 * exact.max())
 

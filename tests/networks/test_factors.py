@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import pytest
-from models import jacobians_product
+from reference import jacobians_product
 
 import ntkspec as ns
 from ntkspec.networks import factors, libraries, tangent_gram

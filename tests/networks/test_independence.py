@@ -10,6 +10,7 @@ import optax
 import pytest
 from cases import drawn
 from hypothesis import strategies as st
+from reference import assert_close, traced_kernel
 
 import ntkspec as ns
 from ntkspec.networks import independence, libraries
@@ -98,22 +99,6 @@ def coupled(coupling, disguise, zero_start=False, seed=0):
     return params, apply, np.c_[rng.normal(size=(POINTS, SIDE)), ids]
 
 
-def exact_kernel(params, apply, x, x2=None):
-    """From each set's whole Jacobian."""
-
-    def rows(x):
-        leaves = jax.tree.leaves(jax.jacrev(lambda p: apply(p, x).ravel())(params))
-        return jnp.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])
-
-    return rows(x) @ rows(x if x2 is None else x2).T
-
-
-def assert_close(found, exact, share=1e-12):
-    exact = np.asarray(exact)
-    found = np.reshape(found, exact.shape)
-    np.testing.assert_allclose(found, exact, rtol=0, atol=share * np.abs(exact).max())
-
-
 def is_proved(model, x):
     return independence.is_proved(build(libraries.adopt(model), x, Options()))
 
@@ -121,10 +106,10 @@ def is_proved(model, x):
 def check_coupled(coupling, disguise, zero_start, seed, jitted):
     params, apply, x = coupled(coupling, disguise, zero_start, seed)
     with jax.enable_x64(True):
-        exact = jax.jit(lambda p, x: exact_kernel(p, apply, x))(params, x)
+        exact = jax.jit(lambda p, x: traced_kernel(apply, p, x))(params, x)
         if jitted:
             found = jax.jit(lambda p, x: ns.empirical_kernel((p, apply), x))(params, x)
-    assert_close(found if jitted else ns.empirical_kernel((params, apply), x), exact)
+    assert_close(found if jitted else ns.empirical_kernel((params, apply), x), exact, within=1e-12)
 
 
 @drawn(
@@ -160,15 +145,15 @@ def test_as_many_points_as_features(mix):
     w, x = RNG.normal(size=(2, SIDE, SIDE))
     network = (w, lambda w, x: jnp.sin(mix(x @ w) + x).sum(axis=1))
     with jax.enable_x64(True):
-        exact = jax.jit(lambda w, x: exact_kernel(w, network[1], x))(w, x)
+        exact = jax.jit(lambda w, x: traced_kernel(network[1], w, x))(w, x)
     assert not is_proved(network, x)
-    assert_close(ns.empirical_kernel(network, x), exact)
+    assert_close(ns.empirical_kernel(network, x), exact, within=1e-12)
 
 
 def test_a_learnt_code_for_each_point():
     codes, x = RNG.normal(size=9), RNG.normal(size=5)
     kernel = ns.empirical_kernel((codes, lambda codes, x: x * codes[: len(x)]), x)
-    assert_close(kernel, np.diag(x**2))
+    assert_close(kernel, np.diag(x**2), within=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +181,7 @@ def test_pairs_among_many_rows_are_never_split(spread, monkeypatch):
     x, w = np.c_[RNG.normal(size=(600, 3)), ids], RNG.normal(size=3)
     network = (w, lambda w, x: by_group(x[:, :3] @ w[:, None], x[:, 3]))
     means = by_group(x[:, :3], ids)
-    assert_close(ns.empirical_kernel(network, x), means @ means.T)
+    assert_close(ns.empirical_kernel(network, x), means @ means.T, within=1e-12)
     monkeypatch.setattr(network_module, "ACTIVATIONS_AT_ONCE", 200_000)
     run = ns.train(network, x, 0 * ids, center=False, optimizer=optax.sgd(0.1), steps=0)
     assert run.losses[0] == pytest.approx(np.mean((means @ w) ** 2) / 2)
@@ -206,14 +191,14 @@ def test_pairs_among_many_rows_are_never_split(spread, monkeypatch):
 def test_between_two_sets(disguise):
     params, apply, x = coupled("mean", disguise)
     with jax.enable_x64(True):
-        exact = jax.jit(lambda p, a, b: exact_kernel(p, apply, a, b))(params, x[:7], x[7:])
+        exact = jax.jit(lambda p, a, b: traced_kernel(apply, p, a, b))(params, x[:7], x[7:])
         jitted = jax.jit(lambda p, a, b: ns.empirical_kernel((p, apply), a, b))(
             params, x[:7], x[7:]
         )
     found = ns.empirical_kernel((params, apply), x[:7], x[7:])
     assert found.shape == jitted.shape == (7, 33)
-    assert_close(found, exact)
-    assert_close(jitted, exact)
+    assert_close(found, exact, within=1e-12)
+    assert_close(jitted, exact, within=1e-12)
     with pytest.raises(ValueError, match=r"x2 has rows of shape \(4,\)"):
         ns.empirical_kernel((params, apply), x, x[:, :4])
 
@@ -221,6 +206,7 @@ def test_between_two_sets(disguise):
 @pytest.mark.parametrize("coupling", [None, "mean"])
 def test_gradients_in_parameters_points_and_what_the_model_closes_over(coupling):
     params, _, x = coupled("mean", "none")
+    params = {name: params[name] for name in ("v", "w")}
     x, weights = x[:6, :SIDE], RNG.normal(size=(6, 6))
 
     def score(kernel_of, params, x, gain):
@@ -228,20 +214,20 @@ def test_gradients_in_parameters_points_and_what_the_model_closes_over(coupling)
             h = jnp.sin(gain * x @ p["v"])
             return jnp.tanh((COUPLINGS[coupling](h, None) if coupling else h) @ p["w"])[:, 0]
 
-        return (kernel_of(params, apply, x) * weights).sum()
+        return (kernel_of(apply, params, x) * weights).sum()
 
-    def ours(params, apply, x):
+    def ours(apply, params, x):
         return ns.empirical_kernel((params, apply), x)
 
     with jax.enable_x64(True):
         found, exact = (
             jax.jit(jax.grad(score, (1, 2, 3)), static_argnums=0)(kernel_of, params, x, 0.7)
-            for kernel_of in (ours, exact_kernel)
+            for kernel_of in (ours, traced_kernel)
         )
         if coupling is None:  # Without jit, and with nothing traced but what it closes over.
-            assert_close(jax.grad(score, 3)(ours, params, x, 0.7), exact[2])
+            assert_close(jax.grad(score, 3)(ours, params, x, 0.7), exact[2], within=1e-12)
     for own, wanted in zip(jax.tree.leaves(found), jax.tree.leaves(exact), strict=True):
-        assert_close(own, wanted, share=1e-11)
+        assert_close(own, wanted, within=1e-11)
 
 
 @pytest.mark.parametrize("library", ["built in", "features", "Linen", "Equinox", "NNX"])
@@ -259,7 +245,7 @@ def test_every_library_under_jit_in_jaxs_own_precision(library):
     else:
         found = jax.jit(lambda x: ns.empirical_kernel(model, x, x[:2], **options))(x)
     assert found.dtype == np.float32 and found.shape == exact.shape
-    assert_close(found, exact, share=1e-5)
+    assert_close(found, exact, within=1e-5)
 
 
 def test_other_transformations_and_precisions():

@@ -12,6 +12,7 @@ import pytest
 from cases import long
 from compiling import compilations
 from models import INPUTS, LABELS
+from reference import jacobians_product
 
 import ntkspec as ns
 
@@ -39,7 +40,7 @@ def test_real_models_train_as_in_their_own_library(library, kind, tmp_path):
     assert not seen
     with jax.enable_x64(True):
         losses, outputs = case.loop(decayed(), 8)
-        exact = models.jacobians_product(*case.function())
+        exact = jacobians_product(*case.function())
         np.testing.assert_allclose(case.outputs(run.params), outputs, rtol=0, atol=1e-9)
     np.testing.assert_allclose(run.losses[:-1], losses, rtol=1e-9)
     np.testing.assert_allclose(run.predict(case.x), outputs, rtol=0, atol=1e-9)

@@ -8,6 +8,7 @@ import optax
 import pytest
 from forecasts import KERNEL, SPHERE, TEST, X_TEST, Y_TEST, X, Y
 from models import linear
+from reference import descend
 from scipy import stats
 
 import ntkspec as ns
@@ -27,22 +28,14 @@ def test_an_easy_part_of_the_target_hides_no_nonlinearity(offset):
     assert f.losses[-1] > 2 * run.losses[-1] and (f.nonlinearity.max() < 0.1) == bool(offset)
 
 
-def after_steps(optimizer, steps=20, start=None, apply=linear, y=Y):
-    params = {"w": jnp.array([1.0, -2.0, 3.0])} if start is None else start
-
-    def step(carry, _):
-        loss, grads = jax.value_and_grad(lambda p: jnp.mean(abs(apply(p, X) - y) ** 2) / 2)(
-            carry[0]
-        )
-        updates, state = optimizer.update(jax.tree.map(jnp.conj, grads), carry[1], carry[0])
-        return (optax.apply_updates(carry[0], updates), state), loss
-
-    return jax.lax.scan(step, (params, optimizer.init(params)), length=steps)
+def after_steps(optimizer, steps=20):
+    start = {"w": jnp.array([1.0, -2.0, 3.0])}
+    return descend(lambda p: jnp.mean((linear(p, X) - Y) ** 2) / 2, start, optimizer, steps)
 
 
-def forecast_of(optimizer, apply=linear, y=Y, start=None, **settings):
-    (params, state), _ = after_steps(optimizer, 20, start, apply, y)
-    return ns.forecast((params, apply), X, y, adam_state=state, center=False, steps=9, **settings)
+def forecast_of(optimizer, **settings):
+    (params, state), _ = after_steps(optimizer)
+    return ns.forecast((params, linear), X, Y, adam_state=state, center=False, steps=9, **settings)
 
 
 def test_injected_settings_are_read():
@@ -133,25 +126,28 @@ def test_an_argument_that_does_not_apply_is_refused(call, kernel, changes, messa
         call(kernel, None if kernel is GRAM else X, **rest, **changes)
 
 
-def test_a_harmless_one_is_warned_of():
+def test_a_harmless_argument_that_does_not_apply_is_warned_of():
     with pytest.warns(ns.SpectrumWarning, match="negative_slope has no effect"):
         ns.MLP(2, negative_slope=0.2)
     with pytest.warns(ns.SpectrumWarning, match="dtype has no effect"):
         ns.forecast(KERNEL, X, Y, steps=3, dtype="float32")
     with pytest.warns(ns.SpectrumWarning, match="n has no effect"):
         ns.max_learning_rate(ns.sample_spectrum(GRAM), n=61)
+    with pytest.warns(ns.TrainingWarning, match="test_every has no effect"):
+        ns.train(({"w": np.ones(3)}, linear), X, Y, optimizer=optax.sgd(0.1), steps=1, test_every=1)
 
 
-def test_one_that_says_what_is_so_is_welcome(tmp_path):
+def test_an_argument_that_says_what_is_so_is_accepted():
     nngp = ns.MLP(2).nngp
     told = ns.sample_spectrum(nngp, X, get="nngp", dtype="float64")
     np.testing.assert_array_equal(told.estimates, ns.sample_spectrum(nngp, X).estimates)
     assert ns.sample_spectrum(GRAM, get="ntk").name == "matrix"
-    ns.save(told, tmp_path / "s.npz")
+
+
+def test_only_a_run_is_loaded_with_a_network(tmp_path):
+    ns.save(ns.sample_spectrum(GRAM), tmp_path / "s.npz")
     with pytest.raises(ValueError, match="network applies to a Run"):
         ns.load(tmp_path / "s.npz", network=ns.MLP(2))
-    with pytest.warns(ns.TrainingWarning, match="test_every has no effect"):
-        ns.train(({"w": np.ones(3)}, linear), X, Y, optimizer=optax.sgd(0.1), steps=1, test_every=1)
 
 
 @pytest.mark.usefixtures("broadcasting")
@@ -224,3 +220,4 @@ def test_float32_without_held_out_points_warns_of_no_rounding():
         for dtype in ("float32", "float64")
     )
     assert (np.abs(single.losses - double.losses) <= single.errors + 1e-7 * double.losses).all()
+    assert (single.errors < 0.1 * double.losses).all()

@@ -7,7 +7,8 @@ import models
 import numpy as np
 import optax
 import pytest
-from models import jacobians_product, linear, tanh_apply, tanh_init
+from models import linear, tanh_apply, tanh_init
+from reference import jacobians_product
 
 import ntkspec as ns
 

@@ -77,7 +77,7 @@ def test_spectral_norm_of_nnx_in_training_mode_is_refused():
     assert ns.train(model, INPUTS["mlp"], LABELS, **SGD).losses[-1] < 0.5
 
 
-def test_so_is_that_of_equinox():
+def test_spectral_norm_of_equinox_in_training_mode_is_refused():
     key = jax.random.key(0)
     make = eqx.nn.make_with_state(eqx.nn.SpectralNorm)
     model, state = make(eqx.nn.Linear(4, 10, key=key), "weight", key=key)
@@ -137,6 +137,11 @@ def test_a_program_knows_the_settings_that_it_was_traced_under(tmp_path):
         ns.sweep(network, lambda *_: (X, Y), [1], checkpoint=tmp_path / "False", **SGD)
 
 
+def plant_77_steps(checkpoint):
+    record = json.loads(checkpoint.read_text())
+    checkpoint.write_text(json.dumps({**record, "runs": [[0, 77, "converged"]]}))
+
+
 def test_a_network_with_a_callback(tmp_path):
     def apply(w, x):
         return jax.pure_callback(np.sin, jax.typeof(x), x, vmap_method="expand_dims") @ w
@@ -150,8 +155,7 @@ def test_a_network_with_a_callback(tmp_path):
     with pytest.raises(ValueError, match='pass dtype="float32"'):
         sweep()
     sweep(dtype="float32")
-    record = json.loads((tmp_path / "sweep.json").read_text())
-    (tmp_path / "sweep.json").write_text(json.dumps({**record, "runs": [[0, 77, "converged"]]}))
+    plant_77_steps(tmp_path / "sweep.json")
     assert sweep(dtype="float32").steps[0, 0] == 77
 
 
@@ -160,11 +164,14 @@ def test_another_process_resumes_its_checkpoint(tmp_path):
     code = f"""
 import jax, numpy as np, optax, ntkspec as ns
 apply = lambda w, x: jax.pure_callback(np.sin, jax.typeof(x), x, vmap_method="expand_dims") @ w
-ns.sweep((np.ones(2), apply), lambda *_: (np.eye(2), np.ones(2)), [1], optimizer=optax.sgd(0.1),
-         steps=3, dtype="float32", checkpoint={str(tmp_path / "sweep.json")!r})
+s = ns.sweep((np.ones(2), apply), lambda *_: (np.eye(2), np.ones(2)), [1], optimizer=optax.sgd(0.1),
+             steps=3, dtype="float32", checkpoint={str(tmp_path / "sweep.json")!r})
+print(s.steps[0, 0])
 """
-    for _ in range(2):
-        subprocess.run([sys.executable, "-W", "error", "-c", code], check=True)
+    command = [sys.executable, "-W", "error", "-c", code]
+    subprocess.run(command, check=True)
+    plant_77_steps(tmp_path / "sweep.json")
+    assert float(subprocess.check_output(command)) == 77
 
 
 def test_strict_promotion_and_jaxs_names_for_precision():
@@ -179,7 +186,7 @@ def test_strict_promotion_and_jaxs_names_for_precision():
     np.testing.assert_allclose(masked.losses, plain, rtol=1e-5)
 
 
-def test_the_new_kind_of_custom_backward_pass():
+def test_a_custom_backward_pass_under_custom_vjp3():
     before = jax.config.jax_custom_vjp3
     jax.config.update("jax_custom_vjp3", True)
     try:

@@ -5,12 +5,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import assert_close, drift
 from torch import nn
 from torch_models import (
     CASES,
     Lambda,
     around,
-    assert_close,
     by_products,
     jacobian,
     kernel,
@@ -40,7 +40,8 @@ def test_trace_and_top_equal_explicit_jacobians(case):
     y = (module(*x) if isinstance(x, tuple) else module(x)) + 1
     found = ns.curvature(module, x, y)
     assert found.trace == pytest.approx(np.trace(wanted), rel=1e-10)
-    assert found.top == pytest.approx(np.linalg.eigvalsh(wanted)[-1], abs=found.top_error + 1e-12)
+    top = np.linalg.eigvalsh(wanted)[-1]
+    assert abs(found.top - top) <= found.top_error + 1e-12 <= 0.02 * top
 
 
 @pytest.mark.parametrize("case", ["mlp", "cnn with batch norm", "transformer", "lstm"])
@@ -71,7 +72,7 @@ def test_dense_layers_take_no_pass_for_each_row(case, monkeypatch):
     assert_close(ns.empirical_kernel(module, x), kernel(module, x))
 
 
-def test_nor_do_those_within_inner_derivatives(monkeypatch):
+def test_dense_layers_within_inner_derivatives_take_no_pass_for_each_row(monkeypatch):
     monkeypatch.delattr(rows, "_row_by_row")
     module, x = mlp(2, 80, 80, 1), points(9, 2).requires_grad_()
     own = jacobian(laplacian(module, x), module)
@@ -94,8 +95,7 @@ def test_factors_that_pass_the_trial_by_a_zero_are_checked_again(function):
     watch.record(0, module)
     nn.init.normal_(module.last.weight)
     watch.record(1, module)
-    wanted = np.linalg.norm(kernel(module, x) - before) / np.linalg.norm(before)
-    assert_close(watch.drift[1], wanted)
+    assert_close(watch.drift[1], drift(kernel(module, x), before))
 
 
 def test_more_rows_than_one_strip():
@@ -163,4 +163,4 @@ def test_rows_that_are_coupled_in_random_ways(coupling, starts_at_zero, has_norm
     watch.record(1, module)
     after = kernel(module, x)
     assert_close(watch.trace, [np.trace(before) / 10, np.trace(after) / 10])
-    assert_close(watch.drift[1], np.linalg.norm(after - before) / np.linalg.norm(before))
+    assert_close(watch.drift[1], drift(after, before))

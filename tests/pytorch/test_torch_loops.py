@@ -6,8 +6,9 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from reference import assert_close
 from torch import nn
-from torch_models import CASES, assert_close, jacobian, mlp, points, poisson
+from torch_models import CASES, jacobian, mlp, points, poisson
 
 import ntkspec as ns
 
@@ -15,10 +16,11 @@ import ntkspec as ns
 @pytest.mark.parametrize(
     "recipe", [{}, {"momentum": 0.8}, {"momentum": 0.8, "nesterov": True}, {"weight_decay": 0.1}]
 )
-def test_forecast_matches_sgd_on_a_linear_model(recipe):
-    """Under MSELoss torch's rate is ours × outputs / 2, and its weight decay ours over that."""
+@pytest.mark.parametrize(("reduction", "factor"), [("mean", 3 / 2), ("sum", 1 / (2 * 30))])
+def test_forecast_matches_sgd_on_a_linear_model(recipe, reduction, factor):
+    """Under MSELoss torch's rate is ours times the manual's factor, and its decay ours over it."""
     module, x, y = mlp(5, 3), points(30, 5), points(30, 3)
-    test, rate, factor = (points(8, 5), points(8, 3)), 0.1, 3 / 2
+    test, rate, mse = (points(30, 5), points(30, 3)), 0.1, nn.MSELoss(reduction=reduction)
     found = ns.forecast(
         module, x, y, learning_rate=rate, steps=40, center=False, test=test, **recipe
     )
@@ -26,12 +28,22 @@ def test_forecast_matches_sgd_on_a_linear_model(recipe):
     optimizer, losses = torch.optim.SGD(module.parameters(), rate * factor, **own), []
     for _ in range(41):
         optimizer.zero_grad()
-        loss = nn.MSELoss()(module(x), y)
-        losses.append([loss.item(), nn.MSELoss()(module(test[0]), test[1]).item()])
+        loss = mse(module(x), y)
+        losses.append([loss.item(), mse(module(test[0]), test[1]).item()])
         loss.backward()
         optimizer.step()
     wanted = factor * np.array(losses)[found.steps]
     assert_close(np.column_stack([found.losses, found.test_losses]), wanted)
+
+
+def test_curvature_is_the_hessian_of_cross_entropy_loss_on_a_linear_model():
+    module, x, labels = nn.Linear(5, 3, bias=False).double(), points(30, 5), torch.arange(30) % 3
+    hessian = torch.autograd.functional.hessian(
+        lambda weight: nn.CrossEntropyLoss()(x @ weight.T, labels), module.weight
+    ).reshape(15, 15)
+    found = ns.curvature(module, x, labels, loss="cross_entropy")
+    assert_close(found.trace, hessian.trace().item())
+    assert abs(found.top - torch.linalg.eigvalsh(hessian)[-1]) <= found.top_error <= found.top / 100
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64])

@@ -11,13 +11,13 @@ import numpy as np
 import optax
 import pytest
 import torch
+from reference import assert_close
 from torch import nn
 from torch_models import (
     CASES,
     Cube,
     Lambda,
     around,
-    assert_close,
     by_products,
     derivative,
     kernel,
@@ -62,7 +62,7 @@ def test_a_layer_without_a_second_derivative_is_named(layer, name, dtype):
     assert_close(ns.empirical_kernel(module, x), wanted, 1e-4)  # Its rows need only the first.
 
 
-def test_also_once_a_zero_no_longer_hides_it():
+def test_a_missing_second_derivative_is_named_once_a_zero_no_longer_hides_it():
     module, x = around(lambda m, h: InNumPy.apply(h))
     nn.init.zeros_(module.last.weight)
     watch = ns.KernelMonitor(module, x, points(9, 2))

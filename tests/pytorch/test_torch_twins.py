@@ -6,7 +6,8 @@ import numpy as np
 import optax
 import pytest
 import torch
-from torch_models import assert_close, mlp, points, poisson
+from reference import assert_close
+from torch_models import mlp, points, poisson
 
 import ntkspec as ns
 

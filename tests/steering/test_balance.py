@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from equations import LINE, PARAMS, POISSON, jacobian, term_losses, u
+from equations import LINE, PARAMS, POISSON, u
+from reference import jacobian, term_losses
 
 import ntkspec as ns
 

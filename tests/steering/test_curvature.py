@@ -6,7 +6,8 @@ import numpy as np
 import optax
 import pytest
 from dense import LABELS, START, X, adam_after, apply, gauss_newton_matrix
-from equations import PARAMS, POISSON, jacobian
+from equations import PARAMS, POISSON
+from reference import jacobian
 
 import ntkspec as ns
 
@@ -81,7 +82,7 @@ def test_a_subsample_and_probes_stay_within_their_errors(outputs):
     c = ns.curvature((np.zeros((30, 2)), lambda w, x: x @ w @ mixing), x, np.zeros((5000, outputs)))
     exact = np.outer(np.linalg.eigvalsh(x.T @ x / 5000), np.linalg.eigvalsh(mixing @ mixing.T))
     assert abs(c.trace - exact.sum()) < 3 * c.trace_error < 0.2 * c.trace
-    assert abs(c.top - exact.max()) < 3 * c.top_error
+    assert abs(c.top - exact.max()) < 3 * c.top_error < 0.5 * c.top
 
 
 @pytest.mark.parametrize(

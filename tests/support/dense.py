@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from equations import jacobian
 from jax.flatten_util import ravel_pytree
+from reference import descend, jacobian
 
 _RNG = np.random.default_rng(0)
 X = _RNG.normal(size=(60, 5))
@@ -29,16 +29,11 @@ def gauss_newton_matrix(function, params, x, at_a_point, weights=None):
 
 def adam_after(steps, rate=0.05):
     """The parameters, the state, and the diagonal of its preconditioner."""
-    optimizer = optax.adam(rate)
 
     def loss(params):
         return optax.softmax_cross_entropy_with_integer_labels(apply(params, X), LABELS).mean()
 
-    def step(_, carried):
-        updates, state = optimizer.update(jax.grad(loss)(carried[0]), carried[1])
-        return optax.apply_updates(carried[0], updates), state
-
     with jax.enable_x64(True):
-        params, state = jax.lax.fori_loop(0, steps, step, (START, optimizer.init(START)))
+        (params, state), _ = descend(loss, START, optax.adam(rate), steps)
         second = np.array(ravel_pytree(state[0].nu)[0]) / (1 - 0.999**steps)
     return *jax.tree.map(np.asarray, (params, state)), 1 / (np.sqrt(second) + 1e-8)

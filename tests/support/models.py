@@ -216,13 +216,6 @@ class Equinox:
         return jax.vmap(given)(self.x)
 
 
-def jacobians_product(params, apply):
-    """(n, c, n, c) for outputs of shape (n, c)."""
-    leaves = jax.tree.leaves(jax.jit(jax.jacrev(apply))(params))
-    rows = np.concatenate([np.reshape(leaf, (*leaf.shape[:2], -1)) for leaf in leaves], axis=2)
-    return np.einsum("iap,jbp->iajb", rows, rows)
-
-
 def linear(params, x):
     return x @ params["w"]
 

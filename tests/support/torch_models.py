@@ -55,14 +55,6 @@ def kernel(module, x):
     return rows @ rows.T
 
 
-def assert_close(found, wanted, within=1e-11):
-    found, wanted = np.asarray(found), np.asarray(wanted)
-    assert np.abs(wanted).max() > 0
-    np.testing.assert_allclose(
-        found.reshape(wanted.shape), wanted, 0, within * np.abs(wanted).max()
-    )
-
-
 def by_products(network, x, size):
     """The kernel as `forecast` and `curvature` see it, which never make its rows."""
     built = building.build(libraries.adopt(network), x, model.Options())

@@ -8,31 +8,25 @@ import optax
 import pytest
 from cases import long, long_after
 from forecasts import KERNEL, TEST, X_TEST, Y_TEST, X, Y, far_from_lazy
+from reference import descend, traced_jacobian
 from sklearn.datasets import load_digits
 
 import ntkspec as ns
 from ntkspec.kernels import kept as keeping
 
 
-def descend(optimizer, steps, features, y, weights, test_features, y_test):
-    """optax on a linear model. Gives both losses at every step, and the last held-out outputs."""
-
-    def step(carry, _):
-        params, state = carry
-        loss, grads = jax.value_and_grad(lambda p: weights @ (features @ p - y) ** 2 / 2)(params)
-        updates, state = optimizer.update(grads, state)
-        return (params + updates, state), (
-            loss,
-            jnp.sum((test_features @ params - y_test) ** 2) / 2,
-        )
-
-    start = jnp.zeros(features.shape[1])
-    return jax.lax.scan(step, (start, optimizer.init(start)), length=steps + 1)[1]
-
-
 @jax.jit(static_argnums=(0, 1))
-def by_optax(steps, nesterov, rate, momentum, *arrays):
-    return descend(optax.sgd(rate, momentum, nesterov), steps, *arrays)
+def by_optax(steps, nesterov, rate, momentum, features, y, weights, test_features, y_test):
+    """On a linear model, both losses at every step."""
+
+    def loss(params):
+        return weights @ (features @ params - y) ** 2 / 2
+
+    def both(params):
+        return loss(params), jnp.sum((test_features @ params - y_test) ** 2) / 2
+
+    start, optimizer = jnp.zeros(features.shape[1]), optax.sgd(rate, momentum, nesterov)
+    return descend(loss, start, optimizer, steps + 1, watch=both)[1]
 
 
 def assert_follows(f, exact):
@@ -43,12 +37,6 @@ def assert_follows(f, exact):
 
 def two_outputs(params, x):
     return jnp.tanh(x @ params["w"] + params["b"][None]) @ params["a"]
-
-
-@jax.jit
-def jacobian(params, x):
-    leaves = jax.tree.leaves(jax.jacobian(two_outputs)(params, x))
-    return jnp.hstack([leaf.reshape(2 * len(x), -1) for leaf in leaves])
 
 
 def random_network_problem(rng):
@@ -73,7 +61,7 @@ def test_all_three_rules_follow_the_linearised_network(seed):
     params, x, y, weights = random_network_problem(rng)
     steps, share = int(rng.choice([300, 3000])), rng.choice([0.02, 0.5, 0.99])
     with jax.enable_x64(True):
-        features = np.array(jacobian(params, x))
+        features = np.array(jax.jit(traced_jacobian, static_argnums=0)(two_outputs, params, x))
     own, w = features[:120], np.repeat(weights, 2)
     largest = np.linalg.eigvalsh((own.T * w) @ own)[-1]
     for momentum, nesterov in [

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from cases import long
+from reference import descend
 
 import ntkspec as ns
 from ntkspec.theory.momentum import dynamics_of
@@ -16,15 +17,12 @@ RULES = [(beta, nesterov) for beta in (0.01, 0.5, 0.9, 0.99) for nesterov in (Fa
 
 
 def by_optax(eigenvalues, steps, *rule):
-    optimizer = optax.sgd(*rule)
-
-    def step(carry, _):
-        updates, state = optimizer.update(eigenvalues * carry[0], carry[1])
-        return (carry[0] + updates, state), carry[0]
+    def loss(residuals):
+        return eigenvalues @ residuals**2 / 2
 
     with jax.enable_x64(True):
         start = jnp.ones(len(eigenvalues))
-        return np.array(jax.lax.scan(step, (start, optimizer.init(start)), length=steps + 1)[1])
+        return np.array(descend(loss, start, optax.sgd(*rule), steps + 1, watch=lambda r: r)[1])
 
 
 def awkward_eigenvalues(beta, nesterov):

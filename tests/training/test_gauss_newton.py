@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiling import compilations
-from equations import LINE, PARAMS, POISSON, solution, term_losses, u
+from equations import LINE, PARAMS, POISSON, solution, u
+from reference import term_losses
 
 import ntkspec as ns
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from models import linear
 
 import ntkspec as ns
 from ntkspec.networks import tangent_gram
@@ -111,10 +112,6 @@ def test_cross_entropy():
     run = ns.train(net, X, Y > 0, loss="cross-entropy", target_loss=0.2, **settings)
     assert run.converged and run.losses[0] == pytest.approx(np.log(2))
     assert run.losses[-1] == pytest.approx(np.mean(np.log1p(np.exp(-np.sign(Y) * run.predict(X)))))
-
-
-def linear(params, x):
-    return x @ params["w"]
 
 
 @pytest.mark.parametrize(
