@@ -19,11 +19,16 @@ SHARE_FOR_APPROXIMATION = 0.5  # of the residual allowed; its own error may take
 
 
 class Eigenpairs(NamedTuple):
-    """Eigenvalues, largest first; their vectors as columns; and each ‖Av − λv‖."""
+    """Eigenvalues, largest first; their vectors as columns; and each ‖Av − λv‖.
+
+    Attributes:
+        lowest: The lowest vᵀAv that was met on the way. Some eigenvalue is at least as low.
+    """
 
     values: np.ndarray
     vectors: np.ndarray
     residuals: np.ndarray
+    lowest: float
 
     def are_within(self, share: float, count: int) -> bool:
         """Whether the first residuals are at most this share of the largest eigenvalue."""
@@ -67,7 +72,8 @@ def leading_eigenpairs(
             "see `residuals`, or raise top",
             SpectrumWarning,
         )
-    return Eigenpairs(*(each[..., :count].copy() for each in pairs))
+    values, vectors, residuals, lowest = pairs
+    return Eigenpairs(values[:count], vectors[:, :count].copy(), residuals[:count], lowest)
 
 
 def _orthonormal(*blocks: np.ndarray) -> np.ndarray:
@@ -77,16 +83,18 @@ def _orthonormal(*blocks: np.ndarray) -> np.ndarray:
 
 def _iterates(operator: Operator, start: np.ndarray) -> Iterator[Eigenpairs]:
     """After each product, the best pairs in the span of the last two and their residuals."""
-    width, directions = start.shape[1], start
+    width, directions, lowest = start.shape[1], start, np.inf
     basis = products = np.empty((operator.size, 0))
     for _ in range(MOST_PRODUCTS):
         new = _orthonormal(basis, directions)[:, -width:].copy()
         products = np.hstack([products, operator.matmat(new)])
         basis = np.hstack([basis, new])
         values, mixes = np.linalg.eigh(basis.T @ products)
+        lowest, size = min(lowest, values[0]), np.abs(values).max() or 1.0
         values, mixes = values[::-1][:width], mixes[:, ::-1][:, :width]
         # The first columns of the basis are the last pairs' vectors, and will be these pairs'.
         kept = _orthonormal(mixes, np.eye(len(mixes), width))
         basis, products = basis @ kept, products @ kept
         directions = products[:, :width] - basis[:, :width] * values
-        yield Eigenpairs(values, basis[:, :width], np.linalg.norm(directions, axis=0))
+        residuals = size * np.linalg.norm(directions / size, axis=0)  # Squares could underflow.
+        yield Eigenpairs(values, basis[:, :width], residuals, lowest)

@@ -41,9 +41,10 @@ def sample_spectrum(
 ) -> SampleSpectrum:
     """The eigenpairs of `gram / n` on the points `x`, largest first.
 
-    An equally spaced circle, in any order, goes through an FFT. Other samples of up to 12,000
-    points are diagonalised whole. With `top`, larger ones go through LOBPCG, which needs only a
-    few products with the matrix, and never stores it.
+    A circle that is equally spaced to within 1e-6, in any order, is taken for the exact grid, and
+    goes through an FFT. Other samples of up to 12,000 points are diagonalised whole. With `top`,
+    larger ones go through LOBPCG, which needs only a few products with the matrix, and never
+    stores it. It may miss a small negative eigenvalue.
 
     With `(params, terms)` in place of `(kernel, x)`, they are those of the loss's own kernel: each
     term's rows weigh its weight over its number of points. So rates are in that loss's units.
@@ -92,7 +93,7 @@ def sample_spectrum(
     rtol = arguments.number("rtol", rtol, below=1)
     operator, places = Weighted(gram, by_row(w, gram.layouts)), _places_on_grid(gram, w)
     vectors: Eigenvectors
-    residuals = np.zeros(count)
+    residuals, lowest = np.zeros(count), np.inf
     if places is not None:
         method, (values, vectors) = "fft", _by_fft(gram, places, count)
     elif top is None or gram.size <= max(DENSE_FOR_TOP, 5 * leading.block_size(count)):
@@ -104,13 +105,13 @@ def sample_spectrum(
             _check_positive(gram, every, np.array([_entries_rounding(gram, every)]))
     else:
         found = leading.leading_eigenpairs(operator, count, rtol, options.seed, progress)
-        values, columns, residuals = found
+        values, columns, residuals, lowest = found
         method, vectors = "lobpcg", Columns(columns)
     floor = solver_rounding(gram.size, values)
     if gram.rounding > EPS:
         floor += _entries_rounding(gram, values)
     residuals = np.maximum(residuals, floor) + gram.entry_error(w)
-    _check_positive(gram, values, residuals)
+    _check_positive(gram, np.append(values, min(lowest, values[-1])), residuals)
     origin = Origin(
         layouts=gram.layouts,
         max_rank=gram.max_rank(w > 0),

@@ -50,6 +50,25 @@ def test_leading_pairs_without_the_matrix(monkeypatch, capsys):
     np.testing.assert_allclose(s.residuals, misfit, rtol=0, atol=1e-13)
 
 
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_leading_pairs_at_any_scale(scale, monkeypatch):
+    monkeypatch.setattr(sample, "DENSE_FOR_TOP", 0)
+    x = ns.Sphere(2).sample(600)
+    s = ns.sample_spectrum(scale * np.exp(x @ x.T), top=2)
+    assert s.method == "lobpcg"
+    exact = np.linalg.eigvalsh(np.exp(x @ x.T) / 600)[::-1]
+    np.testing.assert_allclose(s.eigenvalues / scale, exact[:2], rtol=1e-6)
+
+
+def test_leading_pairs_do_not_hide_a_large_negative_eigenvalue(monkeypatch):
+    monkeypatch.setattr(sample, "DENSE_FOR_TOP", 0)
+    x = ns.Sphere(2).sample(600)
+    with pytest.raises(ValueError, match="not positive definite"):
+        ns.sample_spectrum(KERNEL.gram(x) - 9, top=3)
+    with pytest.warns(ns.SpectrumWarning, match="not positive definite"):
+        ns.sample_spectrum(lambda a, b: np.exp(a @ b.T) - 9, x, top=3)
+
+
 def test_one_exact_product_confirms_the_tables_pairs(monkeypatch):
     x, products, exact = ns.Sphere(2).sample(3100), [], pairs.KernelGram.matmat
     monkeypatch.setattr(
