@@ -176,7 +176,7 @@ def _described(own: Activation, probed: Probed, given: Elementwise) -> Activatio
         return own  # The pieces take 10⁷ values a layer, which is too many to ask for one by one.
     found = _kinks(own, has_exact_slopes=not is_callback)
     own = replace(own, kinks=found)
-    if is_callback:
+    if is_callback and found:
         coarser = replace(own, function=functions.as_callback(given, found, stretch=STRETCH))
         own = replace(own, function=functions.as_callback(given, found), coarser=coarser)
     sample = functools.partial(traits.sample, own.function)

@@ -89,6 +89,7 @@ def _kept(layers: Layers, how: Resolution) -> Any:
         return jax.tree.map(np.asarray, _compute(layers, how, np.dtype(float)))
 
 
+@functools.lru_cache(maxsize=16)
 def _refined(layers: Layers) -> tuple[piecewise.Resolution, piecewise.Resolution]:
     """The resolution to use, and the one that checks it."""
     for rough, fine in itertools.pairwise(piecewise.RESOLUTIONS):

@@ -148,12 +148,13 @@ class Stack:
             with float64():
                 return functions.in_blocks(function, both, BLOCK_SIZES)
 
-        fine, rough = values(self), self._layers().rough_tables()
-        spread = sum(margin * np.abs(values(self, tables) - fine) for margin, tables in rough)
+        fine, spread = values(self), np.zeros(len(both))
+        for margin, tables in self._layers().rough_tables():
+            spread += margin * np.abs(values(self, tables) - fine)
         if self.activation.kinks:  # They can make the kernel's slope infinite at the ends.
             spread += np.abs(values(dataclasses.replace(self, jolt=JOLT)) - fine)
         # The terms left out may cancel at a negative cosine, but not at its mirror image.
-        return np.reshape(spread, -1)[:-1].reshape(2, *t.shape).max(0) + ROUNDING * abs(fine[-1])
+        return spread[:-1].reshape(2, *t.shape).max(axis=0) + ROUNDING * abs(fine[-1])
 
     def traced(self, x1: Array, x2: Array) -> jax.Array:
         """The kernel between rows of any length, in JAX's current precision."""

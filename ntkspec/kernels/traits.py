@@ -40,17 +40,16 @@ def sample(function: Elementwise, u: np.ndarray) -> np.ndarray:
 
 
 class Probed(NamedTuple):
-    """A function's values and slopes at `PROBES`, and at their mirror images."""
+    """A function's values and slopes at `PROBES`. Use it in float64, and outside any trace."""
 
+    function: Elementwise
     values: np.ndarray
     slopes: np.ndarray
-    mirrored_values: np.ndarray
-    mirrored_slopes: np.ndarray
 
     @classmethod
     def of(cls, function: Elementwise) -> "Probed":
-        """Call it in float64, and outside any trace."""
-        probed = cls(*sample(function, PROBES), *sample(function, -PROBES))
+        """Refuses a function whose value at one entry depends on the others."""
+        probed = cls(function, *sample(function, PROBES))
         among_others, positive = sample(function, np.abs(PROBES))[0], PROBES > 0
         if not np.allclose(among_others[positive], probed.values[positive], equal_nan=True):
             raise ValueError(NOT_ELEMENTWISE)
@@ -76,21 +75,23 @@ class Probed(NamedTuple):
 
     def powers(self) -> Powers:
         """Those that its symmetry leaves to its dual."""
-        with np.errstate(all="ignore"):
-            if self._has_part(sign=1, shape=0 * PROBES):
-                return ODD_POWERS
-            if self._has_part(sign=1, shape=np.ones_like(PROBES)):
-                return ODD_AND_CONSTANT
-            if self._has_part(sign=-1, shape=0 * PROBES):
-                return EVEN_POWERS
-            return EVEN_AND_LINEAR if self._has_part(sign=-1, shape=PROBES) else ALL_POWERS
+        mirrored_values, mirrored_slopes = sample(self.function, -PROBES)
 
-    def _has_part(self, sign: int, shape: np.ndarray) -> bool:
-        """Whether φ(u) + sign · φ(−u) is a multiple of `shape`, and its slope agrees."""
-        part = self.values + sign * self.mirrored_values
-        multiple = part[_NEAR_ONE] / (shape[_NEAR_ONE] or np.inf)
-        sizes = np.abs(self.values) + np.abs(self.mirrored_values) + np.abs(multiple * shape)
-        slopes = (self.slopes - sign * self.mirrored_slopes)[_MODERATE]
-        return bool((np.abs(part - multiple * shape) <= ROUNDING * sizes).all()) and np.allclose(
-            slopes, multiple if sign < 0 else 0, rtol=0, atol=SLOPES_WITHIN
-        )
+        def has_part(sign: int, shape: np.ndarray) -> bool:
+            """Whether φ(u) + sign · φ(−u) is a multiple of `shape`, and its slope agrees."""
+            part = self.values + sign * mirrored_values
+            multiple = part[_NEAR_ONE] / (shape[_NEAR_ONE] or np.inf)
+            sizes = np.abs(self.values) + np.abs(mirrored_values) + np.abs(multiple * shape)
+            if not (np.abs(part - multiple * shape) <= ROUNDING * sizes).all():
+                return False
+            slopes = (self.slopes - sign * mirrored_slopes)[_MODERATE]
+            return np.allclose(slopes, multiple if sign < 0 else 0, rtol=0, atol=SLOPES_WITHIN)
+
+        with np.errstate(all="ignore"):
+            if has_part(sign=1, shape=0 * PROBES):
+                return ODD_POWERS
+            if has_part(sign=1, shape=np.ones_like(PROBES)):
+                return ODD_AND_CONSTANT
+            if has_part(sign=-1, shape=0 * PROBES):
+                return EVEN_POWERS
+            return EVEN_AND_LINEAR if has_part(sign=-1, shape=PROBES) else ALL_POWERS

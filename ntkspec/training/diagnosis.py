@@ -13,6 +13,7 @@ FLAT_BELOW = 0.01  # of the outputs' spread over the points at the start
 SPIKE = 4
 RELAPSE = 1.25
 FEWEST_BATCHES = 10  # whose mean loss can show a rise
+NO_GRADIENT = " If no rate helps, the gradient is not finite, like that of a root or a norm at 0."
 
 
 def divergence(run: Run) -> str:
@@ -22,10 +23,11 @@ def divergence(run: Run) -> str:
         names = [name for name, losses in run.term_losses.items() if not np.isfinite(losses[0])]
         cause = not_finite(next(iter(names), None))
         return f"training diverged before its first step, where the loss is {first}: {cause}"
+    is_sudden = run.steps == 1 and np.isnan(last)
     return (
         f"training diverged: the loss went from {first:.3g} to {last:.3g} in "
         f"{run.steps} steps. Lower the learning rate: see max_learning_rate."
-    )
+    ) + (NO_GRADIENT if is_sudden else "")
 
 
 def collapse(run: Run, objective: Objective, plan: Plan) -> str | None:

@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from cases import long
 from scipy import special
@@ -15,6 +16,10 @@ from ntkspec.kernels import activations
 
 def power(a, xp=jnp):
     return lambda z: xp.maximum(z, 0) ** a
+
+
+def masked_power(a):
+    return lambda z: (z > 0) * jnp.where(z > 0, z, 1) ** a
 
 
 def power_eigenvalues(a, k):
@@ -119,6 +124,7 @@ def test_a_numpy_function_gets_the_same_within_its_errors(a):
     exact = power_eigenvalues(a, k) + (slopes[:-2] + slopes[2:]) / 2
     s = ns.spectrum(ns.MLP(1, own, w_std=1, b_std=1, bias_init="zero").ntk, ns.Sphere(1), 20)
     assert (np.abs(s.eigenvalues[1:] - exact - slopes[1:-1]) <= s.errors[1:]).all()
+    assert s.errors.max() < (1e-5 if a < 1 else 1e-9) * s.trace  # An infinite slope costs digits.
 
 
 @pytest.mark.parametrize("activation", ["elu", long(jax.nn.hard_tanh)])
@@ -214,6 +220,29 @@ def test_gradients_pass_through_the_pieces():
     prices = [moments("elu", 1.0, rho)[1] for rho in t]
     with jax.enable_x64():
         np.testing.assert_allclose(jax.vmap(jax.grad(kernel))(t), prices, rtol=1e-6)
+
+
+@pytest.mark.long
+def test_a_masked_power_can_be_differentiated_in_its_exponent():
+    def low_degrees(a):
+        return ns.project(ns.MLP(1, masked_power(a), w_std=1).nngp, ns.Sphere(1), 2)
+
+    above, below = (power_eigenvalues(1.5 + step, np.arange(3)) for step in (1e-5, -1e-5))
+    with jax.enable_x64():
+        np.testing.assert_allclose(jax.jacfwd(low_degrees)(1.5), (above - below) / 2e-5, rtol=1e-4)
+
+
+def test_a_finite_network_needs_the_mask_and_is_told_why():
+    x = ns.Sphere(1).sample(8)
+
+    def trained(activation):
+        return ns.train(
+            ns.MLP(1, activation), x, x[:, 0], width=16, steps=3, optimizer=optax.sgd(0.1)
+        )
+
+    assert (np.diff(trained(masked_power(0.75)).losses) < 0).all()
+    with pytest.warns(ns.TrainingWarning, match="the gradient is not finite"):
+        trained(power(0.75))
 
 
 @pytest.mark.long
