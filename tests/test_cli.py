@@ -1,11 +1,13 @@
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
 
 import ntkspec as ns
 from ntkspec import cli
+from ntkspec.kernels import activations
 from ntkspec.paper import EXPERIMENTS
 
 
@@ -13,6 +15,12 @@ def test_table(capsys):
     assert cli.main(["spectrum", "--no-bias", "--sphere", "2", "--learning-rate", "1"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert "6.250000000e-02" in lines[2] and lines[5].split()[-2:] == ["null", "inf"]
+
+
+def test_help_names_every_activation(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["spectrum", "--help"])
+    assert set(activations.NAMES) <= set(re.findall(r"\w+", capsys.readouterr().out))
 
 
 def test_files_hold_the_librarys_numbers(tmp_path, capsys):

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--activation",
         help="mlp: relu (the default), leaky_relu, abs, erf, gelu, sin, tanh, "
-        "sigmoid, silu, softplus or relu2",
+        "sigmoid, silu, softplus, relu2, elu or selu",
     )
     add("--w-std", type=float, help="the weights' scale (default: sqrt 2 for mlp, 1 for two-layer)")
     add("--b-std", type=float, help="mlp: the biases' scale (default: 0)")
