@@ -96,11 +96,8 @@ def gains(network: str) -> list[Row]:
         loss: min(RATES[network], key=lambda rate, own=loss: cached(own, rate, 0).losses[-1])
         for loss in losses
     }
-    rounds = [
-        [harness.seconds(functools.partial(trained, loss, rates[loss], 0)) for loss in losses]
-        for _ in range(3)
-    ]
-    seconds, rows = np.min(rounds, axis=0), []
+    timed = [functools.partial(trained, loss, rates[loss], 0) for loss in losses]
+    seconds, rows = harness.in_turns(timed, rounds=3).min(axis=0), []
     for (loss, rate), own in zip(rates.items(), seconds, strict=True):
         runs = [cached(loss, rate, seed) for seed in SEEDS]
         held_out = [np.mean((run.predict(between) - unseen) ** 2) / 2 for run in runs]

@@ -6,12 +6,13 @@ import platform
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 Row = dict[str, Any]
 
@@ -24,6 +25,14 @@ def seconds(function: Callable[[], Any], repeats: int = 1) -> float:
         jax.block_until_ready(function())
         times.append(time.perf_counter() - started)
     return sorted(times)[repeats // 2]
+
+
+def in_turns(
+    functions: Sequence[Callable[[], Any]], rounds: int, repeats: int | Sequence[int] = 1
+) -> np.ndarray:
+    """`seconds` of each, by round and function. They take turns, since the host's speed drifts."""
+    counts = np.broadcast_to(repeats, len(functions))
+    return np.array([list(map(seconds, functions, counts)) for _ in range(rounds)])
 
 
 def apart(function: Any, *arguments: Any, deadline: float | None = None) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ntkspec as ns
-from benchmarks.harness import Row, seconds
+from benchmarks.harness import Row, in_turns, seconds
 from benchmarks.own_models import plain_mlp
 from ntkspec.backend.precision import training_dtype, working_in
 
@@ -82,13 +82,12 @@ def jitted(library: str) -> list[Row]:
     calls = {"ours": ours, "plain": functools.partial(_product, apply)}
     calls |= {"by hand": _by_hand} if library == "plain JAX" else {}
     with jax.default_matmul_precision("highest"):
-        exact, times = calls["plain"](params, x), dict.fromkeys(calls, np.inf)
+        exact = calls["plain"](params, x)
         for call in calls.values():
             np.testing.assert_allclose(call(params, x), exact, rtol=0, atol=1e-4 * exact.max())
-        for _ in range(3):  # They take turns, since the host's speed drifts.
-            for name, call in calls.items():
-                turn = seconds(functools.partial(call, params, x), 1 if name == "plain" else 31)
-                times[name] = min(times[name], turn)
+        timed = [functools.partial(call, params, x) for call in calls.values()]
+        turns = in_turns(timed, rounds=3, repeats=[1 if name == "plain" else 31 for name in calls])
+    times = dict(zip(calls, turns.min(axis=0), strict=True))
     row = {"library": library, "ms": 1e3 * times["ours"], "Jacobians ms": 1e3 * times["plain"]}
     by_hand = times["plain"] / times["by hand"] if "by hand" in times else None
     return [{**row, "speed-up": times["plain"] / times["ours"], "that by hand": by_hand}]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import ntkspec as ns
-from benchmarks.harness import Row, peak_memory, seconds
+from benchmarks.harness import Row, in_turns, peak_memory, seconds
 from ntkspec.networks import libraries
 from ntkspec.networks.building import build
 from ntkspec.networks.model import Options
@@ -81,9 +81,8 @@ def _case(name: str, points: int) -> tuple[Any, Any]:
     return module, torch.randint(1000, (points, TOKENS))
 
 
-def _in_turns(*functions: Callable[[], Any], rounds: int = ROUNDS) -> np.ndarray:
-    """Each one's median time, after a first call."""
-    return np.median([list(map(seconds, functions)) for _ in range(1 + rounds)][1:], axis=0)
+def _warm_medians(*functions: Callable[[], Any], rounds: int = ROUNDS) -> np.ndarray:
+    return np.median(in_turns(functions, 1 + rounds)[1:], axis=0)
 
 
 def product(name: str, points: int) -> list[Row]:
@@ -98,7 +97,7 @@ def product(name: str, points: int) -> list[Row]:
         for own in x.split(block):
             module(own).square().sum().backward()
 
-    own, ours = _in_turns(forward_and_back, lambda: gram.matmat(values))
+    own, ours = _warm_medians(forward_and_back, lambda: gram.matmat(values))
     row = {"module": name, "points": points, "blocks": len(x.split(block)), "a pass, ms": 1e3 * own}
     return [row | {"a product, in passes": ours / own} | peak_memory()]
 
@@ -125,8 +124,8 @@ def kernel(name: str, points: int) -> list[Row]:
         return sum(own @ own.T for own in jacobians(chunk))
 
     variants = (functools.partial(by_leaf, chunk) for chunk in (None, 128, 16))
-    times, wanted = _in_turns(joined, *variants, rounds=3), joined().numpy()
-    (ours,) = _in_turns(lambda: ns.empirical_kernel(module, x))
+    times, wanted = _warm_medians(joined, *variants, rounds=3), joined().numpy()
+    (ours,) = _warm_medians(lambda: ns.empirical_kernel(module, x))
     gap = np.abs(ns.empirical_kernel(module, x).reshape(wanted.shape) - wanted).max() / wanted.max()
     row = {"module": name, "points": points, "ours, ms": 1e3 * ours, "gap": float(gap)}
     return [row | {"speed-up, plain": times[0] / ours, "speed-up, tuned": times.min() / ours}]

@@ -1,12 +1,11 @@
 """What the exponent of the paper's residual networks depends on. It takes about three core-hours.
 
 Run it as `python -m benchmarks.residual [NAME ...]`, where a name selects the variants that
-contain it. It is no part of the suite. Finished runs are kept in `results/residual`.
+contain it. It is no part of the suite. Finished seeds are kept in `results/residual`.
 """
 
-import json
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import optax
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
 from ntkspec.paper import convergence
+from ntkspec.paper.context import Context, Numbers
 
 FOLDER = Path("results/residual")
 DEPTH = 10
@@ -107,10 +107,9 @@ AT_FULL_SIZE = {
 }
 
 
-def trained_steps(variant: Variant, degree: int, seed: int) -> list[float]:
+def trained_steps(variant: Variant, rate: float, degree: int, seed: int) -> list[float]:
     """The steps until each of `RULES` is first met; NaN if it never is."""
     row, network = convergence.ROWS[variant.row], variant.network()
-    rate = 2 * variant.share * convergence.safe_rate(network, row.d, range(variant.repeats))
     last = DEEP_RATE if variant.rises else rate
     schedule = optax.linear_schedule(rate, last, RISING_STEPS)
     x, y, _ = convergence.random_data(row, variant.n, degree, seed)
@@ -128,14 +127,6 @@ def trained_steps(variant: Variant, degree: int, seed: int) -> list[float]:
     counted = np.append(0, np.cumsum(np.asarray(schedule(np.arange(run.steps)), float) / last))
     met = (run.losses <= rule * np.mean(y**2) / 2 * (1 + 1e-6) for rule in RULES)
     return [counted[np.argmax(each)] if each.any() else np.nan for each in met]
-
-
-def _kept_steps(name: str, degree: int, seed: int) -> list[float]:
-    path = FOLDER / f"{name}, degree {degree}, seed {seed}.json"
-    if not path.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(trained_steps(VARIANTS[name], degree, seed)))
-    return json.loads(path.read_text())
 
 
 def _exponent(degrees: tuple[int, ...], steps: np.ndarray) -> str:
@@ -164,9 +155,14 @@ def predicted(variant: Variant) -> list[str]:
 def trained(name: str) -> tuple[object, ...]:
     """A variant's exponent under each rule, and its median steps at the first and last degree."""
     variant = VARIANTS[name]
-    seeds = range(variant.repeats)
-    by_seed = [[_kept_steps(name, degree, seed) for degree in variant.degrees] for seed in seeds]
-    by_rule = np.transpose(by_seed)
+    d, seeds = convergence.ROWS[variant.row].d, range(variant.repeats)
+    rate = 2 * variant.share * convergence.safe_rate(variant.network(), d, seeds)
+
+    def run(seed: int) -> Numbers:
+        return {"steps": [trained_steps(variant, rate, degree, seed) for degree in variant.degrees]}
+
+    by_seed = Context(seed=0, checkpoints=FOLDER / repr(variant)).each_seed(asdict(variant), run)
+    by_rule = np.array([numbers["steps"] for numbers in by_seed], dtype=float).T
     first, *_, last = np.median(by_rule[-1], axis=1).round()
     return name, *(_exponent(variant.degrees, steps) for steps in by_rule), first, last
 
@@ -178,10 +174,10 @@ def main() -> None:
         return [name for name in variants if any(part in name for part in sys.argv[1:] or [""])]
 
     rules = [f"to {rule:.0%}" for rule in RULES]
-    rows = [trained(name) for name in chosen(VARIANTS)]
-    print(Table("Trained", ("variant", *rules, "first steps", "last steps"), rows))
-    rows = [(name, *predicted(AT_FULL_SIZE[name])) for name in chosen(AT_FULL_SIZE)]
-    print(Table("The kernel at full size", ("variant", *rules), rows))
+    if rows := [trained(name) for name in chosen(VARIANTS)]:
+        print(Table("Trained", ("variant", *rules, "first steps", "last steps"), rows))
+    if rows := [(name, *predicted(AT_FULL_SIZE[name])) for name in chosen(AT_FULL_SIZE)]:
+        print(Table("The kernel at full size", ("variant", *rules), rows))
 
 
 if __name__ == "__main__":

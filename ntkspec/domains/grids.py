@@ -112,6 +112,6 @@ class Transformed(Bands):
                 squares = fft.dctn(channel.reshape(self._shape), norm="ortho") ** 2
             total += np.bincount(self._degrees, squares.ravel())
         power = total / math.prod(self._shape)
-        return power, 0.0 if self._is_whole else (values**2).sum(
-            axis=0
-        ) @ self._weights - power.sum()
+        if self._is_whole:
+            return power, 0.0
+        return power, (values**2).sum(axis=0) @ self._weights - power.sum()

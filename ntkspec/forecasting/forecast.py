@@ -128,6 +128,7 @@ def forecast(
             adam.settings.get("learning_rate") if learning_rate is None else learning_rate
         )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
+    recipe = Recipe(reduction=reduction, center=center)
     last_step = arguments.integer("steps", steps, 0, search.MAX_STEPS)
     rtol = arguments.number("rtol", rtol, below=1)
     weight_decay = arguments.number("weight_decay", weight_decay, zero=True)
@@ -144,14 +145,14 @@ def forecast(
             )
             preconditioner = checked_preconditioner(adam, objective) if adam else None
             problem = Problem.of_objective(objective, test, preconditioner, mesh)
-        elif adam or not (recipe := Recipe(reduction=reduction, center=center)).center:
+        elif adam or not recipe.center:
             raise ValueError("adam_state and center=False need a finite network, and not a kernel")
         else:
             problem = Problem.of_kernel(
                 gram_of(network, x, get, options), y, weights, test, recipe, mesh
             )
         size = batches_of(batch_size, problem.layouts)
-        is_summed = Recipe(reduction=reduction).reduction == "sum"
+        is_summed = recipe.reduction == "sum"
         if adam:
             refuse_recipe_of_adam(learning_rate, size, weight_decay)
         if size is not None:

@@ -55,9 +55,9 @@ def angle_axis(ax: canvas.Axes) -> None:
     ax.set_xticks(np.linspace(-np.pi, np.pi, 5), ["−π", "−π/2", "0", "π/2", "π"])
 
 
-def log_slope(degrees: np.ndarray, steps: np.ndarray) -> float:
-    """The p of steps ≈ c degrees^p."""
-    return float(np.polyfit(np.log(degrees), np.log(steps), 1)[0])
+def log_slope(x: np.ndarray, y: np.ndarray) -> float:
+    """The p of y ≈ c x^p."""
+    return float(np.polyfit(np.log(x), np.log(y), 1)[0])
 
 
 def settled(curves: np.ndarray, level: float) -> list[int | None]:

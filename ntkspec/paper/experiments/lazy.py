@@ -9,7 +9,7 @@ from ntkspec.boundary.tables import Table
 from ntkspec.measure.decay import measure_together
 from ntkspec.measure.decay_trial import Request
 from ntkspec.networks.model import Options
-from ntkspec.paper.context import Context, Numbers, Settings
+from ntkspec.paper.context import Context, Numbers, Settings, log_slope
 from ntkspec.plot import canvas
 
 CLAIM = (
@@ -70,7 +70,7 @@ def measure(settings: Settings, context: Context) -> Numbers:
             decays = measure_together(requests)
         gaps[i].flat = [decay.gaps[cause].max() for decay in decays for cause in CAUSES]
     means = dict(zip(CAUSES, np.moveaxis(gaps.mean(axis=2), -1, 0), strict=True))
-    slope = np.polyfit(np.log(widths), np.log(means["finite_width"][:, 0]), 1)[0]
+    slope = log_slope(widths, means["finite_width"][:, 0])
     return {"widths": widths, "amplitudes": amplitudes, **means, "finite_width_slope": slope}
 
 
