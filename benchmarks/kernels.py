@@ -11,7 +11,7 @@ import numpy as np
 import ntkspec as ns
 from benchmarks.harness import Row, in_turns, seconds
 from benchmarks.own_models import plain_mlp
-from ntkspec.backend.precision import training_dtype, working_in
+from ntkspec.backend.precision import float64, training_dtype, working_in
 
 KERNEL_SIZES = (64, 512, 512, 512, 1)
 KERNEL_POINTS = 500
@@ -81,11 +81,15 @@ def jitted(library: str) -> list[Row]:
     ours = jax.jit(lambda params, x: ns.empirical_kernel((params, on_batch), x))
     calls = {"ours": ours, "plain": functools.partial(_product, apply)}
     calls |= {"by hand": _by_hand} if library == "plain JAX" else {}
-    with jax.default_matmul_precision("highest"):
-        exact = calls["plain"](params, x)
+    # In float32, the order of a sum can put a ReLU's input on either side of 0.
+    with float64():
+        wide = jax.tree.map(lambda a: a.astype(jnp.float64), (params, x))
+        exact = calls["plain"](*wide)
         for call in calls.values():
-            np.testing.assert_allclose(call(params, x), exact, rtol=0, atol=1e-4 * exact.max())
+            np.testing.assert_allclose(call(*wide), exact, rtol=0, atol=1e-12 * exact.max())
+    with jax.default_matmul_precision("highest"):
         timed = [functools.partial(call, params, x) for call in calls.values()]
+        jax.block_until_ready([call() for call in timed])
         turns = in_turns(timed, rounds=3, repeats=[1 if name == "plain" else 31 for name in calls])
     times = dict(zip(calls, turns.min(axis=0), strict=True))
     row = {"library": library, "ms": 1e3 * times["ours"], "Jacobians ms": 1e3 * times["plain"]}
