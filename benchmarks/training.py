@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import ntkspec as ns
-from benchmarks.harness import Row, peak_memory, seconds
+from benchmarks.harness import Row, in_turns, peak_memory, seconds
 from ntkspec.backend.precision import training_dtype, working_in
 
 CASES = {
@@ -84,11 +84,9 @@ def per_step(
         compiles.append(cold - warm)
         counts.append(count)
         overheads.append(warm)
-    turns = [
-        [seconds(functools.partial(r, c)) for r, c in zip(runs, counts, strict=True)]
-        for _ in range(repeats)
-    ]
-    return (np.min(turns, axis=0) - overheads) / (np.array(counts) - 1), compiles
+    timed = [functools.partial(run, count) for run, count in zip(runs, counts, strict=True)]
+    fastest = in_turns(timed, rounds=repeats).min(axis=0)
+    return (fastest - overheads) / (np.array(counts) - 1), compiles
 
 
 def versus(case: str, n: int, width: int) -> list[Row]:
