@@ -102,7 +102,7 @@ def sample_spectrum(
         method, vectors = "dense", Columns(columns)
         if gram.must_be_positive and count < gram.size:  # The leading pairs would not show it.
             every = np.linalg.eigvalsh(operator.matrix())
-            _check_positive(gram, every, np.array([_entries_rounding(gram, every)]))
+            _check_positive(gram, every.min(), every.max(), error=_entries_rounding(gram, every))
     else:
         found = leading.leading_eigenpairs(operator, count, rtol, options.seed, progress)
         values, columns, residuals, lowest = found
@@ -111,7 +111,7 @@ def sample_spectrum(
     if gram.rounding > EPS:
         floor += _entries_rounding(gram, values)
     residuals = np.maximum(residuals, floor) + gram.entry_error(w)
-    _check_positive(gram, np.append(values, min(lowest, values[-1])), residuals)
+    _check_positive(gram, min(lowest, values.min()), values.max(), error=residuals.max())
     origin = Origin(
         layouts=gram.layouts,
         max_rank=gram.max_rank(w > 0),
@@ -135,8 +135,8 @@ def _entries_rounding(gram: Gram, values: np.ndarray) -> float:
     return 4 * gram.rounding * float(np.abs(values).sum())
 
 
-def _check_positive(gram: Gram, values: np.ndarray, residuals: np.ndarray) -> None:
-    if defect := gram.negativity(values.min(), values.max(), noise=2 * residuals.max()):
+def _check_positive(gram: Gram, lowest: float, highest: float, error: float) -> None:
+    if defect := gram.negativity(lowest, highest, noise=2 * error):
         if gram.must_be_positive:
             raise ValueError(defect)
         warn(defect, SpectrumWarning)
