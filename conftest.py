@@ -18,7 +18,8 @@ jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-collect_ignore = ["ntkspec/networks/pytorch"]
+# These import libraries that may be missing, or may not load on the newest JAX.
+collect_ignore = ["ntkspec/models/pytorch", "ntkspec/models/nnx.py", "ntkspec/tangents/pytorch"]
 if importlib.util.find_spec("torch") is None:
     collect_ignore.append("tests/pytorch")
 

@@ -50,7 +50,12 @@ def at_once(case: str) -> list[Row]:
     (network, x, y), width = problem(case, POINTS), DEEP if "layers" in case else WIDE
 
     def sweep(steps: int) -> ns.Sweep:
-        settings = {"width": width, "optimizer": OPTIMIZER, "target_loss": 1e-30, "batch": runs}
+        settings = {
+            "width": width,
+            "optimizer": OPTIMIZER,
+            "target_loss": 1e-30,
+            "runs_at_once": runs,
+        }
         return ns.sweep(network, lambda *_: (x, y), [4], range(runs), steps=steps, **settings)
 
     both = [sweep, plain_loop(case, POINTS, width, runs=runs)]
@@ -77,7 +82,7 @@ def lanes(batch: int) -> list[Row]:
             width=4096,
             optimizer=optax.sgd(5.0),
             steps=100_000,
-            batch=batch,
+            runs_at_once=batch,
         ).steps.ravel()
     waiting = batch * steps.reshape(-1, batch).max(axis=1).sum()
     return [

@@ -14,10 +14,10 @@ import numpy as np
 
 import ntkspec as ns
 from benchmarks.harness import Row, in_turns, peak_memory, seconds
-from ntkspec.networks import libraries
-from ntkspec.networks.building import build
-from ntkspec.networks.model import Options
-from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
+from ntkspec.tangents.building import build
+from ntkspec.tangents.gram import TangentGram
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 TOKENS, TRAINING, HELD_OUT = 32, 128, 32

@@ -10,10 +10,10 @@ import optax
 import ntkspec as ns
 from benchmarks.harness import Row, peak_memory, resident_gb, seconds
 from benchmarks.rates import NETWORKS, digits
-from ntkspec.networks import libraries
-from ntkspec.networks.building import build
-from ntkspec.networks.model import Options
-from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
+from ntkspec.tangents.building import build
+from ntkspec.tangents.gram import TangentGram
 
 POINTS, STEPS, RECORDS = 300, 400, 1000
 SOFTMAX = {"loss": "cross_entropy"}

@@ -35,3 +35,9 @@ def _require_docstrings(app: Any) -> None:
 
 def setup(app: Any) -> None:
     app.connect("builder-inited", _require_docstrings)
+
+
+napoleon_custom_sections = [
+    (title, "params_style")
+    for title in ("Stopping and watching", "The loss and its cures", "The network", "The machine")
+]

@@ -19,7 +19,6 @@ from .measure.kernel_monitor import KernelMonitor as KernelMonitor
 from .measure.monitor import Monitor as Monitor
 from .measure.sweep_result import Sweep as Sweep
 from .measure.sweeps import sweep as sweep
-from .networks.empirical_kernel import empirical_kernel as empirical_kernel
 from .networks.fourier_features import FourierFeatures as FourierFeatures
 from .networks.mlp import MLP as MLP
 from .networks.standard import standard_mlp as standard_mlp
@@ -38,6 +37,7 @@ from .steering.curvature import curvature as curvature
 from .steering.equalize import equalize as equalize
 from .steering.equalizer import Equalizer as Equalizer
 from .steering.rates import Curvature as Curvature
+from .tangents.empirical_kernel import empirical_kernel as empirical_kernel
 from .theory.bounds import generalization_bound as generalization_bound
 from .theory.descent import early_stopping_filter as early_stopping_filter
 from .theory.descent import max_learning_rate as max_learning_rate

@@ -33,7 +33,7 @@ def test_the_kernel_has_a_row_for_each_part():
 
 
 def test_runs_and_forecasts_are_those_of_the_real_twin(tmp_path):
-    settings = {"optimizer": optax.sgd(0.05), "steps": 20}
+    settings = {"optimizer": optax.sgd(0.05), "steps": 20, "center": True}
     run = ns.train(COMPLEX, X, Z, probes=Z[None], **settings)
     for y in (pairs(Z), Z):
         twin = ns.train(TWIN, X, y, **settings)
@@ -43,13 +43,15 @@ def test_runs_and_forecasts_are_those_of_the_real_twin(tmp_path):
     assert run.projections[0] == pytest.approx(2 * run.losses[0])
 
     ns.save(
-        ns.forecast(COMPLEX, X, Z, learning_rate=0.05, steps=20, test=(X_TEST, Z_TEST)),
+        ns.forecast(
+            COMPLEX, X, Z, learning_rate=0.05, steps=20, test=(X_TEST, Z_TEST), center=True
+        ),
         tmp_path / "f",
     )
     f = ns.load(tmp_path / "f")
     np.testing.assert_allclose(f.losses, run.losses[f.steps], rtol=1e-4)
     np.testing.assert_allclose(f.predict(20), run.predict(X_TEST), rtol=0, atol=1e-9)
-    term = ns.train(START, ns.Term(waves, X, 1j), **settings)
+    term = ns.train(START, ns.Term(waves, X, 1j), **settings | {"center": False})
     assert term.losses[-1] == pytest.approx(np.mean(abs(term.predict(X) - 1j) ** 2) / 2)
 
 

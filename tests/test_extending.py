@@ -11,6 +11,8 @@ import optax
 import pytest
 
 import ntkspec as ns
+from ntkspec.models import libraries
+from ntkspec.training import engines
 
 MANUAL = (Path(__file__).parents[1] / "docs/contributing.md").read_text()
 X = ns.Sphere(2).sample(9)
@@ -28,13 +30,13 @@ def add_file(tmp_path, monkeypatch):
         (tmp_path / f"{name}.py").write_text(code)
         package = importlib.import_module(f"ntkspec.{folder.replace('/', '.')}")
         monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
-        package._known.cache_clear()
-        added.append((package, name))
+        engines._known.cache_clear()
+        added.append(f"{package.__name__}.{name}")
 
     yield add
-    for package, name in added:
-        package._known.cache_clear()
-        sys.modules.pop(f"{package.__name__}.{name}", None)
+    engines._known.cache_clear()
+    for name in added:
+        sys.modules.pop(name, None)
 
 
 def test_a_new_engine(add_file):
@@ -58,7 +60,8 @@ def test_a_new_library(add_file, monkeypatch):
     monkeypatch.setitem(sys.modules, "haiku", SimpleNamespace(Transformed=Transformed))
     with pytest.raises(TypeError, match="must be an MLP"):
         ns.empirical_kernel(Transformed(), X)
-    add_file("networks/libraries")
+    add_file("models")
+    monkeypatch.setitem(libraries.MODULES, "haiku", "ntkspec.models.haiku")
     np.testing.assert_allclose(ns.empirical_kernel(Transformed(), X), X @ X.T, rtol=0, atol=1e-15)
     run = ns.train(Transformed(), X, X[:, 0], **SETTINGS)
     assert run.losses[-1] < run.losses[0]

@@ -191,9 +191,9 @@ def test_newer_damaged_and_foreign_files(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="damaged"):
         ns.load(path)
     with monkeypatch.context() as patch:
-        patch.setitem(storage.LAST_CHANGED_IN, "result", 4)
+        patch.setitem(storage.LAST_CHANGED_IN, "result", storage.FORMAT_VERSION + 1)
         ns.save(ns.load(V1 / "spectrum.npz"), path)
-    with pytest.raises(ValueError, match="version 4.*upgrade"):
+    with pytest.raises(ValueError, match=f"version {storage.FORMAT_VERSION + 1}.*upgrade"):
         ns.load(path)
 
 
@@ -206,3 +206,44 @@ def test_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         storage.write_json(tmp_path / "a.json", "test", {"value": 2})
     assert [json.loads(path.read_text())["value"] for path in tmp_path.iterdir()] == [1]
+
+
+@pytest.mark.parametrize("has_terms", [False, True])
+def test_a_saved_run_holds_none_of_the_users_rows(has_terms, tmp_path):
+    rng, path = np.random.default_rng(1), tmp_path / "run.npz"
+    x, y = (
+        {"floats": rng.normal(size=(40, 2)), "ids": rng.integers(10**5, 10**6, 40)},
+        rng.random(40),
+    )
+
+    def apply(w, x):
+        return jax.numpy.tanh(x["floats"] @ w[:2] + w[x["ids"] % 3])
+
+    network = (np.ones(3), {"fit": ns.Term(apply, x, y)}) if has_terms else (np.ones(3), apply)
+    given = network if has_terms else (network, x, y)
+    run = ns.train(*given, optimizer=optax.sgd(0.1), steps=5)
+    ns.save(run, path)
+    secrets = [*x["floats"].ravel(), *x["ids"], *y, *run.predict(x)]
+    assert not [value for value in secrets if value.tobytes() in path.read_bytes()]
+    for back in (ns.load(path), ns.load(path, network=network)):
+        assert (back.kernel_drift, back.nonlinearity) == (run.kernel_drift, run.nonlinearity)
+    np.testing.assert_array_equal(back.predict(x), run.predict(x))
+
+
+def test_an_older_run_loses_its_rows_when_it_is_saved_again(tmp_path):
+    old = ns.load(V1 / "run.npz")
+    ns.save(old, tmp_path / "run.npz")
+    (rows,) = old.trajectory.samples
+    assert rows.tobytes() in (V1 / "run.npz").read_bytes()
+    assert rows[-1].tobytes() not in (tmp_path / "run.npz").read_bytes()
+    assert ns.load(tmp_path / "run.npz").kernel_drift == old.kernel_drift
+
+
+def test_a_file_that_is_replaced_keeps_its_permissions_and_its_links(tmp_path):
+    path, link = tmp_path / "private.npz", tmp_path / "link.npz"
+    path.touch()
+    path.chmod(0o600)
+    link.symlink_to(path)
+    for place in (path, link):
+        ns.save(ns.load(V1 / "spectrum.npz"), place)
+        assert path.stat().st_mode & 0o777 == 0o600 and link.is_symlink()

@@ -11,19 +11,20 @@ from scipy import linalg, stats
 
 import ntkspec as ns
 from ntkspec.backend import hardware, programs
+from ntkspec.boundary import memory
 from ntkspec.kernels import pairs
-from ntkspec.networks import libraries
-from ntkspec.networks.building import build
-from ntkspec.networks.model import Options
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
 from ntkspec.objective.objective import Objective, Recipe
 from ntkspec.spectral import sample
 from ntkspec.spectral.operators import gram_of
-from ntkspec.training import progress
-from ntkspec.training.evaluation import Evaluation
-from ntkspec.training.job import Job
+from ntkspec.tangents.building import build
+from ntkspec.tangents.jax.network import JaxNetwork
+from ntkspec.training import optax_run
 from ntkspec.training.lanes import Lanes
 from ntkspec.training.loop import CHUNK, STRIDE
-from ntkspec.training.plan import Plan
+from ntkspec.training.optax_run import Training
+from ntkspec.training.plan import OptaxPlan
 
 NET, SPHERE = ns.TwoLayerReLU(), ns.Sphere(2)
 X = SPHERE.sample(40)
@@ -61,9 +62,9 @@ def test_the_default_engine_by_device_and_dimension(platform, engines, act_as):
     act_as(platform)
     for d, engine in zip((1, 2, 9), engines, strict=True):
         objective = objective_of(NET, ns.Sphere(d).sample(4), width=8)
-        plan = Plan(optax.sgd(1.0), steps=1)
-        assert Job(objective, plan).engine.name == engine
-        assert Job(objective, plan, devices=jax.devices("cpu")).engine.name != "masked"
+        plan = OptaxPlan(optax.sgd(1.0), steps=1)
+        assert Training(objective, plan).engine.name == engine
+        assert Training(objective, plan, devices=jax.devices("cpu")).engine.name != "masked"
 
 
 @pytest.mark.parametrize(
@@ -71,8 +72,8 @@ def test_the_default_engine_by_device_and_dimension(platform, engines, act_as):
 )
 def test_strides_stop_at_the_very_step(end, act_as, monkeypatch):
     """The chunks end at steps 1, 17 and 100. A run may end anywhere in a stride, or after all."""
-    monkeypatch.setattr(progress, "FEWEST_STEPS", CHUNK)
-    monkeypatch.setattr(progress, "LONGEST_SECONDS", 1e9)
+    monkeypatch.setattr(optax_run, "FEWEST_STEPS", CHUNK)
+    monkeypatch.setattr(optax_run, "LONGEST_SECONDS", 1e9)
     optimizer = optax.sgd(0.1, momentum=0.5)
     settings = {"width": 50, "optimizer": optimizer, "engine": "blocked", "probes": X[:, :2].T}
     act_as("cpu")
@@ -125,9 +126,11 @@ def test_free_memory_is_the_devices_own(monkeypatch):
     card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 60e9, "bytes_in_use": 45e9})
     card.device_kind = "Card 9"
     monkeypatch.setattr(hardware, "default_device", lambda: card)
-    hardware.require_memory(14e9, "this", "wait")
-    with pytest.raises(ValueError, match=r"this would need about 16 GB.*Card 9.*15 GB free: wait"):
-        hardware.require_memory(16e9, "this", "wait")
+    memory.require(14e9, "this", "wait", hardware.room())
+    with pytest.raises(
+        ValueError, match=r"this would need about 16 GB.*Card 9.*15 GB free.*: wait"
+    ):
+        memory.require(16e9, "this", "wait", hardware.room())
 
 
 @pytest.mark.parametrize(
@@ -139,7 +142,7 @@ def test_free_memory_is_the_devices_own(monkeypatch):
             lambda: ns.train(ns.MLP(1), X.repeat(99, 0), np.ones(3960), batch_size=999, **SETTINGS),
             "fewer points",
         ),
-        (lambda: sweep(batch=6), "lower batch"),
+        (lambda: sweep(runs_at_once=6), "lower runs_at_once"),
     ],
 )
 def test_what_the_device_cannot_hold_is_refused(call, fix, act_as):
@@ -161,7 +164,7 @@ def test_what_the_device_cannot_hold_is_refused(call, fix, act_as):
 def test_a_runs_size_is_about_what_the_compiler_allots(net, d, width, engine):
     with hardware.on_host():
         objective = objective_of(net, ns.Sphere(d).sample(400), width)
-        job = Job(objective, Plan(optax.adam(0.1), steps=1), engine_name=engine)
+        job = Training(objective, OptaxPlan(optax.adam(0.1), steps=1), engine_name=engine)
         loop, problem = job.loop, job.problem(job.loop)
         with loop.working():
             state = jax.eval_shape(loop._state_at, problem.data.start)
@@ -204,13 +207,13 @@ def test_products_are_fast_only_on_request(batch_size, products):
 
 
 def test_held_out_losses_keep_all_their_digits(monkeypatch):
-    seen, at = [], Evaluation.at
+    seen, apply = [], JaxNetwork.apply
 
     def spy(self, *given):
-        seen.append((self.objective.network.points, jax.config.jax_default_matmul_precision))
-        return at(self, *given)
+        seen.append((self.points, jax.config.jax_default_matmul_precision))
+        return apply(self, *given)
 
-    monkeypatch.setattr(Evaluation, "at", spy)
+    monkeypatch.setattr(JaxNetwork, "apply", spy)
     settings = {"width": 8, "optimizer": optax.sgd(0.1), "steps": 2, "dtype": "float32"}
     ns.train(ns.MLP(1), X, X[:, 0], test=(X[:5], X[:5, 0]), precision="fast", **settings)
     assert set(seen) == {(40, "default"), (5, "highest")}

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import inspect
 import re
 import subprocess
@@ -11,8 +12,8 @@ import ntkspec as ns
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("boundary", "backend", "linalg", "domains", "kernels", "networks", "objective"),
-    *("spectral", "theory", "steering", "training", "forecasting", "measure"),
+    *("boundary", "backend", "linalg", "domains", "kernels", "networks", "models", "tangents"),
+    *("objective", "spectral", "theory", "steering", "training", "forecasting", "measure"),
     *("files", "plot", "paper", "cli", "__main__", "__init__"),
 ]
 
@@ -84,6 +85,58 @@ def test_imports_point_one_way():
                 ):
                     assert package != "matplotlib" or own == "plot", path
                     assert package != "ntkspec" or LAYERS.index(layer) <= LAYERS.index(own), path
+
+
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "ntkspec").rglob("*.py")
+}
+
+
+def imports_of(path):
+    """All that a file imports, within functions and under TYPE_CHECKING too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, path
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in MODULES else node.module
+
+
+def test_no_two_modules_import_each_other():
+    graph = {name: set(imports_of(path)) & MODULES.keys() for name, path in MODULES.items()}
+    loaded_by_name = {
+        "ntkspec.models.libraries": "|".join(libraries.MODULES.values()),
+        "ntkspec.tangents.building": r"ntkspec\.tangents\.\w+\.building",
+        "ntkspec.training.engines": r"ntkspec\.training\.engines\.\w+",
+        "ntkspec.paper.runner": r"ntkspec\.paper\.experiments\.\w+",
+    }
+    for name, pattern in loaded_by_name.items():
+        loaded = {other for other in MODULES if re.fullmatch(pattern, other)}
+        assert loaded
+        graph[name] |= loaded
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_only_a_librarys_own_files_ask_for_it():
+    own_files = r"ntkspec\.(models\.(equinox|linen|nnx)|(boundary|models|tangents)\.pytorch.*)"
+    for name, path in MODULES.items():
+        if re.fullmatch(own_files, name):
+            continue
+        packages = {each.split(".")[0] for each in imports_of(path)}
+        assert packages.isdisjoint({"equinox", "flax", "torch"}), name
+        asks = re.findall(r"\.framework\b|is_torch|isinstance\(\w+, JaxNetwork", path.read_text())
+        assert not asks or re.fullmatch(r"ntkspec\.tangents\.(building|jax\..*)", name), name
+
+
+def test_no_class_name_means_two_things():
+    names = [
+        name
+        for path in MODULES.values()
+        for name in re.findall(r"^class ([A-Z]\w*)", path.read_text(), re.M)
+    ]
+    assert {name for name in names if names.count(name) > 1} == set()
 
 
 def test_no_module_reaches_into_anothers_underscore_members():

@@ -1,4 +1,4 @@
-"""What a release offered keeps working: its names, arguments, attributes and flags.
+"""A release's names, arguments, attributes and flags change only as the changelog says.
 
 Run this file to print the present surface, which a release saves in `data/released`.
 """
@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from ntkspec.networks.fourier_features import TorusKernel
 from ntkspec.paper import EXPERIMENTS, PRESETS
 
 RELEASES = sorted(Path(__file__).with_name("data").glob("released/*.json"))
+CHANGELOG = (Path(__file__).parents[1] / "CHANGELOG.md").read_text()
 REQUIRED = "required"
 INTERNAL_FIELDS = {
     *("Kernel.profile", "TorusKernel.base", "TorusKernel.encoding", "Run.trajectory"),
@@ -74,31 +76,39 @@ def surface():
 
 
 def breaks(released, present):
-    """Each way in which a program written for `released` could fail on `present`."""
+    """Each place, such as "f" or "f(a)", at which a program for `released` could fail."""
     for name, old in released.items():
         if name not in present:
-            yield f"{name} is gone"
+            yield name
             continue
         new = present[name]
         for key, (position, default) in old.items():
-            if key not in new:
-                yield f"{name} lost {key}"
-            elif position not in (None, new[key][0]):
-                yield f"{name} moved {key}"
-            elif default not in (REQUIRED, new[key][1]):
-                yield f"{name} changed the default of {key}"
-        yield from (f"{name} requires {k}" for k in new.keys() - old if new[k][1] == REQUIRED)
+            is_kept = key in new and position in (None, new[key][0])
+            if not (is_kept and default in (REQUIRED, new[key][1])):
+                yield f"{name}({key})"
+        yield from (f"{name}({key})" for key in new.keys() - old if new[key][1] == REQUIRED)
+
+
+def named_in(changelog):
+    """The places in the first column of its tables, on rows that have an upgrade step."""
+    rows = re.findall(r"^\| (.+?) \| .+ \| \S.* \|$", changelog, re.M)
+    return set(re.findall(r"`(.+?)`", " ".join(rows)))
 
 
 @pytest.mark.parametrize("path", RELEASES, ids=lambda path: path.stem)
-def test_nothing_that_was_released_has_changed(path):
-    assert list(breaks(json.loads(path.read_text()), surface())) == []
+def test_the_changelog_names_every_change(path):
+    assert set(breaks(json.loads(path.read_text()), surface())) - named_in(CHANGELOG) == set()
 
 
 def test_each_kind_of_break_is_seen():
-    old = {"f": {"a": [0, REQUIRED], "b": [1, "1"], "c": [None, "2"]}, "g": {}}
-    new = {"f": {"a": [1, REQUIRED], "b": [1, "3"], "d": [0, REQUIRED]}}
-    assert RELEASES and len(list(breaks(old, new))) == 5
+    old = {"f": {"a": [0, REQUIRED], "b": [1, "1"], "c": [None, "2"], "e": [None, "4"]}, "g": {}}
+    new = {"f": {"a": [1, REQUIRED], "b": [1, "3"], "d": [0, REQUIRED], "e": [None, "4"]}}
+    assert RELEASES and set(breaks(old, new)) == {"f(a)", "f(b)", "f(c)", "f(d)", "g"}
+
+
+def test_a_change_is_named_only_with_its_upgrade_step():
+    text = "`g` is gone.\n| `f(a)`, `f(b)` | Now `h`. | Rename it. |\n| `f(c)` | Gone. | |\n"
+    assert named_in(text) == {"f(a)", "f(b)"}
 
 
 if __name__ == "__main__":

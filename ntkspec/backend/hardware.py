@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
+
+from ntkspec.boundary.memory import Room
 
 # Runs side by side gain no more once they hold about this many bytes: on an H100, that is some
 # hundreds of two-layer runs on the circle, or about thirty deep ones.
@@ -81,25 +83,21 @@ def on_host() -> Iterator[None]:
         yield
 
 
-def on_one_of(devices: Sequence[jax.Device] | None) -> contextlib.AbstractContextManager[object]:
-    """Makes one of these the default device, so that the choices here are for their kind."""
-    own = [device for device in devices or () if device.process_index == jax.process_index()]
-    return jax.default_device(own[0]) if own else contextlib.nullcontext()
-
-
 def free_memory() -> float | None:
     """The bytes that JAX can still take on the default device; None if they are the host's."""
     stats = default_device().memory_stats() or {}
     return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
 
 
-def require_memory(size: float, what: str, fix: str) -> None:
-    """Refuses work that the default device has no room for, if it has memory of its own."""
-    if (free := free_memory()) is not None and size > free:
-        raise ValueError(
-            f"{what} would need about {size / 1e9:,.3g} GB of memory on the device "
-            f"({default_device().device_kind}), which has {free / 1e9:,.3g} GB free: {fix}"
-        )
+def room() -> Room:
+    """What is free on the default device. One without memory of its own sets no limit."""
+    free = free_memory()
+    return Room() if free is None else Room(free, f"the device ({default_device().device_kind})")
+
+
+def room_for_matrices() -> float:
+    """The bytes that the default device has for Gram matrices; 0 if the host is to hold them."""
+    return room().size if current().holds_matrices else 0
 
 
 def lanes_for(run_size: float) -> int:

@@ -1,7 +1,7 @@
 """Placing arrays on a mesh of devices, on one host or many, and getting them back."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ntkspec.backend.arrays import Array, PyTree
+from ntkspec.backend import hardware
+from ntkspec.backend.arrays import Array, PyTree, to_host
 
 AXIS = "devices"
 
@@ -21,9 +22,27 @@ def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-def own_placement() -> AbstractContextManager[object]:
-    """Sets aside a mesh that the user has made current, since a call with devices has its own."""
-    return jax.set_mesh(None)  # type: ignore[arg-type]
+@contextlib.contextmanager
+def working_on(devices: Sequence[jax.Device] | None) -> Iterator[Mesh | None]:
+    """Yields the mesh for a `devices` argument, and makes one of them the default device.
+
+    A mesh that the user has made current is set aside, since the call then has its own.
+    """
+    if devices is None:
+        yield None
+        return
+    mesh = mesh_of(devices)
+    local = [device for device in devices if device.process_index == jax.process_index()]
+    default = jax.default_device(local[0]) if local else contextlib.nullcontext()
+    with jax.set_mesh(None), default:  # type: ignore[arg-type]
+        yield mesh
+
+
+@contextlib.contextmanager
+def dealing_to(devices: Sequence[jax.Device] | None) -> Iterator[Mesh]:
+    """The same for runs side by side, which have a mesh even of JAX's default device alone."""
+    with working_on(devices) as mesh, jax.set_mesh(None):  # type: ignore[arg-type]
+        yield mesh_of([hardware.default_device()]) if mesh is None else mesh
 
 
 def place(array: Array, mesh: Mesh, axis: int | None = None) -> jax.Array:
@@ -40,14 +59,14 @@ def put(tree: PyTree, mesh: Mesh | None, axis: int | None = None) -> PyTree:
     return jax.tree.map(lambda array: place(array, mesh, axis), tree)
 
 
-def split_units(params: PyTree, mesh: Mesh) -> PyTree:
-    """Splits each parameter along its last axis that the number of devices divides."""
+def put_blocks(tree: PyTree, mesh: Mesh, axis: int) -> PyTree:
+    """Splits each array along an axis if the devices can share that equally, and else copies it."""
 
-    def split(leaf: Array) -> jax.Array:
-        axes = [i for i, size in enumerate(leaf.shape) if size % mesh.size == 0]
-        return place(leaf, mesh, axes[-1] if axes else None)
+    def placed(array: Array) -> jax.Array:
+        is_even = array.shape[axis] % mesh.size == 0
+        return place(array, mesh, axis % array.ndim if is_even else None)
 
-    return jax.tree.map(split, params)
+    return jax.tree.map(placed, tree)
 
 
 def on_each(function: Callable[..., PyTree], mesh: Mesh) -> Callable[..., PyTree]:
@@ -93,7 +112,7 @@ def gather(tree: PyTree) -> PyTree:
     def whole(array: Array) -> np.ndarray:
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
             return np.asarray(multihost_utils.process_allgather(array, tiled=True))
-        return np.asarray(array)
+        return to_host(array)
 
     return jax.tree.map(whole, tree)
 

@@ -8,7 +8,7 @@ comparing the traces has neither fault.
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -93,16 +93,21 @@ def parameters(equation: core.JaxprEqn) -> dict[str, Any]:
     return {key: equation.params[key] for key in sorted(equation.params.keys() - _IMMATERIAL)}
 
 
+def key_of(value: object) -> Hashable:
+    """Equal for constants, or for operations' parameters, that are."""
+    reader = _Reader()
+    text = reader.text(list(value.items()) if isinstance(value, dict) else value)
+    return text, *reader.handles
+
+
 def are_equal(first: object, second: object) -> bool:
     """Whether two constants or parameters of traces are. Traced ones must be the very same."""
     if first is second:
         return True
-    readers = _Reader(), _Reader()
     try:
-        is_same_text = readers[0].text(first) == readers[1].text(second)
+        return key_of(first) == key_of(second)
     except jax.errors.TracerArrayConversionError:
         return False
-    return is_same_text and readers[0].handles == readers[1].handles
 
 
 def equations(trace: core.ClosedJaxpr | core.Jaxpr) -> Iterator[core.JaxprEqn]:

@@ -1,36 +1,18 @@
 """Conversion of users' arguments to one clean form, or an error that names the cause."""
 
 import math
-import os
 from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from ntkspec.boundary import memory
+from ntkspec.boundary.pytorch import detached
+
 MAX_DEGREE = 10**6
 MAX_NUMERICAL_DEGREE = 20_000  # for whatever goes through the degrees one by one
 MAX_SEED = 2**31 - 1
-
-
-@dataclass(frozen=True)
-class Default:
-    """An argument's default, where it matters whether the user passed that same value."""
-
-    value: Any
-
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-    def __str__(self) -> str:
-        return str(self.value)
-
-
-def said(value: Any) -> Any:
-    """The user's value; None for a `Default`."""
-    return None if isinstance(value, Default) else value
 
 
 def refuse(why: str, **given: object) -> None:
@@ -101,7 +83,7 @@ def integers(name: str, values: Any, low: int = 0, high: int = 2**62) -> np.ndar
     require_unmasked(name, values)
     if isinstance(values, range) and values:
         integer(name, max(values[0], values[-1]), low, high)
-        require_memory(40 * len(values), name, "give fewer")
+        memory.require(40 * len(values), name, "give fewer")
     elif not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
         values = [values]
     result = np.array([integer(name, v, low, high) for v in values], dtype=np.int64)
@@ -137,20 +119,6 @@ def require_unmasked(name: str, values: object) -> None:
             f"{name} has masked entries: leave those rows out, or choose their values with "
             ".filled(...)"
         )
-
-
-def _is_tensor(value: object) -> bool:
-    return hasattr(value, "is_floating_point") and callable(getattr(value, "detach", None))
-
-
-def detached(values: Any) -> Any:
-    """PyTorch's tensors as NumPy reads them: off their graph and device, and not in bfloat16."""
-    if isinstance(values, list | tuple) and any(map(_is_tensor, values)):
-        return list(map(detached, values))
-    if not _is_tensor(values):
-        return values
-    tensor = values.detach().cpu()
-    return tensor.double() if tensor.is_floating_point() else tensor.resolve_conj()
 
 
 def real_array(name: str, values: object) -> np.ndarray:
@@ -216,28 +184,16 @@ def sample_weights(weights: object, size: int) -> np.ndarray:
     return array / array.sum()
 
 
+def where_weighted(y: Any, weights: np.ndarray) -> Any:
+    """Targets in which a row of no weight that is NaN or masked has another row's values."""
+    if weights.all() or np.shape(y := detached(y))[:1] != weights.shape:
+        return y
+    values = np.ma.masked_invalid(np.ma.asarray(y))
+    is_missing = np.ma.getmaskarray(values).reshape(len(values), -1).any(axis=1) & (weights == 0)
+    rows = np.where(is_missing, weights.argmax(), np.arange(len(weights)))
+    return np.ma.asarray(y)[rows] if is_missing.any() else y
+
+
 def weights_sum(weights: object, scaled: np.ndarray) -> float:
     """How many times larger the loss under the user's `weights` is than under the `scaled` ones."""
     return 1.0 if weights is None else float(real_array("weights", weights).sum() / scaled.sum())
-
-
-def host_memory() -> float:
-    """Bytes of memory on this host, or in this container if it has fewer."""
-    try:
-        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError):
-        return 16e9
-    try:
-        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return physical
-
-
-def require_memory(size: float, what: str, fix: str) -> None:
-    """Refuses work that would take more than three quarters of the host's memory."""
-    limit = 0.75 * host_memory()
-    if size > limit:
-        raise ValueError(
-            f"{what} would need about {size / 1e9:,.1f} GB of memory, "
-            f"and the limit here is {limit / 1e9:,.1f} GB: {fix}"
-        )

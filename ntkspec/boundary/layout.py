@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import arguments, memory
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 
 # What the user calls a term of a loss.
@@ -174,5 +174,5 @@ def _one_hot(name: str, array: np.ndarray, wanted: tuple[int, ...]) -> np.ndarra
             f"{name} has labels from {labels.min():g} to {labels.max():g}, and the network's "
             f"{classes} outputs stand for 0 to {classes - 1}: {fix}"
         )
-    arguments.require_memory(8 * math.prod(wanted), f"{name} as one-hot rows", "use fewer points")
+    memory.require(8 * math.prod(wanted), f"{name} as one-hot rows", "use fewer points")
     return (labels[..., None] == np.arange(classes)).astype(float)

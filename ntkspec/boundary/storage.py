@@ -5,6 +5,7 @@ import json
 import math
 import os
 import secrets
+import shutil
 import zipfile
 import zlib
 from pathlib import Path
@@ -12,20 +13,25 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Each format is written as the last version that changed it; those not listed, as version 1.
 LAST_CHANGED_IN = {"result": FORMAT_VERSION, "checkpoint": 2}
 
 
 def write_bytes(path: str | os.PathLike, content: bytes) -> None:
-    """Writes a file that, even after a kill, is either whole or as it was before."""
-    target = Path(path).expanduser()
+    """Writes a file that, even after a kill, is either whole or as it was before.
+
+    A file that is replaced keeps its permissions, and a link to it stays a link.
+    """
+    target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder: give a file name")
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
     try:
         with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

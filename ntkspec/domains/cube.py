@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import arguments, memory
 from ntkspec.domains.points import require_points, unit_rows
 
 MAX_DIMENSION = 4096
@@ -56,7 +56,7 @@ class Hypercube:
             An array of shape (n, d).
         """
         n = arguments.integer("n", n, 1)
-        arguments.require_memory(16 * n * self.d, f"n={n}", "draw fewer points")
+        memory.require(16 * n * self.d, f"n={n}", "draw fewer points")
         rng = np.random.default_rng(arguments.integer("seed", seed))
         return rng.choice([-1.0, 1.0], (n, self.d)) / np.sqrt(self.d)
 
@@ -67,7 +67,7 @@ class Hypercube:
             The points, (2^d, d), and the weights, (2^d,).
         """
         size = 24.0 * self.d * 2.0 ** min(self.d, 99)
-        arguments.require_memory(size, f"every corner of {self}", "use sample(n)")
+        memory.require(size, f"every corner of {self}", "use sample(n)")
         bits = np.arange(2**self.d)[:, None] >> np.arange(self.d) & 1
         return (1 - 2 * bits) / np.sqrt(self.d), np.full(len(bits), 1 / len(bits))
 

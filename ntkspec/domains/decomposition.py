@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import arguments, memory
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.boundary.layout import Layout, columns
 from ntkspec.boundary.tables import Table, Tabular
@@ -116,7 +116,7 @@ def decompose(
         return _estimate(domain, x, y, degrees)
 
     require_points(n, size, top, domain)
-    arguments.require_memory(32 * n * size + 32 * size**2, f"max_degree={top}", "lower it")
+    memory.require(32 * n * size + 32 * size**2, f"max_degree={top}", "lower it")
     bases = [domain.basis(k, x) for k in degrees]
     basis = np.hstack(bases)
     overlaps = basis.T @ (w[:, None] * basis)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft, linalg, special
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import memory
 from ntkspec.domains.bands import OFF_GRID_BY, Bands
 from ntkspec.domains.fitted import SHOWN_AT_LEAST
 
@@ -106,7 +106,7 @@ class Map(Bands):
             MOST_DEGREE,
             by_default if max_degree is None else max_degree,
         )
-        arguments.require_memory(32 * rows * most**2, f"max_degree={max_degree}", "lower it")
+        memory.require(32 * rows * most**2, f"max_degree={max_degree}", "lower it")
         values = special.sph_legendre_p_all(most, most, cells.polar)[0] * np.sqrt(4 * np.pi)
         by_order = [self._root[:, None] * values[m:, m].T for m in range(most + 1)]
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import arguments, memory
 from ntkspec.domains import gegenbauer
 from ntkspec.domains.points import require_points, unit_rows
 
@@ -85,7 +85,7 @@ class Sphere:
             An array of shape (n, d + 1).
         """
         n = arguments.integer("n", n, 1)
-        arguments.require_memory(16 * n * (self.d + 1), f"n={n}", "draw fewer points")
+        memory.require(16 * n * (self.d + 1), f"n={n}", "draw fewer points")
         rng = np.random.default_rng(arguments.integer("seed", seed))
         x = rng.standard_normal((n, self.d + 1))
         return x / np.linalg.norm(x, axis=1, keepdims=True)
@@ -102,7 +102,7 @@ class Sphere:
         n = arguments.integer("n", n, 1)
         rings = math.ceil((n / 2) ** (1 / self.d) - 1e-9)
         size = n if self.d == 1 else 2.0 * rings ** min(self.d, 100)
-        arguments.require_memory(32 * size * self.d, f"this grid on {self}", "use sample(n)")
+        memory.require(32 * size * self.d, f"this grid on {self}", "use sample(n)")
         around = n if self.d == 1 else 2 * rings
         angles = 2 * np.pi * np.arange(around) / around
         x, weights = np.stack([np.cos(angles), np.sin(angles)], axis=1), np.full(around, 1 / around)
@@ -164,7 +164,7 @@ class Sphere:
             y = np.sqrt(8 * np.pi) * special.sph_harm_y(degree, range(degree + 1), polar, azimuth)
             return np.hstack([y[:, :1].real / np.sqrt(2), y[:, 1:].real, y[:, 1:].imag])
         size = round(math.exp(min(float(self.log_multiplicities(degree)), 100)))
-        arguments.require_memory(
+        memory.require(
             64.0 * size * (2 * size + len(rows)), f"a basis of degree {degree}", "lower the degree"
         )
         # Zonal harmonics about enough poles span the degree, and P_k gives their inner products.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import arguments, memory
 from ntkspec.domains.points import require_points
 
 MAX_DIMENSION = 10**6
@@ -89,7 +89,7 @@ class Torus:
             An array of shape (n, d).
         """
         n = arguments.integer("n", n, 1)
-        arguments.require_memory(8 * n * self.d, f"n={n}", "draw fewer points")
+        memory.require(8 * n * self.d, f"n={n}", "draw fewer points")
         return np.random.default_rng(arguments.integer("seed", seed)).random((n, self.d))
 
     def grid(self, n: int) -> tuple[np.ndarray, np.ndarray]:
@@ -102,7 +102,7 @@ class Torus:
         side = round(n ** (1 / self.d))
         side += side**self.d < n
         size = min(side**self.d, 10**30)
-        arguments.require_memory(24 * self.d * size, f"n={n}", "use fewer points")
+        memory.require(24 * self.d * size, f"n={n}", "use fewer points")
         v = np.indices((side,) * self.d).reshape(self.d, -1).T / side
         return v, np.full(len(v), 1 / len(v))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ntkspec.files import migrations
 from ntkspec.files.records import RECORDS, Fields
-from ntkspec.networks.trainable import is_array
+from ntkspec.models.trainable import is_array
 
 _NAMES = {record.cls: name for name, record in RECORDS.items()}
 
@@ -37,9 +37,9 @@ class Encoder:
             return {"dict": self.encode(list(value.values()), path), "keys": list(value)}
         if type(value) in _NAMES:
             name = _NAMES[type(value)]
-            own = {key: getattr(value, field) for key, field in RECORDS[name].fields.items()}
+            fields = {key: getattr(value, field) for key, field in RECORDS[name].fields.items()}
             return {"class": name} | {
-                k: self.encode(item, f"{path}.{k}") for k, item in own.items()
+                k: self.encode(item, f"{path}.{k}") for k, item in fields.items()
             }
         return None if jax.tree_util.all_leaves([value]) else self._container(value, path)
 
@@ -61,10 +61,10 @@ def decode(value: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
         return [decode(item, arrays, version) for item in value]
     if not isinstance(value, dict):
         return value
-    own = {key: decode(item, arrays, version) for key, item in value.items()}
-    match own:
+    fields = {key: decode(item, arrays, version) for key, item in value.items()}
+    match fields:
         case {"class": _}:
-            return migrations.upgraded(Fields(own), version)
+            return migrations.upgraded(Fields(fields), version)
         case {"array": path}:
             return arrays[path]
         case {"number": path}:
@@ -75,4 +75,4 @@ def decode(value: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
             return dict(zip(keys, values, strict=True))
         case {"named": values, "keys": keys}:
             return collections.namedtuple("Inputs", keys, rename=True)(*values)
-    return tuple(own["tuple"])
+    return tuple(fields["tuple"])

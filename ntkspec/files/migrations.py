@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ntkspec.files.records import Fields, built
+from ntkspec.networks.mlp import DEFAULT_SLOPE
 
 
 def _record(name: str, /, **fields: Any) -> Fields:
@@ -90,6 +91,13 @@ _STEPS: dict[int, dict[str, Callable[[Fields], dict[str, Any]]]] = {
         "Run": lambda _: {"term_losses": {}},
         "Monitor": lambda _: {"is_literal": True},
         "Forecast": _forecast_2,
+    },
+    3: {
+        # A slope that had no effect was once accepted.
+        "MLP": lambda old: (
+            {} if old["activation"] == "leaky_relu" else {"negative_slope": DEFAULT_SLOPE}
+        ),
+        "Trajectory": lambda _: {"measured": None},
     },
 }
 

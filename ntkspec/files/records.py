@@ -23,16 +23,17 @@ from ntkspec.measure.monitor import SavedMonitor
 from ntkspec.measure.sweep_result import Sweep
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
-from ntkspec.networks.network import Variables
 from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.result import Spectrum
 from ntkspec.spectral.sample_result import Origin, SampleSpectrum
 from ntkspec.spectral.vectors import Columns, Waves
+from ntkspec.tangents.network import Variables
 from ntkspec.theory.dynamics import Descent
 from ntkspec.theory.momentum import Momentum
 from ntkspec.theory.schedules import Scheduled
-from ntkspec.training.run import Run, Trajectory
+from ntkspec.training.run import Run
+from ntkspec.training.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ RECORDS = {
         SampleSpectrum, "name method estimates residuals weights vectors origin"
     ),
     "Variables": Record(Variables, "leaves trained_at seed width"),
-    "Trajectory": Record(Trajectory, "name start end samples floats_only outputs"),
+    "Trajectory": Record(Trajectory, "name start end samples floats_only outputs measured"),
     "Run": Record(
         Run,
         "network width losses projections status engine centered trajectory test_steps test_losses "

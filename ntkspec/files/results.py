@@ -18,17 +18,19 @@ from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.kernel_monitor import KernelHistory, KernelMonitor
 from ntkspec.measure.monitor import Monitor, SavedMonitor
 from ntkspec.measure.sweep_result import Sweep
-from ntkspec.networks import libraries
-from ntkspec.networks.building import as_format_1_drew, draw, framework_of
+from ntkspec.models import libraries
+from ntkspec.models.model import Model, Options
+from ntkspec.models.trainable import is_array, paths
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
-from ntkspec.networks.model import Model, Options
-from ntkspec.networks.trainable import is_array, paths
 from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.objective import terms
 from ntkspec.spectral.result import Spectrum
 from ntkspec.spectral.sample_result import SampleSpectrum
-from ntkspec.training.run import Run, Trajectory
+from ntkspec.tangents.building import framework_of
+from ntkspec.tangents.jax.building import as_format_1_drew, draw
+from ntkspec.training.run import Run
+from ntkspec.training.trajectory import Trajectory
 
 Result = Spectrum | SampleSpectrum | Run | Decay | Sweep | Forecast | Monitor | KernelMonitor
 
@@ -37,10 +39,10 @@ def save(result: Result, path: str | os.PathLike) -> None:
     """Writes a `Spectrum`, `SampleSpectrum`, `Run`, `Decay`, `Sweep`, `Forecast` or monitor.
 
     The file is a .npz archive, written atomically and without pickle. A run keeps all its
-    variables, trained or not, and a built-in network's description, but none of your own code. A
-    forecast keeps what `predict` and `at` need, and its `nonlinearity`, which is computed now if it
-    has not been. A `Monitor` keeps its points and targets too, and can go on recording; a
-    `KernelMonitor` keeps its records alone.
+    variables, trained or not, and a built-in network's description, but none of your own code and
+    none of your rows. A forecast keeps what `predict` and `at` need. Both keep what is measured on
+    the real network, such as `nonlinearity`, which is computed now. A `Monitor` keeps its points
+    and targets too, and can go on recording; a `KernelMonitor` keeps its records alone.
 
     Example:
         >>> import tempfile
@@ -58,7 +60,7 @@ def save(result: Result, path: str | os.PathLike) -> None:
     if isinstance(result, Run) and not _is_data(result.network):
         result = dataclasses.replace(result, network=None)
     if isinstance(result, Run):
-        result = dataclasses.replace(result, trajectory=result.trajectory.with_outputs())
+        result = dataclasses.replace(result, trajectory=result.trajectory.for_a_file())
     if isinstance(result, Forecast):
         result = dataclasses.replace(result, saved_nonlinearity=result.nonlinearity)
     encoder, kept = (
@@ -112,12 +114,12 @@ def load(path: str | os.PathLike, *, network: object = None) -> Any:
     joined = _join_floats(models[0], saved) if saved.floats_only else _join(models, saved)
     if joined is None:
         raise ValueError(f"the parameters in {path} do not have the shapes of this network's")
-    if not joined.gives(saved.outputs):
+    joined = dataclasses.replace(joined, outputs=saved.outputs, measured=saved.measured)
+    if not joined.gives_its_outputs():
         raise ValueError(
             f"this network is not the one that {path} was trained with: on the file's parameters "
             "and points it gives other outputs"
         )
-    joined = dataclasses.replace(joined, outputs=saved.outputs)
     return dataclasses.replace(result, network=network, trajectory=joined)
 
 
@@ -143,7 +145,7 @@ def _join(models: Sequence[Model], saved: Trajectory) -> Trajectory | None:
     variables = dataclasses.replace(start, leaves=leaves)
     pairs = zip(models, saved.samples, strict=True)
     kind = framework_of(models[0]).network
-    return Trajectory.of([kind(own, structure, variables, x) for own, x in pairs], saved.end)
+    return Trajectory.of([kind(model, structure, variables, x) for model, x in pairs], saved.end)
 
 
 def _join_floats(model: Model, saved: Trajectory) -> Trajectory | None:

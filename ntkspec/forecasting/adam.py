@@ -7,9 +7,9 @@ import numpy as np
 from ntkspec.backend.arrays import Leaves
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import TrainingWarning, warn
-from ntkspec.networks.linearisation import Linearisation
 from ntkspec.objective.objective import Objective
 from ntkspec.steering.adam import FrozenAdam
+from ntkspec.tangents.linearisation import Linearisation
 
 INSTEAD = "Use ns.curvature for its rate, and ns.KernelMonitor to follow its kernel"
 FITS_WITHIN = 1.5  # times the gradient's norm, for √v̂
@@ -57,7 +57,7 @@ def _misfit(adam: FrozenAdam, objective: Objective) -> str | None:
 
 
 def _gradient(objective: Objective) -> Leaves:
-    linearisation, trained = Linearisation.of(objective.networks), objective.network.trained
+    linearisation, trained = Linearisation(objective.networks), objective.network.trained
     outputs = 0 if objective.recipe.center else linearisation.outputs(trained)
     return linearisation.vjp(trained, objective.row_weights * (outputs - objective.targets))
 

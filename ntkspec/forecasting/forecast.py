@@ -1,6 +1,5 @@
 """`forecast`: training and held-out losses from the tangent kernel, without training."""
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ntkspec.backend import hardware, placement
+from ntkspec.backend import placement
 from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import progress_bar
@@ -22,11 +21,11 @@ from ntkspec.forecasting.problem import Problem
 from ntkspec.forecasting.result import Forecast
 from ntkspec.forecasting.solution import SUMMED, Solution, batches_of
 from ntkspec.forecasting.solver import Solver
-from ntkspec.networks.model import Options
-from ntkspec.networks.trainable import Filter
-from ntkspec.objective.objective import CENTRED, Recipe, objective_of
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
+from ntkspec.objective.objective import Recipe, objective_of
 from ntkspec.objective.terms import Term
-from ntkspec.spectral.operators import NTK, gram_of, is_finite, require_get
+from ntkspec.spectral.operators import gram_of, is_finite, require_get
 from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, adam_of
 from ntkspec.theory.momentum import dynamics_of
 from ntkspec.theory.schedules import require_followable, rule_of
@@ -43,7 +42,7 @@ def forecast(
     nesterov: bool = False,
     test: tuple[PyTree, ArrayLike] | Mapping[str, Term] | None = None,
     weights: ArrayLike | None = None,
-    center: bool = CENTRED,
+    center: bool | None = None,
     loss: str = "squared",
     reduction: str = "mean",
     batch_size: int | None = None,
@@ -51,7 +50,7 @@ def forecast(
     seed: int = 0,
     dtype: DTypeLike | None = None,
     trainable: Filter | None = None,
-    get: str = NTK,
+    get: str | None = None,
     adam_state: PyTree = None,
     b2: float = DEFAULT_B2,
     eps: float = DEFAULT_EPS,
@@ -67,7 +66,7 @@ def forecast(
     and no matrix of the network's is formed. Arguments that are not listed are those of `train`.
 
     The loss is ½ mean((y − f)²), summed over the outputs. In a loop whose loss lacks the ½, halve
-    every rate. With `center=False`, the forecast is that of a plain optax loop from
+    every rate. For your own model, the forecast is that of a plain optax loop from
     `model.init(jax.random.key(seed), x)`. `weights` are scaled to sum to 1, and every rate is for
     that loss. For one in your own units, or of several parts, pass `(params, terms)`: see `Term`.
 
@@ -80,15 +79,13 @@ def forecast(
         steps: The last step.
         learning_rate: A number, or an optax schedule whose highest rate is stable. By default,
             half of the largest stable one.
-        momentum: From 0, the default, to less than 1. With `adam_state` it is Adam's `b1`, and 0.9
-            by default.
+        momentum: From 0, the default, to less than 1. It starts from rest. With `adam_state` it is
+            Adam's `b1`, and 0.9 by default.
         nesterov: Whether the momentum is Nesterov's.
-        center: Whether the initial outputs are subtracted, as `train` does by default. Pass False
-            for your own loop, and to go on from a trained model. Momentum starts from rest.
         loss: Only "squared".
         batch_size: The points of each term in a step; all by default. The losses are then those
             that are expected over the epochs' orders, and take some hundreds of further products.
-        get: "ntk" or "nngp", for a `kernel_fn`.
+        get: "ntk", the default, or "nngp", for a `kernel_fn`.
         adam_state: The optax state of Adam after some real steps, or a `torch.optim.Adam`. Its
             preconditioner is frozen, which makes a rough forecast of Adam. The rate, b1, b2 and eps
             are read from PyTorch's, and from a state of `inject_hyperparams`.
@@ -96,7 +93,6 @@ def forecast(
         eps: Likewise.
         rtol: Products are made until the solver's error is this share of each loss, or of 1e-9 of
             the first loss if that is more.
-        devices: Devices to split the points over, such as `jax.devices()`.
         weight_decay: This times the trained parameters is added to the gradient, as by
             `optax.add_decayed_weights` before `optax.sgd`. It is no part of the losses.
 
@@ -134,10 +130,8 @@ def forecast(
     weight_decay = arguments.number("weight_decay", weight_decay, zero=True)
     like = dynamics_of(1.0, momentum, nesterov, is_averaged=adam is not None)
     dynamics = like if learning_rate is None else rule_of(learning_rate, like, last_step)
-    mesh = None if devices is None else placement.mesh_of(devices)
-    placing = contextlib.nullcontext() if mesh is None else placement.own_placement()
 
-    with placing, hardware.on_one_of(devices):
+    with placement.working_on(devices) as mesh:
         if is_finite(network, x):
             require_get(get, "ntk", "a finite network")
             objective = objective_of(
@@ -145,7 +139,7 @@ def forecast(
             )
             preconditioner = checked_preconditioner(adam, objective) if adam else None
             problem = Problem.of_objective(objective, test, preconditioner, mesh)
-        elif adam or not recipe.center:
+        elif adam or recipe.center is False:
             raise ValueError("adam_state and center=False need a finite network, and not a kernel")
         else:
             problem = Problem.of_kernel(

@@ -9,7 +9,7 @@ import numpy as np
 
 from ntkspec.forecasting.krylov import Krylov
 from ntkspec.linalg.lanczos import Rows
-from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.tangents.gram import TangentGram
 
 # The real network's outputs may be this share of the target away from the linearised ones;
 LAZY_BELOW = 0.1

@@ -7,14 +7,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ntkspec.backend.arrays import Leaves
+from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import Layout, by_row
 from ntkspec.forecasting.krylov import HeldOut
 from ntkspec.kernels.gram import Gram
 from ntkspec.kernels.kept import KeptGram
-from ntkspec.networks import inputs
-from ntkspec.networks.linearisation import Linearisation
-from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.models import inputs
 from ntkspec.objective.objective import Objective, Recipe
+from ntkspec.tangents.gram import TangentGram
+from ntkspec.tangents.linearisation import Linearisation
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +82,9 @@ class Problem:
         """That of a kernel, whose outputs start at zero."""
         if y is None:
             raise TypeError("y is missing: a kernel needs targets")
+        y = arguments.where_weighted(y, point_weights := recipe.weights(weights, gram.points))
         layout = gram.layouts[0].for_targets(y)
-        residual, point_weights = layout.read("y", y).ravel(), recipe.weights(weights, gram.points)
+        residual = layout.read("y", y).ravel()
         cross, held_out = None, HeldOut.none()
         if (pair := inputs.held_out(test)) is not None:
             cross = gram.towards(pair[0])

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,6 @@ from ntkspec.theory.schedules import Scheduled, rule_of
 
 ROUNDING_SHOWS_ABOVE = 0.1  # of a loss. The estimate is usually far above the true error.
 HIDDEN_BY_NOISE = 0.05  # of a loss. With minibatches, the solver's error matters only above it.
-KEPT: Any = arguments.Default("as it is")
 ADAM_NOTE = (
     "Rough: Adam's preconditioner is frozen, its momentum starts from rest, and any weight decay "
     "is left out. Real Adam keeps adapting."
@@ -168,7 +168,7 @@ class Forecast(Tabular):
         *,
         nesterov: bool | None = None,
         steps: int | None = None,
-        batch_size: int | None = KEPT,
+        batch_size: int | EllipsisType | None = ...,
     ) -> "Forecast":
         """The forecast of another rule, from the same products. What is left out stays as it is.
 
@@ -195,7 +195,7 @@ class Forecast(Tabular):
         own = self.dynamics if isinstance(self.dynamics, Scheduled) else self.learning_rate
         dynamics = rule_of(own if learning_rate is None else learning_rate, like, last)
         size = (
-            self.batch_size if batch_size is KEPT else batches_of(batch_size, self.solution.layouts)
+            self.batch_size if batch_size is ... else batches_of(batch_size, self.solution.layouts)
         )
         if like.is_averaged:
             refuse_recipe_of_adam(learning_rate, size)

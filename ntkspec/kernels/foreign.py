@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from ntkspec.backend import programs
 from ntkspec.backend.precision import EPS, float64, rounding_of
-from ntkspec.boundary import arguments
+from ntkspec.boundary import arguments, memory
 from ntkspec.boundary.layout import Layout
 from ntkspec.domains.points import LENGTH_TOLERANCE
 from ntkspec.kernels import probe, tangents
@@ -88,7 +88,7 @@ class FunctionGram(Gram):
                 self.directions = self.x / lengths
         if self.points > self.side and not self._works_in_blocks():
             need = 32 * self.points**2
-            arguments.require_memory(need, f"{name}, which needs all points at once,", "use fewer")
+            memory.require(need, f"{name}, which needs all points at once,", "use fewer")
             self.side = self.points
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:

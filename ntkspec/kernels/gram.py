@@ -1,16 +1,15 @@
 """`Gram`: a kernel on points, as an operator. Solvers never ask what it was made from."""
 
 import abc
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from array_api_compat import array_namespace
 
-from ntkspec.backend.arrays import Array
+from ntkspec.backend.arrays import AnyArray, Array, to_device, to_host
 from ntkspec.backend.precision import matrix_library
 from ntkspec.boundary.layout import Layout, by_row
 from ntkspec.kernels.profile import Profile
@@ -100,18 +99,20 @@ class Gram(Operator):
             return int(by_row(used, self.layouts).sum())
         return len(np.unique(self.inputs[used], axis=0)) * self.layouts[0].outputs
 
-    def _upper_blocks(self, xp: ModuleType) -> Iterator[tuple[int, int, Array]]:
+    def _upper_blocks(
+        self, placed: Callable[[AnyArray], AnyArray]
+    ) -> Iterator[tuple[int, int, Array]]:
         """Yields (i, j, block) over the upper triangle, where i and j count the `parts`."""
         parts = enumerate(self.parts)
         for (i, rows), (j, columns) in itertools.combinations_with_replacement(parts, 2):
-            block = xp.asarray(self.block(rows, columns), float)
+            block = placed(self.block(rows, columns))
             yield i, j, (block + block.T) / 2 if i == j else block
 
     def matmat(self, block: np.ndarray) -> np.ndarray:
         with matrix_library(self.is_compiled) as xp:
             pieces = [xp.asarray(block[part], float) for part in self.parts]
             products = [xp.zeros_like(piece) for piece in pieces]
-            for i, j, entries in self._upper_blocks(xp):
+            for i, j, entries in self._upper_blocks(functools.partial(xp.asarray, dtype=float)):
                 products[i] += entries @ pieces[j]
                 if i != j:
                     products[j] += entries.T @ pieces[i]
@@ -124,15 +125,17 @@ class Gram(Operator):
     def matrix(self, out: np.ndarray | None = None) -> np.ndarray:
         """The whole matrix; in `out`, if that is given."""
         matrix, parts = np.empty((self.size, self.size)) if out is None else out, self.parts
-        with matrix_library(self.is_compiled) as xp:
-            for i, j, block in self._upper_blocks(xp):
+        with matrix_library(self.is_compiled):
+            for i, j, block in self._upper_blocks(
+                lambda block: to_host(block).astype(float, copy=False)
+            ):
                 matrix[parts[i], parts[j]] = block
-                matrix[parts[j], parts[i]] = np.asarray(block).T
+                if i != j:
+                    matrix[parts[j], parts[i]] = block.T
         return matrix
 
-    def device_matrix(self) -> jax.Array:
-        upper = {(i, j): block for i, j, block in self._upper_blocks(jnp)}
-        indices = range(len(self.parts))
-        return jnp.block(
-            [[upper[i, j] if i <= j else upper[j, i].T for j in indices] for i in indices]
-        )
+    def device_matrix(self) -> AnyArray:
+        upper = {(i, j): block for i, j, block in self._upper_blocks(to_device)}
+        xp, indices = array_namespace(upper[0, 0]), range(len(self.parts))
+        strips = ([upper[i, j] if i <= j else upper[j, i].T for j in indices] for i in indices)
+        return xp.concat([xp.concat(strip, axis=1) for strip in strips], axis=0)

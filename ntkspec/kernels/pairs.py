@@ -12,7 +12,7 @@ import numpy as np
 from ntkspec.backend import hardware
 from ntkspec.backend.arrays import Array
 from ntkspec.backend.precision import EPS, matrix_library
-from ntkspec.boundary import arguments
+from ntkspec.boundary import memory
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.boundary.layout import Layout
 from ntkspec.domains.points import any_rows, cosines, near_unit, unit_rows
@@ -101,7 +101,7 @@ class Pairs:
     def matrix(self) -> Array:
         """The whole matrix, with little memory beside it; traced if the kernel is."""
         n, m = len(self.x1), len(self.x2)
-        arguments.require_memory(
+        memory.require(
             8 * n * m,
             f"a Gram matrix of {n:,} × {m:,} points",
             "for its leading eigenpairs, use sample_spectrum(kernel, x, top=...)",

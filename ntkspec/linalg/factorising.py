@@ -1,25 +1,24 @@
-"""Factorisations of a whole matrix: on an accelerator that has float64, and else by SciPy."""
+"""Factorisations of a whole matrix: on the accelerator that computes it, and else by SciPy."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from array_api_compat import array_namespace
 from scipy import linalg
 
-from ntkspec.backend import hardware
+from ntkspec.backend.arrays import AnyArray, to_host
 from ntkspec.backend.precision import float64
-from ntkspec.boundary import arguments
+from ntkspec.boundary import memory
 from ntkspec.linalg.operator import Operator
 
 MAX_DENSE = 12_000
-# The matrix, its factor and the solver's workspace. SciPy writes the factor over the matrix.
+# The matrix, its factor and the solver's workspace.
 COPIES_ON_HOST = 4
 COPIES_ON_DEVICE = 6
-
-Matrix = TypeVar("Matrix", np.ndarray, jax.Array)
 
 
 class Whitened(NamedTuple):
@@ -41,41 +40,27 @@ def eigenpairs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `count` largest eigenvalues, and their vectors as columns; or an error with `fix`."""
     size, count = operator.size, count or operator.size
-    if goes_to_device(size, fix):
-        with float64():
-            found = jnp.linalg.eigh(_finite(operator.device_matrix()), symmetrize_input=False)
-            values, vectors = (np.array(array[..., -count:]) for array in found)
-    else:
-        how = {"driver": "evd"} if count == size else {"subset_by_index": (size - count, size - 1)}
-        values, vectors = linalg.eigh(_finite(operator.matrix()), overwrite_a=True, **how)
-    return values[::-1], vectors[:, ::-1]
-
-
-def _finite(matrix: Matrix) -> Matrix:
-    if not np.isfinite(matrix.diagonal()).all():
-        raise ValueError("the kernel is not finite at some point, as where a gradient is not")
-    return matrix
+    with float64():
+        matrix = _finite(_whole(operator, fix))
+        if isinstance(matrix, np.ndarray):
+            some = {"subset_by_index": (size - count, size - 1)}
+            found = linalg.eigh(
+                matrix, overwrite_a=True, **some if count < size else {"driver": "evd"}
+            )
+        else:
+            pairs = array_namespace(matrix).linalg.eigh(matrix)
+            found = [np.array(to_host(array[..., -count:])) for array in pairs]
+    return found[0][::-1], found[1][:, ::-1]
 
 
 def whiten(operator: Operator, noise: float, y: np.ndarray, fix: str) -> Whitened:
     """Solves with the Cholesky factor; or an error that ends in `fix`."""
-    diagonal = np.diag_indices(operator.size)
-    if goes_to_device(operator.size, fix):
-        with float64():
-            matrix = _finite(operator.device_matrix()).at[diagonal].add(noise)
-            root = jnp.linalg.cholesky(matrix, symmetrize_input=False)
-            white = jax.scipy.linalg.solve_triangular(root, y, lower=True)
-            return Whitened(
-                np.array(root.diagonal()), np.array(white), float(matrix.diagonal().max())
-            )
-    on_host = _finite(operator.matrix())
-    on_host[diagonal] += noise
-    largest = float(on_host.diagonal().max())
-    try:
-        factor = linalg.cholesky(on_host, lower=True, overwrite_a=True)
-    except linalg.LinAlgError:
-        return Whitened(np.full(len(y), np.nan), np.full_like(y, np.nan), largest)
-    return Whitened(factor.diagonal(), linalg.solve_triangular(factor, y, lower=True), largest)
+    with float64():
+        matrix = _finite(_whole(operator, fix))
+        largest = float(matrix.diagonal().max()) + noise
+        if (root := cholesky(matrix, np.full(len(y), noise))) is None:
+            return Whitened(np.full(len(y), np.nan), np.full_like(y, np.nan), largest)
+        return Whitened(to_host(root.diagonal()), to_host(solve_triangular(root, y)), largest)
 
 
 class Shifted:
@@ -86,51 +71,81 @@ class Shifted:
     """
 
     def __init__(self, operator: Operator, fix: str) -> None:
-        self._is_on_device = goes_to_device(operator.size, fix)
         with float64():
-            self._matrix = operator.device_matrix() if self._is_on_device else operator.matrix()
-            self.diagonal = np.array(self._matrix.diagonal())
+            self._matrix = _whole(operator, fix)
+            self.diagonal = np.array(to_host(self._matrix.diagonal()))
 
     def solver(self, shift: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
         """What gives z from b; None if rounding has left the matrix short of positive definite."""
-        return self._on_device(shift) if self._is_on_device else self._on_host(shift)
-
-    def _on_host(self, shift: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
-        matrix = np.array(self._matrix).T  # LAPACK works in place on columns.
-        matrix[np.diag_indices_from(matrix)] += shift
-        try:
-            root, _ = linalg.cho_factor(matrix, lower=True, overwrite_a=True, check_finite=False)
-        except linalg.LinAlgError:
-            return None
-        # For one vector this is several times faster than `cho_solve`.
-        solve = functools.partial(linalg.blas.dtrsv, root, lower=True)
-        return lambda b: solve(solve(b), trans=True)
-
-    def _on_device(self, shift: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
         with float64():
-            matrix = jnp.asarray(self._matrix).at[np.diag_indices(len(self._matrix))].add(shift)
-            root = jnp.linalg.cholesky(matrix, symmetrize_input=False)
-            if not np.isfinite(root.diagonal()).all():
-                return None
+            root = cholesky(self._matrix, shift)
 
         def solve(b: np.ndarray) -> np.ndarray:
             with float64():
-                return np.array(jax.scipy.linalg.cho_solve((root, True), b))
+                return to_host(solve_triangular(root, solve_triangular(root, b), transposed=True))
 
-        return solve
+        return None if root is None else solve
 
 
-def goes_to_device(size: int, fix: str) -> bool:
-    """Whether the device is to factorise a matrix, once it is sure that there is room."""
-    one_copy, what = 8 * size**2, f"factorising a matrix of {size:,} rows (points × outputs)"
+# The array API has no triangular solve, and leaves open how a factorisation fails. So these two are
+# SciPy's, and each framework registers its own.
+
+
+@functools.singledispatch
+def cholesky(matrix: AnyArray, shift: np.ndarray) -> AnyArray | None:
+    """The lower factor of matrix + diag(shift); None if that is not positive definite."""
+    shifted = np.array(matrix).T  # LAPACK works in place on columns.
+    shifted[np.diag_indices_from(shifted)] += shift
+    try:
+        return linalg.cho_factor(shifted, lower=True, overwrite_a=True, check_finite=False)[0]
+    except linalg.LinAlgError:
+        return None
+
+
+@functools.singledispatch
+def solve_triangular(root: AnyArray, b: AnyArray, transposed: bool = False) -> AnyArray:
+    """Solves with a lower factor or its transpose, for a vector or for columns."""
+    if b.ndim == 1:  # This is several times faster.
+        return linalg.blas.dtrsv(root, b, lower=True, trans=transposed)
+    return linalg.solve_triangular(root, b, lower=True, trans=int(transposed), check_finite=False)
+
+
+@cholesky.register(jax.Array)
+def _cholesky_in_jax(matrix: jax.Array, shift: np.ndarray) -> jax.Array | None:
+    shifted = matrix.at[np.diag_indices(len(matrix))].add(shift)
+    root = jnp.linalg.cholesky(shifted, symmetrize_input=False)
+    return root if jnp.isfinite(root.diagonal()).all() else None
+
+
+@solve_triangular.register(jax.Array)
+def _solve_in_jax(root: jax.Array, b: AnyArray, transposed: bool = False) -> jax.Array:
+    return jax.scipy.linalg.solve_triangular(root, b, lower=True, trans=int(transposed))
+
+
+def require_size(size: int, fix: str) -> None:
+    """Refuses a matrix of that side if it is too large to factorise anywhere."""
     if size > MAX_DENSE:
         raise ValueError(
-            f"{what} would need {COPIES_ON_HOST * one_copy / 1e9:,.1f} GB of memory, "
-            f"and the limit is {MAX_DENSE:,} rows: {fix}"
+            f"{_factorising(size)} would need {COPIES_ON_HOST * 8 * size**2 / 1e9:,.1f} GB of "
+            f"memory, and the limit is {MAX_DENSE:,} × {MAX_DENSE:,}: {fix}"
         )
-    free = hardware.free_memory()
-    # What is too large for a small card may still fit the host.
-    if hardware.current().holds_matrices and (free is None or COPIES_ON_DEVICE * one_copy <= free):
-        return True
-    arguments.require_memory(COPIES_ON_HOST * one_copy, what, fix)
-    return False
+
+
+def _factorising(size: int) -> str:
+    return f"factorising a matrix of {size:,} × {size:,}"
+
+
+def _whole(operator: Operator, fix: str) -> AnyArray:
+    """The matrix, on the device if that has room. What a small card lacks, the host may have."""
+    require_size(operator.size, fix)
+    one_copy = 8 * operator.size**2
+    if COPIES_ON_DEVICE * one_copy <= operator.room_on_device():
+        return operator.device_matrix()
+    memory.require(COPIES_ON_HOST * one_copy, _factorising(operator.size), fix)
+    return operator.matrix()
+
+
+def _finite(matrix: AnyArray) -> AnyArray:
+    if not np.isfinite(to_host(matrix.diagonal())).all():
+        raise ValueError("the kernel is not finite at some point, as where a gradient is not")
+    return matrix

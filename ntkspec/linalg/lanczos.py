@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import memory
 from ntkspec.linalg.operator import Operator, cut
 
 MOST_ROWS_AT_ONCE = 32
@@ -35,7 +35,7 @@ class Rows:
         if not place:
             size = 8 * self.length * (self.count + self._rows_per_block)
             what = f"keeping {self.count:,} products of {self.length:,} numbers"
-            arguments.require_memory(size, what, "take fewer steps or points, or raise rtol")
+            memory.require(size, what, "take fewer steps or points, or raise rtol")
             self._blocks.append(np.empty((self._rows_per_block, self.length)))
         self._blocks[-1][place] = row
         self.count += 1

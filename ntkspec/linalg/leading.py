@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import memory
 from ntkspec.boundary.feedback import SpectrumWarning, progress_bar, warn
 from ntkspec.linalg.operator import Operator
 
@@ -50,7 +50,7 @@ def leading_eigenpairs(
     """
     shape = operator.size, block_size(count)
     what = f"top={count} on {operator.size:,} points"
-    arguments.require_memory(8 * BLOCKS_IN_MEMORY * shape[0] * shape[1], what, "ask for fewer")
+    memory.require(8 * BLOCKS_IN_MEMORY * shape[0] * shape[1], what, "ask for fewer")
     with progress_bar(None, "Gram matrix", " products", progress) as bar:
 
         def converged(matrix: Operator, start: np.ndarray, within: float) -> Eigenpairs:

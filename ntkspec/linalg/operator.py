@@ -2,9 +2,10 @@
 
 import abc
 
-import jax
 import numpy as np
 
+from ntkspec.backend import hardware
+from ntkspec.backend.arrays import AnyArray, placed_like, to_device
 from ntkspec.backend.precision import EPS
 
 
@@ -36,9 +37,13 @@ class Operator(abc.ABC):
         """A new copy of the whole matrix."""
         return self.matmat(np.eye(self.size))
 
-    def device_matrix(self) -> jax.Array:
-        """The same on the default device. Call it with float64 enabled."""
-        return jax.device_put(self.matrix())
+    def room_on_device(self) -> float:
+        """The bytes that the device has for `device_matrix`; 0 if the host is to hold it."""
+        return hardware.room_for_matrices()
+
+    def device_matrix(self) -> AnyArray:
+        """The same on the device that computes it. Call it with float64 enabled."""
+        return to_device(self.matrix())
 
 
 class Weighted(Operator):
@@ -66,5 +71,10 @@ class Weighted(Operator):
         matrix *= self.root.T
         return matrix
 
-    def device_matrix(self) -> jax.Array:
-        return self.inner.device_matrix() * self.root * self.root.T
+    def room_on_device(self) -> float:
+        return self.inner.room_on_device()
+
+    def device_matrix(self) -> AnyArray:
+        matrix = self.inner.device_matrix()
+        root = placed_like(matrix, self.root)
+        return matrix * root * root.T

@@ -11,7 +11,7 @@ from ntkspec.backend import placement
 from ntkspec.boundary import storage
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.measure.identity import SKETCH_TOLERANCES, Identity
-from ntkspec.training.outcome import STATUSES, Outcome
+from ntkspec.training.run import INTERRUPTED, STATUSES, Outcome
 
 UNFINISHED = -1
 LONGEST_CHANGE = 89  # characters, in a message
@@ -36,8 +36,8 @@ class Ledger:
 
     @property
     def status(self) -> np.ndarray:
-        """Why each run stopped."""
-        return np.array(STATUSES)[self._rows[:, 1]]
+        """Why each run stopped. One that is `UNFINISHED` was interrupted."""
+        return np.array([*STATUSES, INTERRUPTED])[self._rows[:, 1]]
 
     def resume(self, identity: Identity) -> None:
         """Takes over the file's runs, or refuses a file of another sweep."""
@@ -73,21 +73,25 @@ class Ledger:
 
     def _compare(self, saved: dict[str, Any], has_callbacks: bool) -> tuple[list[str], str | None]:
         """What shows the file to be of another sweep, and any reason to doubt that it is not."""
-        own = self._header
-        changes = _changes(saved["settings"], own["settings"])
-        differing = [k for k, digest in own["programs"].items() if saved["programs"][k] != digest]
+        present = self._header
+        changes = _changes(saved["settings"], present["settings"])
+        differing = [
+            k for k, digest in present["programs"].items() if saved["programs"][k] != digest
+        ]
         for name, tolerance in SKETCH_TOLERANCES.items():
             if (
-                np.abs(np.subtract(saved["sketches"][name], own["sketches"][name])).max()
+                np.abs(np.subtract(saved["sketches"][name], present["sketches"][name])).max()
                 > tolerance
             ):
                 changes.append(f"the {name} changed")
-        shared = saved["versions"].keys() & own["versions"].keys()
-        upgrades = _changes(*({k: each["versions"][k] for k in shared} for each in (saved, own)))
+        shared = saved["versions"].keys() & present["versions"].keys()
+        upgrades = _changes(
+            *({k: each["versions"][k] for k in shared} for each in (saved, present))
+        )
         if differing and not upgrades:
             changes += [f"the {name} changed" for name in differing]
         if not changes and (differing or has_callbacks):
-            changes = _changes(saved["fingerprints"], own["fingerprints"])
+            changes = _changes(saved["fingerprints"], present["fingerprints"])
         if not upgrades:
             return changes, None
         doubt = f"was saved under other versions ({'; '.join(upgrades)})"

@@ -12,9 +12,10 @@ from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.decay_trial import Request, Trial
-from ntkspec.networks.model import Options
-from ntkspec.networks.trainable import Filter
-from ntkspec.training import schedule
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
+from ntkspec.training import lanes
+from ntkspec.training.run import run_of
 
 
 def measure_decay(
@@ -41,8 +42,8 @@ def measure_decay(
 ) -> Decay:
     """Trains a network on one harmonic of each degree, and records how the residual decays.
 
-    The run is gradient descent from a zero output, on a quadrature grid where the domain has
-    one, and on random points otherwise.
+    The target is the network's initial output plus the harmonic. The run is gradient descent, on
+    a quadrature grid where the domain has one, and on random points otherwise.
 
     Args:
         network: As for `train`, with one output; and so are `width`, `seed`, `dtype`, `devices`,
@@ -97,17 +98,21 @@ def measure_decay(
     if devices is None:
         return measure_together([request], progress)[0]
     trial = Trial(request)  # Each run takes all the devices, so they go one after another.
-    return trial.result([job.run(progress=progress) for job in trial.jobs])
+    return trial.result([training.run(progress=progress) for training in trial.trainings])
 
 
 def measure_together(requests: Sequence[Request], progress: bool | None = None) -> list[Decay]:
     """Several measurements on the default device. Runs of one shape go side by side."""
     trials = [Trial(request) for request in requests]
-    jobs, runs = [job for trial in trials for job in trial.jobs], {}
-    total = sum(job.plan.steps for job in jobs)
-    with placement.own_placement(), progress_bar(total, "training", " steps", progress) as bar:
-        for done in schedule.run_all(jobs.__getitem__, range(len(jobs)), bar):
-            run = done.job.result(done.outcome, done.parameters(), tests={})
+    trainings, runs = [training for trial in trials for training in trial.trainings], {}
+    total = sum(training.plan.steps for training in trainings)
+    with (
+        placement.dealing_to(None) as mesh,
+        progress_bar(total, "training", " steps", progress) as bar,
+    ):
+        for done in lanes.run_all(trainings.__getitem__, range(len(trainings)), bar, mesh):
+            run = run_of(done.training.objective, done.parameters(), done.outcome, tests={})
+            done.training.warn_of_failure(run)
             runs[done.position] = run, done.outcome
-    in_order = (runs[position] for position in range(len(jobs)))
-    return [trial.result([next(in_order) for _ in trial.jobs]) for trial in trials]
+    in_order = (runs[position] for position in range(len(trainings)))
+    return [trial.result([next(in_order) for _ in trial.trainings]) for trial in trials]

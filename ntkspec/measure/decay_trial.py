@@ -10,7 +10,7 @@ import optax
 from numpy.typing import ArrayLike
 
 from ntkspec.backend.precision import FULL
-from ntkspec.boundary import arguments
+from ntkspec.boundary import arguments, memory
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.domains import Domain, Torus, require_domain
 from ntkspec.kernels.gram import Gram
@@ -20,24 +20,24 @@ from ntkspec.linalg import factorising
 from ntkspec.linalg.lanczos import extreme_eigenvalues
 from ntkspec.linalg.operator import Weighted
 from ntkspec.measure.decay_result import Decay
-from ntkspec.networks import libraries
-from ntkspec.networks.building import build
-from ntkspec.networks.linearisation import Linearisation
-from ntkspec.networks.model import Options
-from ntkspec.networks.network import Network
-from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
 from ntkspec.objective.objective import Objective, Recipe
 from ntkspec.spectral.dispatch import spectrum
 from ntkspec.spectral.operators import gram_of
 from ntkspec.spectral.result import Spectrum
+from ntkspec.tangents.building import build
+from ntkspec.tangents.gram import TangentGram
+from ntkspec.tangents.jax.network import require_traceable
+from ntkspec.tangents.linearisation import Linearisation
+from ntkspec.tangents.network import Network
 from ntkspec.theory.descent import warn_if_truncated
 from ntkspec.theory.dynamics import Dynamics, log_of
 from ntkspec.theory.modes import modes_of
 from ntkspec.theory.momentum import dynamics_of
-from ntkspec.training.job import Job
-from ntkspec.training.outcome import Outcome
-from ntkspec.training.plan import Plan
-from ntkspec.training.run import Run
+from ntkspec.training.optax_run import Training
+from ntkspec.training.plan import OptaxPlan
+from ntkspec.training.run import Outcome, Run
 
 # Small enough to stay lazy, and large enough to stand above the outputs' rounding.
 AMPLITUDES = {"float64": 1e-4, "float32": 1e-3}
@@ -73,7 +73,7 @@ class Trial:
     """A request that is ready to run.
 
     Attributes:
-        jobs: Its runs, each on one group of the degrees.
+        trainings: Its runs, each on one group of the degrees.
     """
 
     def __init__(self, request: Request) -> None:
@@ -84,8 +84,8 @@ class Trial:
         self.x, self.w = self.domain.design(self.degrees, n, request.options.seed)
         harmonics = np.array([self.domain.harmonic(k, self.x) for k in self.degrees])
         self.targets = _orthonormal(harmonics, self.w)
-        libraries.require_jax(request.network)
-        self.network = build(libraries.adopt(request.network), self.x, request.options)
+        require_traceable(model := libraries.adopt(request.network))
+        self.network = build(model, self.x, request.options)
         self.network.require_one_output("measure_decay")
         amplitude = request.amplitude
         amplitude = AMPLITUDES[self.network.dtype.name] if amplitude is None else amplitude
@@ -94,22 +94,22 @@ class Trial:
         kernel = self._kernel(request)
         self.values, self.dynamics = self._prediction(kernel, request)
         steps = request.steps
-        plan = Plan(
+        plan = OptaxPlan(
             optimizer=_optimizer(self.dynamics),
             steps=_enough_steps(self.dynamics, self.values) if steps is None else steps,
             precision=request.precision,
         )
         size = 64 * plan.steps * len(self.degrees)
-        arguments.require_memory(size, f"steps={plan.steps}", "take fewer")
+        memory.require(size, f"steps={plan.steps}", "take fewer")
         self.steps = np.arange(plan.steps + 1)
-        job = functools.partial(self._job, plan=plan, devices=request.devices)
+        training = functools.partial(self._training, plan=plan, devices=request.devices)
 
         shared = request.shared
         if shared is None:
-            shared = job(self.targets).engine.name != "circle" or self.network.model.embeds
+            shared = training(self.targets).engine.name != "circle" or self.network.model.embeds
         runs = 1 if arguments.flag("shared", shared) else len(self.degrees)
         self.groups = np.array_split(np.arange(len(self.degrees)), runs)
-        self.jobs = [job(self.targets[group]) for group in self.groups]
+        self.trainings = [training(self.targets[group]) for group in self.groups]
         self.sampled = self.linearized = None
         if arguments.flag("split", request.split):
             if kernel is not None:
@@ -147,11 +147,13 @@ class Trial:
         dynamics.require_stable(log_largest, top)
         return values, dynamics
 
-    def _job(self, targets: np.ndarray, plan: Plan, devices: Sequence[jax.Device] | None) -> Job:
+    def _training(
+        self, targets: np.ndarray, plan: OptaxPlan, devices: Sequence[jax.Device] | None
+    ) -> Training:
         objective = Objective.of(
-            self.network, self.amplitude * targets.sum(axis=0), self.w, Recipe()
+            self.network, self.amplitude * targets.sum(axis=0), self.w, Recipe(center=True)
         )
-        return Job(objective, plan, probes=targets, devices=devices)
+        return Training(objective, plan, probes=targets, devices=devices)
 
     def _linear_curves(self, gram: Gram) -> np.ndarray:
         """What `measured` would be if the network were linear, with this Gram matrix (Eq. 5)."""
@@ -165,8 +167,8 @@ class Trial:
             return np.vstack([self.dynamics.residual(log_of(values), t) @ mixed.T for t in blocks])
 
     def result(self, runs: Sequence[tuple[Run, Outcome]]) -> Decay:
-        """Sets the jobs' runs beside the prediction, and warns if they are not lazy."""
-        network, linearisation = self.network, Linearisation.of([self.network])
+        """Sets the runs beside the prediction, and warns if they are not lazy."""
+        network, linearisation = self.network, Linearisation([self.network])
         measured = np.full((len(self.steps), len(self.degrees)), np.nan)
         drifts, departures = [], []
         for group, (run, _) in zip(self.groups, runs, strict=True):
@@ -178,7 +180,7 @@ class Trial:
         drift, departure = float(np.max(drifts)), float(np.abs(departures).max())
         rounded = max(runs[0][1].offset_size, _sensitivity(network, linearisation))
         # Rounding passes for nonlinearity too, whose cure would make it worse.
-        is_rounded = self.jobs[0].warn_of_rounding(rounded, self.amplitude)
+        is_rounded = self.trainings[0].warn_of_rounding(rounded, self.amplitude)
         if not is_rounded and max(drift, departure) > LAZY_BELOW:
             warn(
                 "the run left the lazy regime, so the prediction need not hold: its kernel drifted "

@@ -2,7 +2,7 @@
 
 Code is known by a hash of its trace. Arrays are known by a few random projections, which another
 processor's last bits do not change, and any other change does. The engine, the devices and the
-batch change no result, and are no part of it.
+runs at once change no result, and are no part of it.
 """
 
 import dataclasses
@@ -15,23 +15,55 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.backend.precision import FULL, working_in
 from ntkspec.measure.runs import Runs
-from ntkspec.measure.sketch import Sketch
-from ntkspec.networks import inputs
-from ntkspec.networks.building import as_format_1_drew
-from ntkspec.networks.jax_network import JaxNetwork
-from ntkspec.networks.linearisation import Linearisation
-from ntkspec.networks.trainable import is_inexact
+from ntkspec.models import inputs
+from ntkspec.models.trainable import is_inexact
+from ntkspec.tangents.jax.building import as_format_1_drew
+from ntkspec.tangents.jax.network import JaxNetwork, traceable
+from ntkspec.tangents.linearisation import Linearisation
 from ntkspec.training.stepper import Stepper
 
 LIBRARIES = ("ntkspec", "jax", "optax", "numpy", "flax", "equinox")
 # How far two sketches of the same arrays may differ. Parameters are drawn in float32.
 SKETCH_TOLERANCES = {"data": 1e-12, "initial parameters": 2e-6}
 TRIAL_POINTS = 8
+PROJECTIONS = 3
+
+
+class Projections:
+    """A few numbers that change with some arrays, but not with their last bits.
+
+    They are random projections of each array's direction and of the logarithm of its size.
+    Each array adds about 1 to each number, and the result is scaled back to that size.
+    """
+
+    def __init__(self, projections: int = PROJECTIONS) -> None:
+        self._rng, self._sums, self._count = np.random.default_rng(0), np.zeros(projections), 0
+
+    def add(self, array: ArrayLike) -> "Projections":
+        """Takes in one more array."""
+        values = np.ravel(array)
+        parts = np.append(values.real, values.imag) if np.iscomplexobj(values) else values
+        flat = np.nan_to_num(parts.astype(float))
+        size = float(np.linalg.norm(flat)) or 1.0
+        for i in range(len(self._sums)):
+            self._sums[i] += self._rng.standard_normal(flat.size) @ flat / size
+            self._sums[i] += self._rng.normal() * np.log(size)
+        self._count += 1
+        return self
+
+    def numbers(self) -> list[float]:
+        """One for each projection."""
+        return (self._sums / np.sqrt(self._count)).tolist()
+
+    def five_digits(self) -> str:
+        """The fingerprint of format 1, if there is one projection."""
+        return f"{self._sums[0]:.4f}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +74,7 @@ class Identity:
 
     @property
     def _network(self) -> JaxNetwork:
-        return self.runs.first.network.in_jax()
+        return traceable(self.runs.first.network)
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -55,7 +87,7 @@ class Identity:
             "seeds": runs.seeds,
             "steps": plan.steps,
             "dtype": self._network.dtype.name,
-            "center": runs.recipe.center,
+            "center": runs.first.recipe.center,
             "loss": runs.recipe.loss,
             "reduction": runs.recipe.reduction,
             "tolerance": plan.tolerance,
@@ -76,7 +108,7 @@ class Identity:
         stepper = Stepper(self.runs.plan.optimizer, network.for_optimizer)
 
         def differentiated(trained: Leaves, fixed: Leaves, x: PyTree) -> PyTree:
-            outputs, backward = jax.vjp(lambda own: network.apply(own, fixed, x), trained)
+            outputs, backward = jax.vjp(lambda at: network.apply(at, fixed, x), trained)
             return outputs, backward(outputs)
 
         def loss_at(trained: Leaves) -> jax.Array:
@@ -103,15 +135,15 @@ class Identity:
     @functools.cached_property
     def sketches(self) -> dict[str, list[float]]:
         """Of all the data, and of the first run's variables."""
-        parameters = Sketch()
+        parameters = Projections()
         for leaf in filter(is_inexact, self._network.variables.leaves):
             parameters.add(leaf)
         return {"data": self._of_data[0].numbers(), "initial parameters": parameters.numbers()}
 
     @functools.cached_property
-    def _of_data(self) -> tuple[Sketch, Sketch]:
+    def _of_data(self) -> tuple[Projections, Projections]:
         """The data's sketch, and the one for its fingerprint, from one pass over it."""
-        fine, rough = Sketch(), Sketch(projections=1)
+        fine, rough = Projections(), Projections(projections=1)
         for index in range(len(self.runs.pieces)):
             x, y, weights = self.runs.given(index)
             rows = jax.tree.leaves(self._network.on(x, f"the x of data{self.runs.pieces[index]}").x)
@@ -130,13 +162,15 @@ class Identity:
         if format_1:
             network = as_format_1_drew(network.model, x, network.variables)
         some = inputs.take(x, slice(TRIAL_POINTS)) if format_1 or network.is_pointwise else x
-        linearisation = Linearisation.of([dataclasses.replace(network, x=some)])
+        linearisation = Linearisation([dataclasses.replace(network, x=some)])
         outputs = linearisation.outputs(network.trained)
         with working_in(network.dtype):
             trial = self._trial()
         return {
-            "optimizer_fingerprint": None if trial is None else Sketch(1).add(trial).five_digits(),
-            "network_fingerprint": Sketch(1).add(outputs).five_digits(),
+            "optimizer_fingerprint": None
+            if trial is None
+            else Projections(1).add(trial).five_digits(),
+            "network_fingerprint": Projections(1).add(outputs).five_digits(),
             "data_fingerprint": self._of_data[1].five_digits(),
         }
 
@@ -148,7 +182,7 @@ class Identity:
             params, state = carry
             grads = jnp.array([1.0, -30.0, 0.01]) / (1 + t % 3)
             (updates,), state = stepper.update(
-                state, [params], params @ grads, [grads], lambda own: own[0] @ grads
+                state, [params], params @ grads, [grads], lambda at: at[0] @ grads
             )
             return optax.apply_updates(params, updates), state
 

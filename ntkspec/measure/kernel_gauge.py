@@ -9,17 +9,17 @@ from ntkspec.backend import programs
 from ntkspec.backend.precision import float64
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.linalg import sketch
-from ntkspec.networks.tangent_gram import TangentGram
 from ntkspec.steering.equalize import random_signs
 from ntkspec.steering.equalizer import Equalizer
 from ntkspec.steering.waves import squares_in_waves
+from ntkspec.tangents.gram import TangentGram
 
 # The whole matrix is made up to the first number of rows, and up to the second if it is cheap.
 ALWAYS_WHOLE, MOST_ROWS_WHOLE = 256, 2048
 DIRECTIONS = 24  # random ones, which measure the degrees that a sketch misses
 
 
-class Reading(NamedTuple):
+class KernelStatistics(NamedTuple):
     """`eigenvalues` has one for each degree."""
 
     alignment: float
@@ -50,7 +50,7 @@ class KernelGauge:
             parts.append((by_point - by_point.mean(axis=0)).reshape(layout.size, -1))
         return np.vstack(parts)
 
-    def read(self, gram: TangentGram) -> Reading:
+    def read(self, gram: TangentGram) -> KernelStatistics:
         """The first kernel that is read is the one that later ones drift from."""
         now: sketch.Snapshot
         if self._probes is None:
@@ -59,7 +59,7 @@ class KernelGauge:
             now = sketch.Sketch(self._probes, gram.matmat(self._probes), gram.rounding)
         first, first_norm = self._first or (now, now.distance())
         along = float(np.vdot(self._targets, gram.matmat(self._targets)))
-        reading = Reading(
+        reading = KernelStatistics(
             alignment=_ratio(along, now.projected_norm(self._centred) * np.sum(self._targets**2)),
             drift=0.0 if now is first else _ratio(now.distance(first), first_norm),
             eigenvalues=self._eigenvalues(now, gram),
@@ -74,7 +74,7 @@ class KernelGauge:
         def changes() -> np.ndarray:
             rng = np.random.default_rng(self._seed)
             return np.column_stack(
-                [gram.jvp(random_signs(gram.trained, rng)) for _ in range(DIRECTIONS)]
+                [gram.jvp(random_signs(gram.networks[0].trained, rng)) for _ in range(DIRECTIONS)]
             )
 
         waves = self._equalizer.waves

@@ -16,12 +16,14 @@ from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
 from ntkspec.measure.kernel_gauge import KernelGauge
 from ntkspec.measure.monitor import NO_RECORDS
-from ntkspec.networks.model import Options
-from ntkspec.networks.trainable import Filter
-from ntkspec.objective.objective import objective_of
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
+from ntkspec.objective.objective import Objective, objective_of
 from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, adam_of
-from ntkspec.steering.curvature import Meter
+from ntkspec.steering.curvature import CurvatureEstimator
 from ntkspec.steering.equalize import equalizer_for
+from ntkspec.tangents.building import rebuild
+from ntkspec.tangents.network import Network
 from ntkspec.theory.momentum import dynamics_of
 
 ENDLESS = 2**31  # points. Batches come from more than the few that are watched.
@@ -49,19 +51,37 @@ class KernelHistory(NamedTuple):
     looks: list[Look]
 
 
+class _Tools(NamedTuple):
+    """What a monitor needs to take records, and a file cannot hold."""
+
+    objective: Objective
+    options: Options
+    estimator: CurvatureEstimator
+    gauge: KernelGauge
+
+    def following(self, networks: list[Network]) -> "_Tools":
+        """For those networks. Nothing is compiled again if they compute as the last ones did."""
+        pairs = zip(networks, self.objective.networks, strict=True)
+        if all(new.computes_as(old) for new, old in pairs):
+            return self
+        objective = self.objective.with_networks(networks)
+        estimator = CurvatureEstimator(objective)
+        estimator.offsets = self.estimator.offsets
+        return self._replace(objective=objective, estimator=estimator)
+
+
 class KernelMonitor(Tabular):
     """Follows a network's tangent kernel along any training loop.
 
     A record costs at most 100 products with the kernel, each that of about two steps on all of `x`,
-    so give it a few hundred of your points. Only the first record compiles. Up to 2,048 rows
+    so give it a few hundred of your points. Only the first record compiles, unless the model's
+    code changes. Up to 2,048 rows
     (points × outputs) it may make the whole kernel; otherwise `alignment` and `drift` are
     estimates, good to a few percent, and nothing of that size is kept.
 
     Args:
         network: As for `curvature`, and so are `x`, `y` and all the arguments not listed here. For
             a loss of several parts, pass `(params, terms)`.
-        center: Whether the outputs of the network as it is given are subtracted. Give it the
-            same as `train`, whose default is True.
         domain: The `Box`, `Torus` or `Sphere` that `x` are coordinates of, for `eigenvalues`.
         max_degree: The highest of those to follow, if the points resolve it.
         learning_rate: Your loop's, or its optax schedule, for `rate_over_limit`.
@@ -72,7 +92,7 @@ class KernelMonitor(Tabular):
         >>> import numpy as np, optax
         >>> model, x = (np.ones(2), lambda p, x: p[0] * p[1] * x), np.array([-1.0, 1.0])
         >>> watch = ns.KernelMonitor(model, x, 3 * x, learning_rate=0.1)
-        >>> run = ns.train(model, x, 3 * x, optimizer=optax.sgd(0.1), steps=100, center=False,
+        >>> run = ns.train(model, x, 3 * x, optimizer=optax.sgd(0.1), steps=100,
         ...                callback=watch.record, test_every=50)
         >>> watch.steps, watch.top.round(3), watch.drift.round(3)
         (array([  0,  50, 100]), array([2., 6., 6.]), array([0., 2., 2.]))
@@ -86,7 +106,7 @@ class KernelMonitor(Tabular):
         *,
         loss: str = "squared",
         weights: ArrayLike | None = None,
-        center: bool = False,
+        center: bool | None = None,
         domain: Box | Torus | Sphere | None = None,
         max_degree: int | None = None,
         learning_rate: float | Callable[[int], Any] | None = None,
@@ -118,14 +138,12 @@ class KernelMonitor(Tabular):
             )
         else:
             equalizer = equalizer_for(objective, domain, x, strength=0, max_degree=max_degree)
-        meter = Meter(objective)
-        self._tools: tuple[Meter, KernelGauge] | None = (
-            meter,
-            KernelGauge(meter.gram, objective.targets, equalizer),
-        )
+        estimator = CurvatureEstimator(objective)
+        gauge = KernelGauge(estimator.gram, objective.targets, equalizer)
+        self._tools: _Tools | None = _Tools(objective, options, estimator, gauge)
         self._history = KernelHistory(
             name=objective.network.model.name,
-            terms=[layout.term for layout in meter.gram.layouts if layout.term is not None],
+            terms=[layout.term for layout in objective.layouts if layout.term is not None],
             degrees=np.arange(0) if equalizer is None else equalizer.degrees,
             looks=[],
         )
@@ -136,22 +154,25 @@ class KernelMonitor(Tabular):
         Args:
             step: The steps taken so far.
             params: The variables as `run.params` has them, or the trained ones alone. In PyTorch,
-                the module.
+                the module. A record sees a module as it is then: what is frozen, and its settings.
             adam_state: Adam's optax state, or a `torch.optim.Adam`. `top`, `trace`, `term_shares`
                 and `rate_over_limit` are then of the preconditioned matrix, and NaN before Adam's
                 first step.
         """
         if self._tools is None:
             raise ValueError("a file cannot hold your own code: record in a new KernelMonitor")
-        (meter, gauge), step = self._tools, arguments.integer("step", step)
-        trained, fixed = meter.gram.networks[0].read_params(params)
-        if not all(np.isfinite(leaf).all() for leaf in trained):
+        step = arguments.integer("step", step)
+        networks = rebuild(self._tools.objective.networks, params, self._tools.options)
+        now = networks[0]
+        if not all(np.isfinite(np.asarray(leaf)).all() for leaf in now.trained):
             raise ValueError(f"the parameters at step {step} are not finite: the run diverged")
+        self._tools = self._tools.following(networks)
+        estimator, gauge = self._tools.estimator, self._tools.gauge
         adam = None if adam_state is None else adam_of(adam_state, *self._adam, params)
         top = trace = rate_over_limit = math.nan
-        shares = np.full(len(meter.gram.layouts), np.nan)
+        shares = np.full(len(networks), np.nan)
         if adam is None or adam.count:
-            found = meter.measure(trained, fixed, adam)
+            found = estimator.measure(now, adam)
             top, trace, shares = found.top, found.trace, found.traces / (found.trace or np.nan)
             rate = self._rate(step) if callable(self._rate) else self._rate
             if rate is None:
@@ -161,7 +182,7 @@ class KernelMonitor(Tabular):
                 found = dataclasses.replace(found, points=np.array([ENDLESS]))
             limit = found.max_learning_rate(batch_size, momentum, nesterov=nesterov)
             rate_over_limit = float(rate) / limit
-        reading = gauge.read(meter.gram.at(trained).with_state(fixed))
+        reading = gauge.read(estimator.gram.at(now.trained).with_state(now.fixed))
         self._history.looks.append(
             Look(
                 step,
@@ -235,7 +256,7 @@ class KernelMonitor(Tabular):
             for name in ("top", "trace", "alignment", "drift", "rate_over_limit")
         }
         named |= {f"share/{name}": shares for name, shares in self.term_shares.items()}
-        return {name: own for name, own in named.items() if not (own.size and np.isnan(own).all())}
+        return {name: v for name, v in named.items() if not (v.size and np.isnan(v).all())}
 
     def latest(self) -> dict[str, float]:
         """The last record, for a logger.

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.networks.model import Model, Options
+from ntkspec.models.model import Model, Options
 from ntkspec.objective.objective import Objective, Recipe
-from ntkspec.training.plan import Plan
+from ntkspec.training.plan import OptaxPlan
 
 
 class Given(NamedTuple):
@@ -32,7 +32,7 @@ class Runs:
     model: Model
     options: Options
     recipe: Recipe
-    plan: Plan
+    plan: OptaxPlan
     data: Callable[[int, int], tuple[PyTree, ...]]
     degrees: np.ndarray
     seeds: np.ndarray
@@ -57,7 +57,7 @@ class Runs:
     def prepare(self, index: int) -> Objective:
         """A run's network with its checked data."""
         objective = self._built(index) if index else self.first
-        found, wanted = (jax.tree.map(np.shape, own.network.x) for own in (objective, self.first))
+        found, wanted = (jax.tree.map(np.shape, each.network.x) for each in (objective, self.first))
         if found != wanted:
             raise ValueError(
                 f"data{self.pieces[index]} has inputs of shape {found}, after {wanted}: "

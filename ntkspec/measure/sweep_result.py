@@ -29,7 +29,7 @@ class Sweep(Tabular):
         degrees: One per row.
         seeds: One per column.
         steps: Of shape (degrees, seeds); NaN for a run that did not converge.
-        status: "converged", "step_cap" or "diverged", of the same shape.
+        status: "converged", "step_cap", "diverged" or "interrupted", of the same shape.
     """
 
     name: str

@@ -16,14 +16,15 @@ from ntkspec.measure.checkpoint import Ledger
 from ntkspec.measure.identity import Identity
 from ntkspec.measure.runs import Runs
 from ntkspec.measure.sweep_result import Sweep
-from ntkspec.networks import libraries
-from ntkspec.networks.model import Options
-from ntkspec.networks.trainable import Filter
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
 from ntkspec.objective.objective import Recipe
-from ntkspec.training import schedule
-from ntkspec.training.job import Job
-from ntkspec.training.outcome import CONVERGED
-from ntkspec.training.plan import Plan
+from ntkspec.tangents.jax.network import require_traceable
+from ntkspec.training import lanes
+from ntkspec.training.optax_run import Training
+from ntkspec.training.plan import OptaxPlan
+from ntkspec.training.run import CONVERGED
 
 DEFAULT_TOLERANCE = 0.05
 
@@ -42,8 +43,8 @@ def sweep(
     target_loss: float | None = None,
     loss: str = "squared",
     reduction: str = "mean",
-    center: bool = True,
-    batch: int | None = None,
+    center: bool | None = None,
+    runs_at_once: int | None = None,
     checkpoint: str | os.PathLike | None = None,
     devices: Sequence[jax.Device] | None = None,
     progress: bool | None = None,
@@ -61,14 +62,16 @@ def sweep(
         degrees: The degrees.
         seeds: Whole numbers, for `data` and for the initial parameters.
         steps: The cap. A run that reaches it is reported as not converged.
-        batch: The runs that a device takes at once: by default 1 on a CPU, and elsewhere as many as
-            fill it and fit in its memory. A run that ends makes way for the next at once.
+        runs_at_once: How many a device takes: by default 1 on a CPU, and elsewhere as many as fill
+            it and fit in its memory. A run that ends makes way for the next at once.
         checkpoint: A JSON file that gets each finished run. The same call goes on from it, and one
-            with other settings, data or code is refused. `batch` and `devices` may change.
-        devices: Devices to deal the runs out to, such as `jax.devices()`.
+            with other settings, data or code is refused. `runs_at_once` and `devices` may change.
 
     Returns:
         The `Sweep`, with `steps` and `status` of shape (degrees, seeds).
+
+    Raises:
+        KeyboardInterrupt: On Ctrl-C, with the sweep so far as its `run`, as in `train`.
 
     Example:
         >>> import optax
@@ -80,7 +83,7 @@ def sweep(
         >>> round(result.exponent().value, 1)
         2.0
     """
-    plan = Plan(
+    plan = OptaxPlan(
         optimizer=optimizer,
         steps=steps,
         tolerance=DEFAULT_TOLERANCE if tolerance is None and target_loss is None else tolerance,
@@ -92,15 +95,16 @@ def sweep(
         raise ValueError("degrees and seeds must each be distinct")
     options = Options(width=width, seed=seeds[0], dtype=dtype, trainable=trainable)
     recipe = Recipe(loss=loss, reduction=reduction, center=center)
-    libraries.require_jax(network)
-    runs = Runs(libraries.adopt(network), options, recipe, plan, data, degrees, seeds)
-    batch = None if batch is None else arguments.integer("batch", batch, 1)
+    require_traceable(model := libraries.adopt(network))
+    runs = Runs(model, options, recipe, plan, data, degrees, seeds)
+    if runs_at_once is not None:
+        runs_at_once = arguments.integer("runs_at_once", runs_at_once, 1)
+    ledger = Ledger(checkpoint, len(runs.pieces))
 
-    def prepare(position: int) -> Job:
-        return Job(runs.prepare(position), plan, devices=devices)
+    def prepare(position: int) -> Training:
+        return Training(runs.prepare(position), plan)
 
-    with placement.own_placement():
-        ledger = Ledger(checkpoint, len(runs.pieces))
+    with placement.dealing_to(devices) as mesh:
         if checkpoint is not None:
             ledger.resume(Identity(runs))
         # The highest degrees take longest, and the short runs then fill the gaps at the end.
@@ -110,15 +114,25 @@ def sweep(
             progress_bar(None, "training", " steps", progress) as steps_bar,
         ):
             bar.update(len(runs.pieces) - len(order))
-            for done in schedule.run_all(prepare, order, steps_bar, batch, devices):
-                ledger.record(done.position, done.outcome)
-                bar.update()
-                done.job.warn_of_rounding(done.outcome.offset_size, done.job.objective.target_size)
-    taken, status = (a.reshape(len(degrees), len(seeds)) for a in (ledger.steps, ledger.status))
+            try:
+                for done in lanes.run_all(prepare, order, steps_bar, mesh, runs_at_once):
+                    ledger.record(done.position, done.outcome)
+                    bar.update()
+                    sizes = done.outcome.offset_size, done.training.objective.target_size
+                    done.training.warn_of_rounding(*sizes)
+            except BaseException as error:
+                error.run = _result(runs, ledger)  # type: ignore[attr-defined]
+                raise
+    return _result(runs, ledger)
+
+
+def _result(runs: Runs, ledger: Ledger) -> Sweep:
+    shape = len(runs.degrees), len(runs.seeds)
+    taken, status = ledger.steps.reshape(shape), ledger.status.reshape(shape)
     return Sweep(
         name=runs.model.name,
-        degrees=degrees,
-        seeds=seeds,
+        degrees=runs.degrees,
+        seeds=runs.seeds,
         steps=np.where(status == CONVERGED, taken, np.nan),
         status=status,
     )

@@ -1,1 +1,1 @@
-"""Finite networks: the built-in ones, those of other libraries, and their tangent kernels."""
+"""The built-in architectures."""

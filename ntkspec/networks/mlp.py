@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from ntkspec.backend.arrays import Array, Scalar
 from ntkspec.backend.precision import is_traced
 from ntkspec.boundary import arguments
-from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.kernels import activations
 from ntkspec.kernels.functions import Elementwise
 from ntkspec.kernels.kernel import Kernel
@@ -89,7 +88,7 @@ class MLP:
             slope = arguments.number("negative_slope", self.negative_slope, zero=True, below=1)
             put("negative_slope", slope)
             if slope != DEFAULT_SLOPE and self.activation != "leaky_relu":
-                warn("negative_slope has no effect unless activation='leaky_relu'", SpectrumWarning)
+                raise ValueError("negative_slope applies to activation='leaky_relu' only")
         put("outputs", arguments.integer("outputs", self.outputs, 1))
 
     __repr__ = describe

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import arguments, memory
 from ntkspec.networks.mlp import MAX_DEPTH
 
 Layers = list[dict[str, jax.Array]]
@@ -35,15 +35,18 @@ def standard_mlp(
     """
     depth = arguments.integer("depth", depth, 1, MAX_DEPTH)
     width, residual = arguments.integer("width", width, 1), arguments.flag("residual", residual)
-    arguments.require_memory(
-        80.0 * width * (3 + (depth - 1) * width), f"width={width:,}", "lower it"
-    )
+    memory.require(80.0 * width * (3 + (depth - 1) * width), f"width={width:,}", "lower it")
 
     def init(key: jax.Array, x: jax.Array) -> Layers:
         sizes = itertools.pairwise([x.shape[1], *[width] * depth, 1])
         layers = []
-        for own, (fan_in, fan_out) in zip(jax.random.split(key, depth + 1), sizes, strict=True):
-            both = jax.random.uniform(own, (fan_in + 1, fan_out), jnp.float32, -1, 1) / fan_in**0.5
+        for layer_key, (fan_in, fan_out) in zip(
+            jax.random.split(key, depth + 1), sizes, strict=True
+        ):
+            both = (
+                jax.random.uniform(layer_key, (fan_in + 1, fan_out), jnp.float32, -1, 1)
+                / fan_in**0.5
+            )
             layers.append({"w": both[1:], "b": both[:1]})
         return layers
 

@@ -50,7 +50,7 @@ class Loss(abc.ABC):
         """B u at each point, where B Bᵀ is the Hessian of its loss in its outputs."""
 
     def root_transposed_times(self, outputs: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """Bᵀ u."""
+        """Bᵀ u at each point, in the shape of u."""
         return self.root_times(outputs, u)
 
 
@@ -127,8 +127,8 @@ class Softmax(Loss):
         return (scaled - p * scaled.sum(axis=-1, keepdims=True)).reshape(u.shape)
 
     def root_transposed_times(self, outputs: np.ndarray, u: np.ndarray) -> np.ndarray:
-        p, own = special.softmax(self._by_position(outputs), axis=-1), self._by_position(u)
-        centred = own - (p * own).sum(axis=-1, keepdims=True)
+        p, by_position = special.softmax(self._by_position(outputs), axis=-1), self._by_position(u)
+        centred = by_position - (p * by_position).sum(axis=-1, keepdims=True)
         return (np.sqrt(p / p.shape[-2]) * centred).reshape(u.shape)
 
 

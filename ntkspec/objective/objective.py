@@ -2,24 +2,22 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import float64
 from ntkspec.boundary import arguments
-from ntkspec.boundary.layout import Name, by_row
-from ntkspec.networks import inputs, libraries
-from ntkspec.networks.building import build
-from ntkspec.networks.linearisation import Linearisation
-from ntkspec.networks.model import Model, Options
-from ntkspec.networks.network import Network
+from ntkspec.boundary.layout import Layout, Name, by_row, row_ranges
+from ntkspec.models import inputs, libraries
+from ntkspec.models.model import Model, Options
 from ntkspec.objective import losses, terms
 from ntkspec.objective.terms import Term
-
-# A network is centred unless the user says otherwise, and terms never are.
-CENTRED: Any = arguments.Default(True)
+from ntkspec.tangents.building import build
+from ntkspec.tangents.linearisation import Linearisation
+from ntkspec.tangents.network import Network
 
 
 @dataclass(frozen=True)
@@ -28,13 +26,17 @@ class Recipe:
 
     loss: str = losses.SQUARED
     reduction: str = "mean"
-    center: bool = True
+    center: bool | None = None
 
     def __post_init__(self) -> None:
         for name, options in {"loss": losses.NAMES, "reduction": ("mean", "sum")}.items():
             object.__setattr__(self, name, arguments.choice(name, getattr(self, name), options))
-        center = True if self.center is CENTRED else self.center
-        object.__setattr__(self, "center", arguments.flag("center", center))
+        if self.center is not None:
+            object.__setattr__(self, "center", arguments.flag("center", self.center))
+
+    def for_model(self, model: Model) -> "Recipe":
+        """With `center` decided. Only the built-in networks' theory assumes it."""
+        return dataclasses.replace(self, center=model.is_built_in) if self.center is None else self
 
     def weights(self, given: object, points: int) -> np.ndarray:
         """Each point's factor in the loss, from a `weights` argument."""
@@ -69,10 +71,17 @@ class Summand:
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """A sum of terms. A model with its data is one."""
+    """A sum of terms. A model with its data is one.
+
+    Attributes:
+        given: The network as the user passed it, or the pair `(params, terms)`.
+        options: Those that such terms were built with.
+    """
 
     terms: tuple[Summand, ...]
     recipe: Recipe
+    given: Any = None
+    options: Options = field(default_factory=Options)
 
     @classmethod
     def of(
@@ -80,20 +89,27 @@ class Objective:
     ) -> "Objective":
         """That of a network that has read its inputs, and the user's other arrays."""
         loss = losses.named(recipe.loss, network.layout)
-        term = Summand(network, loss.read(name, y), recipe.weights(weights, network.points), loss)
-        return cls((term,), recipe)
+        by_point = recipe.weights(weights, network.points)
+        targets = loss.read(name, arguments.where_weighted(y, by_point))
+        return cls(
+            (Summand(network, targets, by_point, loss),),
+            recipe.for_model(network.model),
+            network.model.given,
+        )
 
     @classmethod
     def of_model(
         cls, model: Model, x: PyTree, y: object, weights: object, recipe: Recipe, options: Options
     ) -> "Objective":
         """The same for a model that is still to be drawn."""
+        libraries.refuse_parameters(model.given, or_computed=False, x=x, y=y, weights=weights)
         return cls.of(build(model, x, options, inputs.count_targets(y)), y, weights, recipe)
 
     @classmethod
     def of_terms(cls, params: object, given: Mapping[Name, Term], options: Options) -> "Objective":
         """That of the user's terms."""
-        return cls._summed(terms.networks_of(params, given, options), given, kind="term")
+        summed = cls._summed(terms.networks_of(params, given, options), given, kind="term")
+        return dataclasses.replace(summed, given=(params, given), options=options)
 
     @classmethod
     def _summed(
@@ -104,7 +120,8 @@ class Objective:
             with terms.naming(name, kind):
                 loss = losses.Squared(network.layout)
                 weights = terms.point_weights(term, network.points)
-                summands.append(Summand(network, loss.read("y", term.y), weights, loss))
+                targets = loss.read("y", arguments.where_weighted(term.y, weights))
+                summands.append(Summand(network, targets, weights, loss))
         if not any(summand.weights.any() for summand in summands):
             raise ValueError(f"every {kind} has the weight 0: {list(given)}")
         return cls(tuple(summands), Recipe(center=False))
@@ -112,6 +129,12 @@ class Objective:
     def sample(self, points: int) -> "Objective":
         """The same on a sample of each term."""
         return dataclasses.replace(self, terms=tuple(term.sample(points) for term in self.terms))
+
+    def with_networks(self, networks: Sequence[Network]) -> "Objective":
+        """The same for other networks on the same points."""
+        pairs = zip(self.terms, networks, strict=True)
+        summands = (dataclasses.replace(term, network=network) for term, network in pairs)
+        return dataclasses.replace(self, terms=tuple(summands))
 
     def held_out(self, test: object) -> "Objective | None":
         """The same loss on the points of a `test` argument, if it has any."""
@@ -121,10 +144,10 @@ class Objective:
                 raise TypeError("test must be a dict of terms, as the loss is")
             raise TypeError("test must be a pair (x, y), not terms")
         if given is not None:
-            (params, _), variables = self.network.model.given, self.network.variables
-            options = Options(dtype=variables.dtype, trainable=True)
+            (params, _), variables = self.given, self.network.variables
+            options = dataclasses.replace(self.options, dtype=variables.dtype)
             built = terms.networks_of(params, given, options, kind="held-out term")
-            networks = [dataclasses.replace(network, variables=variables) for network in built]
+            networks = [network.with_variables(variables) for network in built]
             return self._summed(networks, given, kind="held-out term")
         if (pair := inputs.held_out(test)) is None:
             return None
@@ -140,6 +163,11 @@ class Objective:
     def networks(self) -> list[Network]:
         """Each term's."""
         return [term.network for term in self.terms]
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """Those of each term's outputs."""
+        return [network.layout for network in self.networks]
 
     @property
     def network(self) -> Network:
@@ -159,12 +187,25 @@ class Objective:
     @property
     def row_weights(self) -> np.ndarray:
         """The weight of each of the `targets`."""
-        return by_row(self.point_weights, [network.layout for network in self.networks])
+        return by_row(self.point_weights, self.layouts)
 
     @property
     def target_size(self) -> float:
         """The targets' root mean square."""
         return float(np.sqrt(np.average(self.targets**2, weights=self.row_weights)))
+
+    def offsets(self, linearisation: Linearisation) -> np.ndarray | float:
+        """What is subtracted from the outputs of its networks' `linearisation`."""
+        return linearisation.outputs(self.network.trained) if self.recipe.center else 0.0
+
+    def loss_of(self, outputs: np.ndarray) -> float:
+        """The loss of a vector over its rows."""
+        pairs = zip(self.terms, row_ranges(self.layouts), strict=True)
+        with float64(), np.errstate(all="ignore"):  # The outputs may be those of a diverged run.
+            by_point = [
+                t.loss.at_points(outputs[rows].reshape(t.y.shape), t.y) for t, rows in pairs
+            ]
+            return float(self.point_weights @ np.concatenate(by_point))
 
     def is_to_be_balanced(self, balance: object) -> bool:
         """From a `balance` argument."""
@@ -177,7 +218,7 @@ class Objective:
         residual, dtype = self.targets, self.network.dtype
         lowest, _ = arguments.squarable_range(dtype)
         if not self.recipe.center and 0 < np.abs(residual).max() < lowest:
-            residual = residual - Linearisation.of(self.networks).finite_outputs()
+            residual = residual - Linearisation(self.networks).finite_outputs()
         arguments.require_squarable("y", residual, dtype)
 
 
@@ -190,7 +231,7 @@ def objective_of(
     weights: object = None,
     loss: str = losses.SQUARED,
     reduction: str = "mean",
-    center: bool = CENTRED,
+    center: bool | None = None,
 ) -> Objective:
     """From a public call's `(network, x, y)`, or from its `(params, terms)`."""
     recipe = Recipe(loss=loss, reduction=reduction, center=center)
@@ -200,14 +241,12 @@ def objective_of(
                 "y is missing: pass (network, x, y), or (params, terms) with an ns.Term"
             )
         return Objective.of_model(libraries.adopt(network), x, y, weights, recipe, options)
-    arguments.refuse(
+    why = (
         "does not apply to terms. Each has its own y and weight, and is half a mean square that is "
-        "not centred",
-        y=y,
-        weights=weights,
-        width=options.width,
-        loss=None if recipe.loss == losses.SQUARED else loss,
-        reduction=None if recipe.reduction == "mean" else reduction,
-        center=arguments.said(center) or None,
+        "not centred"
     )
+    arguments.refuse(why, y=y, weights=weights, width=options.width)
+    for name, of_terms in {"loss": losses.SQUARED, "reduction": "mean", "center": False}.items():
+        if getattr(recipe, name) not in (of_terms, None):
+            raise ValueError(f"{name} {why}")
     return Objective.of_terms(network, given, options)

@@ -12,11 +12,10 @@ from numpy.typing import ArrayLike
 from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import Name
-from ntkspec.networks import libraries
-from ntkspec.networks.applied import Applied
-from ntkspec.networks.building import FLOAT32, build, sharing
-from ntkspec.networks.model import Options
-from ntkspec.networks.network import Network
+from ntkspec.models import libraries
+from ntkspec.models.model import Model, Options
+from ntkspec.tangents.building import build, sharing
+from ntkspec.tangents.network import Network
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +76,7 @@ def find(given: object) -> dict[Name, Term] | None:
     return dict(given)
 
 
-def models_of(params: object, terms: Mapping[Name, Term]) -> list[Applied]:
+def models_of(params: object, terms: Mapping[Name, Term]) -> list[Model]:
     """Each term's function, as a model of those parameters."""
     last = params[-1] if isinstance(params, tuple | list) and params else params
     if callable(last) and jax.tree_util.all_leaves([last]) and libraries.find(last) is None:
@@ -86,11 +85,8 @@ def models_of(params: object, terms: Mapping[Name, Term]) -> list[Applied]:
             "each Term has its own function"
         )
     holder = libraries.holder_of(params)
-    title = f"{holder.name} under {len(terms)} term{'' if len(terms) == 1 else 's'}"
-    return [
-        Applied((params, terms), title, holder=holder, function=term.function, term=name)
-        for name, term in terms.items()
-    ]
+    holder.name = f"{holder.name} under {len(terms)} term{'' if len(terms) == 1 else 's'}"
+    return [holder.for_term(name, term.function) for name, term in terms.items()]
 
 
 def networks_of(
@@ -100,9 +96,11 @@ def networks_of(
     networks = []
     for model, (name, term) in zip(models_of(params, terms), terms.items(), strict=True):
         with naming(name, kind):
+            data = {"x": term.x, "y": term.y, "weight": term.weight}
+            libraries.refuse_parameters(params, or_computed=True, **data)
             networks.append(build(model, term.x, options))
     if len({network.dtype for network in networks}) > 1:
-        return networks_of(params, terms, replace(options, dtype=FLOAT32), kind)
+        return networks_of(params, terms, replace(options, dtype="float32"), kind)
     return sharing(networks)
 
 

@@ -45,6 +45,7 @@ def forecast(
             learning_rate=share * limit,
             momentum=0.9,
             test=held_out,
+            center=True,
             rtol=0.01,
             dtype="float32",
         )

@@ -13,11 +13,10 @@ from ntkspec.domains import Domain, Hypercube, Sphere, Torus, require_domain
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.torus import TorusKernel
-from ntkspec.networks import libraries
+from ntkspec.models import libraries
 from ntkspec.spectral import closed_form, fourier, quadrature, relative, walsh
 from ntkspec.spectral.empirical import empirical_spectrum
 from ntkspec.spectral.estimate import Estimate
-from ntkspec.spectral.operators import is_stax
 from ntkspec.spectral.relative import Request
 from ntkspec.spectral.result import Spectrum, warn_about
 
@@ -27,7 +26,7 @@ SPHERE_METHODS = ("closed_form", "series", "extended", "quadrature", "gegenbauer
 def _is_own_model(kernel: object) -> bool:
     """Whether it is a finite network that is whole without a width."""
     model = libraries.find(kernel)
-    return model is not None and not model.has_width and not is_stax(kernel)
+    return model is not None and not model.is_built_in
 
 
 def require_match(kernel: object, domain: Domain) -> Profile:

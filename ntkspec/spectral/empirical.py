@@ -9,13 +9,13 @@ from ntkspec.boundary import arguments
 from ntkspec.domains import Sphere, gegenbauer
 from ntkspec.domains.points import cosines, require_points
 from ntkspec.domains.sphere import require_sphere
-from ntkspec.networks import libraries
-from ntkspec.networks.building import build
-from ntkspec.networks.model import Options
-from ntkspec.networks.tangent_gram import TangentGram
-from ntkspec.networks.trainable import Filter
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.result import Spectrum, warn_about
+from ntkspec.tangents.building import build
+from ntkspec.tangents.gram import TangentGram
 
 GROUPS = 16
 SPARE_DEGREES = 4

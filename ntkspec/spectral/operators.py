@@ -8,26 +8,16 @@ import numpy as np
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import training_dtype
 from ntkspec.boundary import arguments
-from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.kernels.foreign import GETS, FunctionGram, MatrixGram
 from ntkspec.kernels.gram import Gram
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.pairs import KernelGram, Pairs
 from ntkspec.kernels.torus import TorusKernel
-from ntkspec.networks import libraries
-from ntkspec.networks.building import build
-from ntkspec.networks.model import Options
-from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
 from ntkspec.objective import terms
-
-# The defaults of `get`, which a kernel that is one of the two need not match.
-NTK: Any = arguments.Default("ntk")
-NNGP: Any = arguments.Default("nngp")
-
-
-def is_stax(kernel: object) -> bool:
-    """Whether it is a triple of stax, which as a kernel stands for its `kernel_fn`."""
-    return isinstance(kernel, tuple) and len(kernel) == 3 and callable(kernel[2])
+from ntkspec.tangents.building import build
+from ntkspec.tangents.gram import TangentGram
 
 
 def is_finite(network: object, x: object) -> bool:
@@ -35,9 +25,9 @@ def is_finite(network: object, x: object) -> bool:
     return terms.find(x) is not None or libraries.find(network) is not None
 
 
-def require_get(get: object, own: str, what: str) -> None:
-    """Refuses a `get` that asks for another kernel than the `own` one of `what`."""
-    if arguments.said(get) is not None and arguments.choice("get", get, GETS) != own:
+def require_get(get: object, kind: str, what: str) -> None:
+    """Refuses a `get` that asks for another kernel than the `kind` that `what` is."""
+    if get is not None and arguments.choice("get", get, GETS) != kind:
         raise ValueError(
             f"get={get!r} chooses between the two kernels of a kernel_fn, and does not apply to "
             f"{what}: leave it out, or pass the kernel that you mean"
@@ -47,16 +37,15 @@ def require_get(get: object, own: str, what: str) -> None:
 def gram_of(
     kernel: Any,
     x: PyTree,
-    get: object = NTK,
+    get: object = None,
     options: Options | None = None,
-    default: arguments.Default = NTK,
+    default: str = "ntk",
 ) -> Gram:
     """The operator of anything but terms. A finite network is built with the `options`.
 
-    `default` is the call's own for `get`. To spell it out contradicts no kernel of unknown kind.
+    `default` is what the call takes of a `kernel_fn` if there is no `get`.
     """
-    options, wanted = options or Options(), arguments.choice("get", get, GETS)
-    kernel = kernel[2] if is_stax(kernel) else kernel
+    options, wanted = options or Options(), arguments.choice("get", get or default, GETS)
     model = libraries.find(kernel)
     is_matrix = model is None and not callable(kernel)
     if is_matrix and np.ndim(kernel) < 2:
@@ -69,7 +58,7 @@ def gram_of(
     if not is_matrix and x is None:
         raise TypeError("x is missing: only a matrix needs no points")
     if model is not None:
-        if model.has_width and options.width is None:
+        if model.is_built_in and options.width is None:
             raise TypeError(
                 f"{model.name} is a network: pass its .ntk or .nngp, or width=... for its "
                 "empirical kernel"
@@ -77,7 +66,7 @@ def gram_of(
         require_get(get, "ntk", "a finite network")
         return TangentGram([build(model, x, options)])
     if options.dtype is not None and training_dtype(options.dtype) != np.float64:
-        warn("dtype has no effect on a kernel, which is always in float64", SpectrumWarning)
+        raise ValueError("dtype applies to a finite network: a kernel is always in float64")
     arguments.refuse(
         "applies to a finite network, and not to a kernel",
         width=options.width,
@@ -92,5 +81,5 @@ def gram_of(
         gram = KernelGram(kernel.pairs(x), name=kernel.name, features=kernel.encoding.features)
     else:
         gram = FunctionGram(kernel, x, wanted)
-    require_get(get, gram.get or default.value, gram.name)
+    require_get(get, gram.get or default, gram.name)
     return gram

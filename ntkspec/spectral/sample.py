@@ -13,14 +13,14 @@ from ntkspec.kernels.formula import ALL_POWERS
 from ntkspec.kernels.gram import Gram
 from ntkspec.linalg import factorising, leading
 from ntkspec.linalg.operator import Weighted
-from ntkspec.networks.model import Options
-from ntkspec.networks.tangent_gram import TangentGram
-from ntkspec.networks.trainable import Filter
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
 from ntkspec.objective import terms
 from ntkspec.objective.objective import objective_of
-from ntkspec.spectral.operators import NTK, gram_of, require_get
+from ntkspec.spectral.operators import gram_of, require_get
 from ntkspec.spectral.sample_result import Origin, SampleSpectrum, solver_rounding
 from ntkspec.spectral.vectors import Columns, Eigenvectors, Waves
+from ntkspec.tangents.gram import TangentGram
 
 DENSE_FOR_TOP = 3000
 
@@ -31,7 +31,7 @@ def sample_spectrum(
     *,
     top: int | None = None,
     weights: ArrayLike | None = None,
-    get: str = NTK,
+    get: str | None = None,
     rtol: float = 1e-6,
     progress: bool | None = None,
     width: int | None = None,
@@ -50,15 +50,15 @@ def sample_spectrum(
     term's rows weigh its weight over its number of points. So rates are in that loss's units.
 
     Args:
-        kernel: A `Kernel`; a neural-tangents `kernel_fn`, or a stax triple, which stands for its
-            `kernel_fn`; a function `k(x1, x2)` that gives a matrix, as scikit-learn's do; the Gram
-            matrix itself; or a finite network as for `train`, with its `width`, `seed`, `dtype`
-            and `trainable`, whose empirical kernel is meant.
+        kernel: A `Kernel`; a neural-tangents `kernel_fn`; a function `k(x1, x2)` that gives a
+            matrix, as scikit-learn's do; the Gram matrix itself; or a finite network as for
+            `train`, with its `width`, `seed`, `dtype` and `trainable`, whose empirical kernel is
+            meant. A stax triple is a finite network, and `triple[2]` its `kernel_fn`.
         x: The points, a row each. A matrix needs none.
         top: How many leading pairs to find; all by default.
         weights: The points' weights in the loss; equal by default. They are scaled to sum to 1,
             and the eigenvalues and rates are for that loss. A `Term` keeps its weights as they are.
-        get: "ntk" or "nngp", for a `kernel_fn`.
+        get: "ntk", the default, or "nngp", for a `kernel_fn`.
         rtol: LOBPCG stops once every residual is below this share of the largest eigenvalue.
         progress: Whether LOBPCG shows a bar; by default it does in a terminal.
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from scipy import fft
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import memory
 from ntkspec.boundary.feedback import progress_bar
 from ntkspec.domains import Sphere, gegenbauer
 
@@ -49,7 +49,7 @@ class Waves:
 
     def matrix(self) -> np.ndarray:
         n, k = len(self.places), self.frequencies
-        arguments.require_memory(32 * n * len(k), "the eigenvectors", "pass top=...")
+        memory.require(32 * n * len(k), "the eigenvectors", "pass top=...")
         phases = 2 * np.pi / n * (np.outer(self.places, np.abs(k)) % n)
         return np.cos(phases - np.pi / 2 * (k < 0)) * self._norms
 

@@ -11,7 +11,7 @@ import optax
 
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.boundary import arguments
-from ntkspec.networks import libraries
+from ntkspec.models import libraries
 
 DEFAULT_B1 = 0.9
 DEFAULT_B2 = 0.999
@@ -52,16 +52,16 @@ class FrozenAdam:
         given = {"b2": arguments.number("b2", b2, below=1), "eps": arguments.number("eps", eps)}
         injected = {
             name: _number(value)
-            for own, names in ((after, ["learning_rate"]), (before, INJECTED))
-            for part in own
+            for states, names in ((after, ["learning_rate"]), (before, INJECTED))
+            for part in states
             for name, value in getattr(part, "hyperparams", {}).items()
             if name in names
         }
         for name, default in {"b2": DEFAULT_B2, "eps": DEFAULT_EPS}.items():
-            own = injected.get(name, given[name])
-            if given[name] != default and not math.isclose(given[name], own, rel_tol=1e-6):
+            held = injected.get(name, given[name])
+            if given[name] != default and not math.isclose(given[name], held, rel_tol=1e-6):
                 raise ValueError(
-                    f"{name}={given[name]:g}, but adam_state holds {own:g}: leave it out"
+                    f"{name}={given[name]:g}, but adam_state holds {held:g}: leave it out"
                 )
         settings = {"b1": DEFAULT_B1, "eps_root": 0.0} | given | injected
         return cls(
@@ -83,7 +83,7 @@ class FrozenAdam:
         if not self.count:
             raise ValueError("adam_state has seen no gradient yet: take some real steps first")
         second = self.moment("nu")
-        shapes, wanted = ([np.shape(leaf) for leaf in own] for own in (second, trained))
+        shapes, wanted = ([np.shape(leaf) for leaf in leaves] for leaves in (second, trained))
         if shapes != wanted:
             raise ValueError(
                 f"adam_state has moments of the shapes {shapes}, and the network trains {wanted}"
@@ -102,8 +102,8 @@ def adam_of(state: PyTree, b2: float, eps: float, params: object) -> FrozenAdam 
     """That of an `adam_state` argument, if there is one."""
     if state is not None:
         return FrozenAdam.of(state, b2, eps, params)
-    own = {"b2": None if b2 == DEFAULT_B2 else b2, "eps": None if eps == DEFAULT_EPS else eps}
-    arguments.refuse("describes an adam_state, and there is none", **own)
+    given = {"b2": None if b2 == DEFAULT_B2 else b2, "eps": None if eps == DEFAULT_EPS else eps}
+    arguments.refuse("describes an adam_state, and there is none", **given)
     return None
 
 

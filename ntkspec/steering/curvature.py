@@ -6,18 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.linalg.lanczos import extreme_eigenvalues
 from ntkspec.linalg.operator import Operator
-from ntkspec.networks.model import Options
-from ntkspec.networks.tangent_gram import TangentGram
-from ntkspec.networks.trainable import Filter
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
 from ntkspec.objective.objective import Objective, Summand, objective_of
 from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, FrozenAdam, adam_of
 from ntkspec.steering.rates import Curvature
+from ntkspec.tangents.gram import TangentGram
+from ntkspec.tangents.network import Network
 
 SAMPLED_POINTS = 512
 TOP_WITHIN = 0.01  # The residual, which bounds the error. That is usually far less.
@@ -32,7 +33,7 @@ def curvature(
     *,
     loss: str = "squared",
     weights: ArrayLike | None = None,
-    center: bool = False,
+    center: bool | None = None,
     max_points: int | None = SAMPLED_POINTS,
     adam_state: PyTree = None,
     b2: float = DEFAULT_B2,
@@ -52,8 +53,8 @@ def curvature(
     Args:
         network: As for `train`, and so are `x`, `y` and all the arguments not listed here. It may
             be a PyTorch module. For a loss of several parts, pass `(params, terms)`.
-        center: Whether the outputs are taken to be 0, as at the start of `train`. That matters only
-            to cross-entropy. By default they are the network's own, as in your own loop.
+        center: Whether the outputs are taken to be 0, as at the start of a centred run. That
+            matters only to cross-entropy.
         max_points: A term with more is measured on a random sample of this many. None takes all.
         adam_state: The optax state of Adam after some real steps, or a `torch.optim.Adam`, for the
             matrix that is preconditioned by 1 / (√v̂ + ε). `b2` and `eps` are as for `forecast`.
@@ -72,8 +73,7 @@ def curvature(
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     whole = objective_of(network, x, y, options, weights=weights, loss=loss, center=center)
     most = None if max_points is None else arguments.integer("max_points", max_points, 2)
-    meter = Meter(whole, most)
-    return meter.measure(meter.gram.trained, whole.network.fixed, adam)
+    return CurvatureEstimator(whole, most).measure(whole.network, adam)
 
 
 class GaussNewtonMatrix(Operator):
@@ -97,34 +97,36 @@ class GaussNewtonMatrix(Operator):
     def matmat(self, block: np.ndarray) -> np.ndarray:
         def through_roots(columns: np.ndarray, transposed: bool) -> np.ndarray:
             parts = (enumerate(self.by_term(column)) for column in columns.T)
-            found = ([self.root_times(i, u, transposed) for i, u in own] for own in parts)
-            return np.column_stack([np.concatenate(own, axis=None) for own in found])
+            found = ([self.root_times(i, u, transposed) for i, u in part] for part in parts)
+            return np.column_stack([np.concatenate(column, axis=None) for column in found])
 
         product = self._gram.matmat(through_roots(block, transposed=False))
         self._gram.require_finite(product)
         return through_roots(product, transposed=True)
 
 
-class Meter:
+class CurvatureEstimator:
     """Measures an objective's curvature at any parameters, and compiles only once.
 
     Attributes:
         gram: The kernel on the points that it measures, at the start.
+        offsets: What is subtracted from the outputs there.
     """
 
     def __init__(self, whole: Objective, max_points: int | None = None) -> None:
         self._whole = whole
         self._objective = whole if max_points is None else whole.sample(max_points)
         self.gram = TangentGram(self._objective.networks)
-        self._offsets = self.gram.outputs(self.gram.trained) if whole.recipe.center else 0
+        self.offsets = self._objective.offsets(self.gram.linearisation)
 
-    def measure(self, trained: Leaves, fixed: Leaves, adam: FrozenAdam | None) -> Curvature:
-        """At those parameters."""
+    def measure(self, now: Network, adam: FrozenAdam | None) -> Curvature:
+        """At the variables of a network that computes as its own do."""
+        trained, fixed = now.trained, now.fixed
         preconditioner = None if adam is None else adam.preconditioner(trained)
         if adam is not None and adam.doubt:
             warn(f"this curvature is for plain Adam, and {adam.doubt}", TrainingWarning)
         gram, terms = self.gram.at(trained).with_state(fixed, preconditioner), self._objective.terms
-        outputs = gram.outputs(gram.trained) - self._offsets
+        outputs = gram.outputs(gram.trained) - self.offsets
         gram.linearisation.require_finite(outputs)
         matrix = GaussNewtonMatrix(gram, terms, outputs)
         ends = extreme_eigenvalues(

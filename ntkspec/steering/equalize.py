@@ -20,17 +20,17 @@ from ntkspec.domains.coordinates import points_of, weights_of
 from ntkspec.domains.torus import MAX_DEGREE
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
-from ntkspec.networks import libraries
-from ntkspec.networks.building import build
-from ntkspec.networks.linearisation import Linearisation
-from ntkspec.networks.model import Options
-from ntkspec.networks.network import Network
-from ntkspec.networks.trainable import Filter
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
 from ntkspec.objective.objective import Objective
 from ntkspec.spectral.dispatch import spectrum
 from ntkspec.spectral.result import Spectrum
 from ntkspec.steering.equalizer import Equalizer, strength_of
 from ntkspec.steering.waves import squares_in_waves, waves_of
+from ntkspec.tangents.building import build
+from ntkspec.tangents.linearisation import Linearisation
+from ntkspec.tangents.network import Network
 
 STRENGTH = 0.5
 # Random directions that measure the eigenvalues. On a line a degree has only two waves.
@@ -164,7 +164,7 @@ class Gauge:
         self._samples = by_default if samples is None else arguments.integer("samples", samples, 1)
         self._waves, self._degrees = waves, len(equalizer.degrees)
         self._rng = np.random.default_rng(network.variables.seed)
-        self._linearisation, self._dtype = Linearisation.of([network]), network.dtype
+        self._linearisation, self._dtype = Linearisation([network]), network.dtype
         self._squares = programs.reusable(squares_in_waves)
 
     def eigenvalues(self, trained: Leaves) -> np.ndarray:

@@ -16,7 +16,7 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
-from ntkspec.networks import libraries
+from ntkspec.models import libraries
 from ntkspec.steering.waves import Waves
 
 FLOOR = 1e-5  # of the largest eigenvalue. It bounds the gains.

@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy import fft
 
 from ntkspec.backend.arrays import Array
-from ntkspec.boundary import arguments
+from ntkspec.boundary import memory
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
@@ -130,7 +130,7 @@ def waves_of(
     grid = _grid_of(domain, x, target)
     if grid is None:
         most = min(len(x), MOST_WAVES if max_degree is None else MOST_WAVES_ASKED)
-        arguments.require_memory(
+        memory.require(
             3 * 8 * len(x) * most,
             f"equalising {len(x):,} points that are no full grid",
             "use a grid, or fewer points",

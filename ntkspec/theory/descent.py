@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntkspec.boundary import arguments
+from ntkspec.boundary import arguments, memory
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.theory.dynamics import Dynamics
 from ntkspec.theory.modes import AnySpectrum, Modes, modes_of
@@ -55,9 +55,7 @@ def _checked_steps(steps: ArrayLike, modes: Modes, dynamics: Dynamics) -> np.nda
     t = arguments.real_array("steps", steps)
     if (t < 0).any() or (dynamics.is_discrete and (t % 1).any()):
         raise ValueError("steps must be at least 0, and whole numbers unless flow=True")
-    arguments.require_memory(
-        40 * t.size * len(modes.logs), "this prediction", "ask for fewer steps"
-    )
+    memory.require(40 * t.size * len(modes.logs), "this prediction", "ask for fewer steps")
     return t
 
 

@@ -10,9 +10,9 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import columns
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.linalg import factorising
-from ntkspec.networks.model import Options
-from ntkspec.networks.trainable import Filter
-from ntkspec.spectral.operators import NNGP, gram_of
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
+from ntkspec.spectral.operators import gram_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +54,7 @@ def log_evidence(
     y: ArrayLike,
     noise: float = 0.0,
     *,
-    get: str = NNGP,
+    get: str | None = None,
     width: int | None = None,
     seed: int = 0,
     dtype: DTypeLike | None = None,
@@ -70,7 +70,7 @@ def log_evidence(
         x: The points, a row each; at most 12,000.
         y: The targets. A complex one counts as two real ones.
         noise: The variance of their noise.
-        get: "nngp" or "ntk", for a `kernel_fn`.
+        get: "nngp", the default, or "ntk", for a `kernel_fn`.
 
     Returns:
         The `Evidence`: a `total` and its three terms, as floats.
@@ -84,7 +84,7 @@ def log_evidence(
     """
     noise = arguments.number("noise", noise, zero=True)
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
-    gram = gram_of(kernel, x, get, options, default=NNGP)
+    gram = gram_of(kernel, x, get, options, default="nngp")
     n, y = gram.size, columns(y, gram.layouts)
     pivots, white, largest = factorising.whiten(gram, noise, y, fix="use a subsample")
     rounding = 4 * n * gram.rounding * largest

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ntkspec.backend.arrays import Array
-from ntkspec.networks import inputs
-from ntkspec.networks.network import Network
+from ntkspec.models import inputs
 from ntkspec.objective.objective import Objective
+from ntkspec.tangents.network import Network
 
 
 class Batch(NamedTuple):
@@ -32,19 +32,21 @@ def epochs(network: Network, size: int, position: int) -> Iterator[np.ndarray]:
 class Sampler:
     """The batches of one term. Each epoch has an order of its own."""
 
-    def __init__(self, objective: Objective, position: int, batch_size: int) -> None:
+    def __init__(self, objective: Objective, position: int, batch_size: int, multiple: int) -> None:
+        """A block's points are padded to the `multiple`."""
         self._term, self._is_mean = objective.terms[position], objective.recipe.reduction == "mean"
-        self._epochs = self._each_epoch(position, batch_size)
+        self._epochs = self._each_epoch(position, batch_size, multiple)
         self._coming = next(self._epochs)
 
-    def _each_epoch(self, position: int, batch_size: int) -> Iterator[Batch]:
+    def _each_epoch(self, position: int, batch_size: int, multiple: int) -> Iterator[Batch]:
         """The points that only fill up the last batch get no weight there."""
         network, points = self._term.network, self._term.network.points
         shape = (math.ceil(points / batch_size), batch_size)
         shares = (np.arange(math.prod(shape)) < points).reshape(shape).astype(float)
         if self._is_mean:
             shares *= points / shares.sum(axis=1, keepdims=True)
-        _, slots = inputs.in_blocks(np.arange(batch_size), network.block_size(batch_size))
+        most = network.block_size(batch_size) * multiple
+        _, slots = inputs.in_blocks(np.arange(batch_size), most, multiple)
         shares = shares[:, slots] * (slots >= 0)
         for epoch in epochs(network, batch_size, position):
             indices = epoch[:, slots]

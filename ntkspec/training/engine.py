@@ -11,9 +11,10 @@ import numpy as np
 
 from ntkspec.backend import hardware
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.networks import inputs
-from ntkspec.networks.network import Network
+from ntkspec.models import inputs
 from ntkspec.networks.two_layer import TwoLayerReLU
+from ntkspec.tangents.jax.network import traceable
+from ntkspec.tangents.network import Network
 
 # The loss's derivative in some points' outputs, given those points' part of the per-point arrays.
 Slope: TypeAlias = Callable[[jax.Array, PyTree], jax.Array]
@@ -29,16 +30,19 @@ class Engine(abc.ABC):
         name: What `engine=` and `Run.engine` call it.
         rank: Of the engines that apply, "auto" takes the one for which this is highest.
         has_float_products: Whether `precision=` can change its results.
+        splits_units: Whether devices share its units, and not the points in each of its blocks.
         points: The number of the network's inputs.
+        shares: The multiple that a block's points are to be padded to, for the devices.
     """
 
     name: ClassVar[str]
     rank: ClassVar[int]
     has_float_products: ClassVar[bool] = True
+    splits_units: ClassVar[bool] = False
 
-    def __init__(self, network: Network) -> None:
-        self.network, self.hardware = network.in_jax(), hardware.current()
-        self.points = network.points
+    def __init__(self, network: Network, devices: int = 1) -> None:
+        self.network, self.hardware = traceable(network), hardware.current()
+        self.points, self.shares = network.points, network.shares_among(devices)
 
     def objection(self) -> str | None:
         """Why it does not apply to the network, as in "serves …"; None if it does."""
@@ -77,6 +81,8 @@ class Engine(abc.ABC):
 
 class TwoLayerEngine(Engine):
     """An engine that knows the arithmetic of `TwoLayerReLU`."""
+
+    splits_units = True
 
     def objection(self) -> str | None:
         return None if self.network.model.two_layer else "serves TwoLayerReLU only"

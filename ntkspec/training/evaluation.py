@@ -11,8 +11,7 @@ import optax
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.networks import inputs
-from ntkspec.networks.independence import is_proved
+from ntkspec.models import inputs
 from ntkspec.objective.losses import Loss
 from ntkspec.objective.objective import Objective
 from ntkspec.steering.equalizer import Equalizer
@@ -76,7 +75,7 @@ class Evaluation:
             has_minibatches
             and objective.recipe.center
             and not (
-                is_proved(objective.network.in_jax(), of_gradients=False)
+                engines[0].network.is_proved_pointwise(of_gradients=False)
                 or objective.network.is_pointwise
             )
         )
@@ -136,7 +135,7 @@ class Evaluation:
             else:  # A point's slope depends on all the outputs, so they come first.
                 outputs = engine.outputs(trained, data.fixed, points.inputs, points.y)
                 value, slopes = jax.value_and_grad(self._equalized)(outputs, points, data.equalizer)
-                _, gradient = run(slopes, lambda _, own: own)
+                _, gradient = run(slopes, lambda _, known: known)
             if data.factors is not None:
                 value, gradient = optax.tree.scale(data.factors[i], (value, gradient))
             losses.append(total(outputs, arrays))

@@ -4,21 +4,117 @@ Every array has a leading axis of lanes, which is split over the devices. All la
 and the loop comes back to Python as soon as any run ends, so that its lane can take the next.
 """
 
+import collections
 import functools
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tqdm import tqdm
 
-from ntkspec.backend import placement, programs
+from ntkspec.backend import hardware, placement, programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
+from ntkspec.training.diagnosis import outcome_of
 from ntkspec.training.loop import Chunk, Loop, Problem, State
-from ntkspec.training.outcome import Outcome
+from ntkspec.training.optax_run import Pace, Training
+from ntkspec.training.run import Outcome
 
 MOST_TURNS = 1024  # in one call, since all its records come back whenever a run ends
+# Fewer lanes need compiling anew, so idle ones stay until they have had this share of all steps.
+IDLE_SHARE = 0.05
+
+
+class Finished(NamedTuple):
+    """A run that has ended, with its index among all."""
+
+    position: int
+    training: Training
+    outcome: Outcome
+    parameters: Callable[[], Leaves]
+
+
+def run_all(
+    prepare: Callable[[int], Training],
+    order: Sequence[int],
+    bar: tqdm,
+    mesh: Mesh,
+    runs_at_once: int | None = None,
+) -> Iterator[Finished]:
+    """Yields each run as it ends.
+
+    Args:
+        prepare: Sets a run up from its index, when a lane is free for it.
+        order: The indices, those of the longest runs first.
+        bar: Counts the steps of all runs.
+        mesh: The devices to deal them out to.
+        runs_at_once: The most lanes on a device; by default, what fills it.
+    """
+    queues = collections.deque([order] if order else [])
+    while queues:
+        others: dict[Hashable, list[int]] = collections.defaultdict(list)
+        yield from _run_alike(
+            _of_one_kind(prepare, queues.popleft(), others), bar, runs_at_once, mesh
+        )
+        queues.extend(others.values())
+
+
+def _of_one_kind(
+    prepare: Callable[[int], Training], order: Sequence[int], others: dict[Hashable, list[int]]
+) -> Iterator[tuple[int, Training]]:
+    """The runs of the first one's kind. The indices of the rest go to `others`."""
+    wanted = None
+    for position in order:
+        training = prepare(position)
+        kind = training.kind
+        wanted = wanted or kind
+        if kind == wanted:
+            yield position, training
+        else:
+            others[kind].append(position)
+
+
+def _run_alike(
+    trainings: Iterator[tuple[int, Training]],
+    bar: tqdm,
+    runs_at_once: int | None,
+    mesh: Mesh,
+) -> Iterator[Finished]:
+    first = next(trainings)
+    loop = first[1].loop
+    problem = first[1].problem(loop)
+    if runs_at_once is None:
+        runs_at_once = hardware.lanes_for(loop.size(problem))
+        if mesh.is_multi_process:  # They must agree.
+            runs_at_once = int(placement.from_first_process(np.int32(runs_at_once)))
+    holders = dict(enumerate([first, *itertools.islice(trainings, runs_at_once * mesh.size - 1)]))
+    per_device = math.ceil(len(holders) / mesh.size)
+    first[1].require_room(problem, runs=per_device)
+
+    lanes, pace = Lanes(loop, mesh, per_device * mesh.size), Pace()
+    for lane, (_, training) in holders.items():
+        lanes.start(lane, training.problem(loop))
+    idle_steps = all_steps = 0
+    while holders:
+        taken, ended = lanes.advance(pace.start())
+        pace.stop(taken)
+        bar.update(taken * len(holders))
+        idle_steps += taken * (lanes.size - len(holders))
+        all_steps += taken * lanes.size
+        # All are handed over before the next run is set up, which may fail.
+        for lane in ended:
+            yield Finished(*holders.pop(lane), *lanes.finish(lane))
+        for lane, (position, training) in zip(ended, trainings, strict=False):
+            holders[lane] = position, training
+            lanes.start(lane, training.problem(loop))
+        needed = mesh.size * math.ceil(len(holders) / mesh.size)
+        if 0 < needed <= lanes.size // 2 and idle_steps >= IDLE_SHARE * all_steps:
+            holders = dict(enumerate(holders[lane] for lane in lanes.live))
+            lanes.shrink(needed)
 
 
 class _Stack(NamedTuple):
@@ -81,13 +177,15 @@ class Lanes:
         history, self.histories[lane] = self.histories[lane], None
         assert history is not None
         with self.loop.working():
-            own = _take(self._stack, np.int32(lane), NamedSharding(self.mesh, PartitionSpec()))
+            problem, state = _take(
+                self._stack, np.int32(lane), NamedSharding(self.mesh, PartitionSpec())
+            )
 
         def parameters() -> Leaves:
             with self.loop.working():
-                return placement.gather(self.loop.parameters(*own))
+                return placement.gather(self.loop.parameters(problem, state))
 
-        return Outcome.of(self.loop, own.problem, own.state, np.concatenate(history)), parameters
+        return outcome_of(self.loop, problem, state, np.concatenate(history)), parameters
 
     def shrink(self, size: int) -> None:
         """Moves the runs, in their order, to the first of fewer lanes."""
@@ -103,8 +201,8 @@ class Lanes:
             return _in_each_lane(self.loop, _Stack(stack.problem, now.state))
 
         def none_ended(now: Chunk) -> jax.Array:
-            own = (live & now.state.has_ended).sum()
-            return (own if self.mesh.size == 1 else jax.lax.psum(own, placement.AXIS)) == 0
+            ended = (live & now.state.has_ended).sum()
+            return (ended if self.mesh.size == 1 else jax.lax.psum(ended, placement.AXIS)) == 0
 
         last = self.loop.empty_chunk(stack.problem, stack.state, MOST_TURNS).fill(
             turn, none_ended, count[0]

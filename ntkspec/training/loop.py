@@ -13,11 +13,11 @@ import optax
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree, bytes_in
 from ntkspec.backend.precision import working_in
-from ntkspec.networks import inputs
+from ntkspec.models import inputs
 from ntkspec.objective.objective import Objective
 from ntkspec.training.batches import Batch
 from ntkspec.training.evaluation import Data, Evaluation
-from ntkspec.training.plan import Plan
+from ntkspec.training.plan import OptaxPlan
 from ntkspec.training.steering import Steering
 from ntkspec.training.stepper import Stepper
 
@@ -89,7 +89,7 @@ class Chunk(NamedTuple):
             return Chunk(state, records, now.turns + 1)
 
         def several(now: Chunk) -> Chunk:
-            return jax.lax.fori_loop(0, stride, lambda _, own: one(own), now)
+            return jax.lax.fori_loop(0, stride, lambda _, chunk: one(chunk), now)
 
         def has_room(now: Chunk) -> jax.Array:
             return going(now) & (now.turns + stride <= count)
@@ -109,7 +109,7 @@ class Loop:
         chunk: The most turns in one call of `advance`.
     """
 
-    def __init__(self, evaluation: Evaluation, plan: Plan, steering: Steering) -> None:
+    def __init__(self, evaluation: Evaluation, plan: OptaxPlan, steering: Steering) -> None:
         objective = evaluation.objective
         self.evaluation, self.plan, self.dtype = evaluation, plan, objective.network.dtype
         self.steering = steering

@@ -11,8 +11,8 @@ import optax
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import FULL, product_precision
 from ntkspec.boundary import arguments
-from ntkspec.networks.network import Network
 from ntkspec.objective.objective import Objective
+from ntkspec.tangents.network import Network
 
 MAX_STEPS = 10**8
 DEFAULT_TESTS = 100  # per run, if `test_every` is not given
@@ -21,7 +21,7 @@ Callback: TypeAlias = Callable[[int, PyTree], object]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
+class Plan:
     """The steps, the batches and the stopping rule, as `train` describes them."""
 
     steps: int
@@ -57,6 +57,13 @@ class Budget:
         """Whether a step sees fewer than all the points."""
         return any(self.points_in_a_step(each) < each.points for each in objective.networks)
 
+    def require_use_of_checks(self, objective: Objective, test: object, for_batches: bool) -> None:
+        """Refuses a `test_every` that nothing would follow. `for_batches`: whether batches do."""
+        has_checks = for_batches and self.has_minibatches(objective)
+        if test is None and self.callback is None and not has_checks:
+            why = "applies only with test or callback, or to the checks of a run on batches"
+            arguments.refuse(why, test_every=self.test_every)
+
     def threshold(self, objective: Objective) -> float:
         """The loss at which a run has converged; −inf if there is none."""
         if self.tolerance is None:
@@ -74,7 +81,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Plan(Budget):
+class OptaxPlan(Plan):
     """The same with an optimiser, and the precision of its products."""
 
     optimizer: optax.GradientTransformation

@@ -1,6 +1,5 @@
 """An optax optimiser on a network's trained leaves, with whatever else it asks for."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -31,11 +30,18 @@ class Stepper:
     def init(self, trained: Leaves) -> PyTree:
         """The state at the start."""
         params = self.as_tree(trained)
-        both = optax.LookaheadParams.init_synced(params)
-        with contextlib.suppress(Exception):  # Any other optimiser may refuse such parameters.
-            if _parts(jax.eval_shape(lambda: self.optimizer.init(both)), optax.LookaheadState):
-                return _Lookahead(self.optimizer.init(both), list(trained))
+        fast_and_slow = optax.LookaheadParams.init_synced(params)
+        if self._is_lookahead(fast_and_slow):
+            return _Lookahead(self.optimizer.init(fast_and_slow), slow=list(trained))
         return self.optimizer.init(params)
+
+    def _is_lookahead(self, fast_and_slow: optax.LookaheadParams) -> bool:
+        """Whether it keeps two sets of parameters, as the state that it makes for two shows."""
+        try:
+            state = jax.eval_shape(lambda: self.optimizer.init(fast_and_slow))
+        except Exception:  # Any other optimiser may refuse such parameters.
+            return False
+        return bool(_parts(state, optax.LookaheadState))
 
     def update(
         self,
@@ -117,12 +123,12 @@ def _evaluated_by(state: Any, params: PyTree) -> PyTree:
     def is_masked(node: object) -> bool:
         return isinstance(node, optax.MaskedNode)
 
-    def one(own: Any, leaf: PyTree) -> PyTree:
-        if is_masked(own):
+    def one(kept: Any, leaf: PyTree) -> PyTree:
+        if is_masked(kept):
             return leaf
         if is_sam:  # Between two of its real steps, it has climbed away from the parameters.
-            return jnp.where(state.steps_since_sync == 0, leaf, own)
-        evaluated = optax.contrib.schedule_free_eval_params(state._replace(z=own), leaf)
+            return jnp.where(state.steps_since_sync == 0, leaf, kept)
+        evaluated = optax.contrib.schedule_free_eval_params(state._replace(z=kept), leaf)
         return evaluated.astype(leaf.dtype)
 
     return jax.tree.map(one, state.cache if is_sam else state.z, params, is_leaf=is_masked)

@@ -1,24 +1,24 @@
 """`train`: one run of any network."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import jax
+import numpy as np
 import optax
 from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
-from ntkspec.networks import libraries
-from ntkspec.networks.model import Options
-from ntkspec.networks.trainable import Filter
-from ntkspec.objective.objective import CENTRED, objective_of
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
+from ntkspec.objective.objective import objective_of
 from ntkspec.objective.terms import Term
 from ntkspec.steering.equalizer import Equalizer
-from ntkspec.training.job import Job
-from ntkspec.training.plan import Callback, Plan
+from ntkspec.tangents.jax.network import require_traceable
+from ntkspec.training.optax_run import Training
+from ntkspec.training.plan import Callback, OptaxPlan
 from ntkspec.training.run import Run
 from ntkspec.training.steering import steering_of
 
@@ -28,30 +28,34 @@ def train(
     x: PyTree,
     y: ArrayLike | None = None,
     *,
-    width: int | None = None,
     optimizer: optax.GradientTransformation,
     steps: int,
-    seed: int = 0,
-    dtype: DTypeLike | None = None,
+    batch_size: int | None = None,
+    loss: str = "squared",
+    test: tuple[PyTree, ArrayLike] | Mapping[str, Term] | None = None,
+    # Stopping and watching
     tolerance: float | None = None,
     target_loss: float | None = None,
-    loss: str = "squared",
-    reduction: str = "mean",
-    weights: ArrayLike | None = None,
-    center: bool = CENTRED,
-    probes: ArrayLike | None = None,
-    engine: str = "auto",
-    devices: Sequence[jax.Device] | None = None,
-    progress: bool | None = None,
-    batch_size: int | None = None,
-    test: tuple[PyTree, ArrayLike] | Mapping[str, Term] | None = None,
+    callback: Callback | None = None,
     test_every: int | None = None,
-    trainable: Filter | None = None,
-    precision: str = "full",
+    probes: ArrayLike | None = None,
+    progress: bool | None = None,
+    # The loss and its cures
+    weights: ArrayLike | None = None,
+    reduction: str = "mean",
+    center: bool | None = None,
     balance: bool = False,
     equalize: Box | Torus | Sphere | Equalizer | None = None,
     strength: float | None = None,
-    callback: Callback | None = None,
+    # The network
+    width: int | None = None,
+    seed: int = 0,
+    trainable: Filter | None = None,
+    dtype: DTypeLike | None = None,
+    # The machine
+    devices: Sequence[jax.Device] | None = None,
+    precision: str = "full",
+    engine: str = "auto",
 ) -> Run:
     """Trains a finite network in a jitted loop, on JAX's default device.
 
@@ -66,48 +70,59 @@ def train(
             floats unless the network needs them as they are. `TwoLayerReLU` needs unit rows.
         y: The targets. With several outputs, whole numbers from 0 are labels. For cross-entropy
             they are those or probabilities; or, with one output, ±1 or 0 and 1.
-        width: The units per hidden layer of a built-in network.
         optimizer: Any optax optimiser.
         steps: The most updates to make.
-        seed: For the initial parameters, as `jax.random.key(seed)`, and for the batches' order.
-        dtype: "float64" or "float32". The default is float64, unless the device lacks it or the
-            network runs only in float32.
-        tolerance: Stops once the residual's norm is this share of the target's.
-        target_loss: Stops once the loss is this low.
-        loss: "squared" for ½ ‖y − f‖² at each point; or "cross_entropy", which is softmax for
-            several outputs and log(1 + exp(−y f)) for one.
-        reduction: "mean" over the points, or the paper's "sum".
-        weights: The points' weights, such as a quadrature grid's. They are scaled to sum to 1,
-            and the rate is for that loss. A `Term` keeps its weights as they are.
-        center: Whether to subtract the initial output, so that training starts from zero. Then
-            `run.predict(x)` is `apply(run.params, x) - apply(run.initial_params, x)`. With
-            `center=False` the steps are those of a plain optax loop.
-        probes: Functions at the points, (probes, points), to project the residual on at each step.
-        engine: "auto", or the name of one. They take the same steps, to rounding.
-        devices: Devices to split the network's width over, such as `jax.devices()`.
-        progress: Whether to show a bar; by default it appears in a terminal.
         batch_size: The points per step; all by default. Each epoch is shuffled, and its last batch
             holds what is left. Each term has its own batches, or is taken whole if it is smaller.
+        loss: "squared" for ½ ‖y − f‖² at each point; or "cross_entropy", which is softmax for
+            several outputs and log(1 + exp(−y f)) for one.
         test: Held-out `(x, y)`; with terms, a dict of further terms.
+
+    Stopping and watching:
+        tolerance: Stops once the residual's norm is this share of the target's.
+        target_loss: Stops once the loss is this low.
+        callback: Is called as `callback(step, params)` at the first step, every `test_every`
+            steps, and at the last. `params` are as in `run.params`.
         test_every: The steps between two held-out losses, and with minibatches between two checks
             of the stopping rule, which use all the points. By default a hundredth of `steps`.
-        trainable: What to train, in place of what the network's library would: a function of
-            `(path, leaf)`, with paths such as "params/Dense_0/kernel"; a function of the leaf; a
-            pytree of booleans; or a filter of NNX.
-        precision: Of float32 matrix products: "full", or "fast" for the device's own, which keep
-            about three digits on a GPU (TF32) and two on a TPU (bfloat16).
+        probes: Functions at the points, (probes, points), to project the residual on at each step.
+        progress: Whether to show a bar; by default it appears in a terminal.
+
+    The loss and its cures:
+        weights: The points' weights, such as a quadrature grid's. They are scaled to sum to 1,
+            and the rate is for that loss. A `Term` keeps its weights as they are.
+        reduction: "mean" over the points, or the paper's "sum".
+        center: Whether to subtract the initial output, so that training starts from zero, as the
+            theory does. By default a built-in network is centred, and your own model is not.
         balance: Whether to multiply each term's weight by that from `balance`, which is taken anew
             every 100 steps.
         equalize: The domain that `x` are coordinates of, to descend on the loss of `equalize`. Its
             gains are measured every 100 steps, and fade between 40% and 80% of `steps`. Or an
             `Equalizer` for these points, which is used as it is throughout.
         strength: That of `equalize=domain` before it fades; 0.5 by default.
-        callback: Is called as `callback(step, params)` at the first step, every `test_every`
-            steps, and at the last. `params` are as in `run.params`.
+
+    The network:
+        width: The units per hidden layer of a built-in network.
+        seed: For the initial parameters, as `jax.random.key(seed)`, and for the batches' order.
+        trainable: What to train, in place of what the network's library would: a function of
+            `(path, leaf)`, with paths such as "params/Dense_0/kernel"; a function of the leaf; a
+            pytree of booleans; or a filter of NNX.
+        dtype: "float64" or "float32". The default is float64, unless the device lacks it or the
+            network runs only in float32.
+
+    The machine:
+        devices: Those that share the work, such as `jax.devices()`. The result is that of one.
+        precision: Of float32 matrix products: "full", or "fast" for the device's own, which keep
+            about three digits on a GPU (TF32) and two on a TPU (bfloat16).
+        engine: "auto", or the name of one. They take the same steps, to rounding.
 
     Returns:
         The run, with `losses` of shape (steps taken + 1,). They are those of your own loss, and
         so is the stopping rule, whatever `balance` or `equalize` descend on.
+
+    Raises:
+        KeyboardInterrupt: On Ctrl-C, with the run so far as its `run`. So has any other exception
+            that ends a run, such as one from `callback`.
 
     Warns:
         TrainingWarning: If the run diverges, in which case it stops and its `status` says so; if it
@@ -122,7 +137,7 @@ def train(
         >>> run.status, run.steps < 30
         ('converged', True)
     """
-    plan = Plan(
+    plan = OptaxPlan(
         optimizer=optimizer,
         steps=steps,
         tolerance=tolerance,
@@ -133,15 +148,13 @@ def train(
         precision=precision,
     )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
-    libraries.require_jax(network)
+    require_traceable(libraries.find(network))
     objective = objective_of(
         network, x, y, options, weights=weights, loss=loss, reduction=reduction, center=center
     )
     steering = steering_of(objective, plan, x, balance, equalize, strength)
-    job = Job(objective, plan, probes, engine_name=engine, devices=devices, steering=steering)
-    stops_on_checks = plan.has_minibatches(objective) and plan.threshold(objective) > -math.inf
-    if test_every is not None and test is None and callback is None and not stops_on_checks:
-        warn("test_every has no effect without held-out points: pass test=...", TrainingWarning)
-    run, outcome = job.run(objective.held_out(test), progress)
-    job.warn_of_rounding(outcome.offset_size, objective.target_size)
+    training = Training(objective, plan, probes, engine, devices, steering)
+    plan.require_use_of_checks(objective, test, for_batches=np.isfinite(plan.threshold(objective)))
+    run, outcome = training.run(objective.held_out(test), progress)
+    training.warn_of_rounding(outcome.offset_size, objective.target_size)
     return run

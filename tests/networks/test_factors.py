@@ -10,9 +10,11 @@ import pytest
 from reference import jacobians_product
 
 import ntkspec as ns
-from ntkspec.networks import factors, libraries, tangent_gram
-from ntkspec.networks.building import build
-from ntkspec.networks.model import Options
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
+from ntkspec.tangents import gram as tangent_gram
+from ntkspec.tangents.building import build
+from ntkspec.tangents.linearisation import Linearisation
 
 RNG, SIDE = np.random.default_rng(0), 12
 X = RNG.normal(size=(7, SIDE))
@@ -26,7 +28,7 @@ def clipped_gradient(w):
 
 clipped_gradient.defvjp(lambda w: (w, None), lambda _, g: (g * jnp.tri(SIDE),))
 
-# How each first layer uses its weights, and whether their gradient is then one outer product.
+# How each first layer uses its weights, and whether their gradient is then kept in factors.
 USES = {
     "plain": (lambda w, x: x @ w, True),
     "transposed": (lambda w, x: x @ w.T, True),
@@ -37,9 +39,18 @@ USES = {
         lambda w, x: jnp.einsum("ni,ihd->ndh", x, w.reshape(SIDE, 3, 4)).reshape(x.shape),
         True,
     ),
+    "interleaved heads": (
+        lambda w, x: jnp.einsum("ni,hid->nhd", x, w.reshape(3, SIDE, 4)).reshape(x.shape),
+        True,
+    ),
+    "twice on one input": (lambda w, x: jnp.sin(x @ w) * (x @ (2 * w)), True),
+    "on equal entries in another order": (
+        lambda w, x: jnp.sin(x @ w) * (x.reshape(-1, 3, 4).mT.reshape(x.shape) @ w),
+        True,
+    ),
     "two positions": (lambda w, x: jnp.sin(jnp.stack([x, x**2], 1) @ w).sum(axis=1), True),
     "many positions": (lambda w, x: jnp.sin(x[:, :, None] * x[:, None] @ w).sum(axis=1), False),
-    "tied": (lambda w, x: jnp.tanh(x @ w) @ w.T, False),
+    "tied": (lambda w, x: jnp.tanh(x @ w) @ w.T, True),
     "tied to an embedding": (lambda w, x: w[jnp.argmax(x, axis=1)] @ w.T, False),
     "masked": (lambda w, x: x @ (w * jnp.tri(SIDE)), False),
     "scaled by column": (lambda w, x: x @ (w * jnp.arange(SIDE)), False),
@@ -60,9 +71,13 @@ USES = {
 }
 
 
+def row_shapes(model, x=X):
+    return Linearisation([build(libraries.adopt(model), x, Options())]).jacobian.row_shapes()
+
+
 def factored_leaves(model):
-    (jacobian,) = factors.jacobians_of([build(libraries.adopt(model), X, Options())])
-    return len(jacobian.row.outers)
+    shapes = row_shapes(model)
+    return sum(shapes.outer(leaf) is not None for leaf in range(len(shapes.leaves)))
 
 
 @pytest.mark.usefixtures("broadcasting")
@@ -101,3 +116,35 @@ def test_the_dense_layers_of_nnx_are_factored():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(SIDE, 9, rngs=rngs), nnx.relu, nnx.Linear(9, 9, rngs=rngs))
     assert factored_leaves(model) == 2
+
+
+def along(u, axis):
+    return lambda point: jax.jvp(u, (point,), (jnp.eye(2)[axis],))[1]
+
+
+def partial(u, axis):
+    return lambda point: jax.grad(u)(point)[axis]
+
+
+@pytest.mark.parametrize(("derivative", "most_positions"), [(along, 4), (partial, 6)])
+def test_a_residual_is_factored_with_its_equal_uses_merged(derivative, most_positions):
+    """Burgers' residual runs the network four times, and has u, u_t, u_x and u_xx."""
+    sizes = [(2, 80), (80, 80), (80, 1)]
+    params = [(RNG.normal(size=s) / s[0] ** 0.5, RNG.normal(size=s[1])) for s in sizes]
+
+    def residual(params, point):
+        def u(h):
+            for w, b in params[:-1]:
+                h = jnp.tanh(h @ w + b)
+            return (h @ params[-1][0] + params[-1][1])[0]
+
+        u_x = derivative(u, 0)
+        return derivative(u, 1)(point) + u(point) * u_x(point) - 0.1 * derivative(u_x, 0)(point)
+
+    network, x = (params, jax.vmap(residual, (None, 0))), X[:, :2]
+    assert row_shapes(network, x).outer(2).left.shape[0] <= most_positions
+    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
+        exact = jacobians_product(params, lambda params: network[1](params, x))
+    np.testing.assert_allclose(
+        ns.empirical_kernel(network, x), exact, rtol=0, atol=1e-13 * exact.max()
+    )

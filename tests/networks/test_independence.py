@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from reference import assert_close, traced_kernel
 
 import ntkspec as ns
-from ntkspec.networks import independence, libraries
-from ntkspec.networks import network as network_module
-from ntkspec.networks.building import build
-from ntkspec.networks.model import Options
+from ntkspec.models import libraries
+from ntkspec.models.model import Options
+from ntkspec.tangents import network as network_module
+from ntkspec.tangents.building import build
 
 pytestmark = pytest.mark.usefixtures("broadcasting")
 POINTS, SIDE = 40, 4  # more than the 32 that a sample has
@@ -100,7 +100,7 @@ def coupled(coupling, disguise, zero_start=False, seed=0):
 
 
 def is_proved(model, x):
-    return independence.is_proved(build(libraries.adopt(model), x, Options()))
+    return build(libraries.adopt(model), x, Options()).is_proved_pointwise()
 
 
 def check_coupled(coupling, disguise, zero_start, seed, jitted):

@@ -139,7 +139,7 @@ def test_bad_rows_are_named(row):
         (lambda: ns.MLP(1).ntk(2), "no cosine"),
         (lambda: ns.Kernel.from_function(np.sqrt)([0.5, -0.25]), "t=-0.25"),
         (lambda: ns.Kernel.from_function(math.sqrt)([0.5, -0.25]), "t=-0.25"),
-        (lambda: ns.MLP(1).ntk.gram(ns.Sphere(1).sample(10**6)), "8,000.0 GB"),
+        (lambda: ns.MLP(1).ntk.gram(ns.Sphere(1).sample(10**6)), "8,000 GB"),
         (lambda: ns.FourierFeatures(ns.MLP(1), [1, 2], [0, 0]), "all zero"),
     ],
 )

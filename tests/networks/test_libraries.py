@@ -115,7 +115,12 @@ def test_the_ways_out_work():
     bound = models.LinenConv().bind(models.Linen("conv").variables)
     own_state = eqx.nn.inference_mode(models.EquinoxConv(jax.random.key(0)))
     for network in (pair(Flagged(), train=False), bound, own_state):
-        run = ns.train(network, INPUTS["conv"], LABELS, **{**SHORT, "optimizer": optax.sgd(1e-7)})
+        run = ns.train(
+            network,
+            INPUTS["conv"],
+            LABELS,
+            **SHORT | {"optimizer": optax.sgd(1e-7), "center": True},
+        )
         assert run.losses[-1] < run.losses[0] == pytest.approx(0.5)
     np.testing.assert_equal(
         *(jax.tree.leaves(m.norm.ema_state_index) for m in (run.params, run.initial_params))

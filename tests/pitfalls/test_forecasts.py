@@ -126,14 +126,12 @@ def test_an_argument_that_does_not_apply_is_refused(call, kernel, changes, messa
         call(kernel, None if kernel is GRAM else X, **rest, **changes)
 
 
-def test_a_harmless_argument_that_does_not_apply_is_warned_of():
-    with pytest.warns(ns.SpectrumWarning, match="negative_slope has no effect"):
+def test_an_argument_without_effect_is_refused():
+    with pytest.raises(ValueError, match="negative_slope applies"):
         ns.MLP(2, negative_slope=0.2)
-    with pytest.warns(ns.SpectrumWarning, match="dtype has no effect"):
+    with pytest.raises(ValueError, match="dtype applies"):
         ns.forecast(KERNEL, X, Y, steps=3, dtype="float32")
-    with pytest.warns(ns.SpectrumWarning, match="n has no effect"):
-        ns.max_learning_rate(ns.sample_spectrum(GRAM), n=61)
-    with pytest.warns(ns.TrainingWarning, match="test_every has no effect"):
+    with pytest.raises(ValueError, match="test_every applies"):
         ns.train(({"w": np.ones(3)}, linear), X, Y, optimizer=optax.sgd(0.1), steps=1, test_every=1)
 
 
@@ -199,9 +197,15 @@ def test_a_target_whose_squares_do_not_exist_is_refused(size):
     y, network, sample = size * Y, ({"w": np.ones(3)}, linear), ns.sample_spectrum(GRAM)
     for call in (
         lambda: ns.forecast(KERNEL, X, y, steps=9, **TEST),
-        lambda: ns.train(network, X, y, optimizer=optax.sgd(0.1), steps=1),
+        lambda: ns.train(network, X, y, optimizer=optax.sgd(0.1), steps=1, center=True),
         lambda: ns.train(
-            network, X, size**0.1 * Y, optimizer=optax.sgd(0.1), steps=1, dtype="float32"
+            network,
+            X,
+            size**0.1 * Y,
+            optimizer=optax.sgd(0.1),
+            steps=1,
+            dtype="float32",
+            center=True,
         ),
         lambda: ns.predict_loss(sample, y, 0.1, 1),
         lambda: ns.generalization_bound(sample, y),

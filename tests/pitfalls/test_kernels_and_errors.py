@@ -23,7 +23,7 @@ def test_dropout_keeps_its_diagonal():
     network = stax.serial(stax.Dense(1), stax.Relu(), stax.Dropout(0.5), stax.Dense(1))
     with pytest.raises(ValueError, match="is 1 on a Gram matrix's diagonal.*dropout"):
         ns.Kernel.from_stax(network, 2)
-    assert ns.sample_spectrum(network, CIRCLE.sample(600)).eigenvalues.sum() == pytest.approx(1)
+    assert ns.sample_spectrum(network[2], CIRCLE.sample(600)).eigenvalues.sum() == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from models import linear, tanh_apply, tanh_init
 from reference import jacobians_product
 
 import ntkspec as ns
+from ntkspec.models.trainable import is_inexact
 
 pytestmark = pytest.mark.usefixtures("broadcasting")
 CIRCLE = ns.Sphere(1)
@@ -36,7 +37,7 @@ def masked_apply(p, x):
 
 def test_state_that_is_not_trained_is_saved(tmp_path):
     network = (masked_init, masked_apply)
-    run = ns.train(network, X, Y, seed=3, **SGD)
+    run = ns.train(network, X, Y, seed=3, trainable=is_inexact, **SGD)
     ns.save(run, tmp_path / "run.npz")
     ns.save(ns.load(tmp_path / "run.npz"), tmp_path / "again.npz")
     back = ns.load(tmp_path / "again.npz", network=(masked_init(jax.random.key(1)), masked_apply))
@@ -46,8 +47,13 @@ def test_state_that_is_not_trained_is_saved(tmp_path):
 
 def test_each_seed_of_a_sweep_has_its_own_state():
     network = (masked_init, masked_apply)
-    settings = {"optimizer": optax.sgd(0.5), "steps": 2000, "tolerance": 0.3}
-    result = ns.sweep(network, lambda k, _: (X, k * Y), [1], [0, 3], batch=2, **settings)
+    settings = {
+        "optimizer": optax.sgd(0.5),
+        "steps": 2000,
+        "tolerance": 0.3,
+        "trainable": is_inexact,
+    }
+    result = ns.sweep(network, lambda k, _: (X, k * Y), [1], [0, 3], runs_at_once=2, **settings)
     alone = [ns.train(network, X, Y, seed=seed, **settings).steps for seed in (0, 3)]
     assert result.steps[0].tolist() == alone
 
@@ -77,7 +83,7 @@ def test_only_flax_params_are_trained(wrap):
 
 def test_a_plain_dict_with_flax_like_keys_is_trained_whole():
     start = {"params": {"w": np.ones(2)}, "head": {"b": np.ones(())}}
-    run = ns.train((start, lambda p, x: linear(p["params"], x) + p["head"]["b"]), X, Y + 1, **SGD)
+    run = ns.train((start, lambda p, x: linear(p["params"], x) + p["head"]["b"]), X, Y + 2, **SGD)
     assert run.params["head"]["b"] != 1
 
 
@@ -91,7 +97,7 @@ def test_only_nnx_params_are_trained():
         def __init__(self):
             self.w, self.gain = nnx.Param(jnp.ones(2)), Gain(jnp.ones(()))
 
-    end = ns.train((Net(), lambda m, x: m.gain[...] * x @ m.w[...]), X, Y + X[:, 1], **SGD).params
+    end = ns.train((Net(), lambda m, x: m.gain[...] * x @ m.w[...]), X, Y - X[:, 1], **SGD).params
     assert end.gain[...] == 1 and (end.w[...] != 1).all()
 
 
@@ -107,11 +113,10 @@ def test_complex_parameters_are_trained():
     assert ns.measure_decay(network, CIRCLE, [1], n=8, steps=1).eigenvalues == pytest.approx([0.5])
 
 
-def test_a_python_float_is_named_or_trained():
+def test_a_python_float_is_trained_unless_it_is_left_out():
     network = ({"w": np.ones(2), "gain": 0.5}, lambda p, x: p["gain"] * linear(p, x))
-    with pytest.warns(ns.TrainingWarning, match="not trained.*gain"):
-        assert ns.train(network, X, Y, **SGD).params["gain"] == 0.5
-    assert ns.train(network, X, Y, trainable=True, **SGD).params["gain"] != 0.5
+    assert ns.train(network, X, Y, trainable=is_inexact, **SGD).params["gain"] == 0.5
+    assert ns.train(network, X, Y, **SGD).params["gain"] != 0.5
 
 
 @pytest.mark.parametrize("x64", [False, True])
@@ -175,9 +180,9 @@ def test_points_that_interact_are_never_split_into_blocks():
 
 
 def test_a_centred_run_says_how_to_get_its_numbers():
-    run = ns.train((tanh_init, tanh_apply), X, Y, **SGD)
-    for text in (repr(run), run._repr_html_(), ns.Run.params.__doc__, ns.train.__doc__):
-        assert "initial_params" in text and "center=False" in text
+    run = ns.train((tanh_init, tanh_apply), X, Y, center=True, **SGD)
+    for text in (repr(run), run._repr_html_(), ns.Run.params.__doc__):
+        assert "initial_params" in text
     with jax.enable_x64(True):
         by_hand = tanh_apply(run.params, X) - tanh_apply(run.initial_params, X)
     np.testing.assert_allclose(run.predict(X), by_hand, rtol=0, atol=1e-14)
@@ -321,4 +326,4 @@ def test_rounding_is_named():
     assert len(caught) == 1
     narrow = (tanh_init, lambda p, x: tanh_apply(p, x).astype(jnp.float32))
     with pytest.warns(ns.TrainingWarning, match="rounding"):
-        ns.train(narrow, X, 1e-7 * Y, **SGD)
+        ns.train(narrow, X, 1e-7 * Y, center=True, **SGD)

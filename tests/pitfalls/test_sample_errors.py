@@ -55,7 +55,7 @@ CASES = {
     "far from 0": (BIASED, 2000 + ROWS[:, :1], ntk(3, 1)),
     "saturated": (ns.MLP(2, "erf", b_std=1.0).ntk, 1e4 * ROWS, ntk(2, 1, erf)),
     "narrow": (ns.Kernel.gaussian(2.0**-13), cone(1e-4), gaussian(2**25)),
-    **{f"stax {s:g}": (STAX, s * ROWS, ntk(1, 1)) for s in (1e-8, 1e-4, 1, 1e4)},
+    **{f"stax {s:g}": (STAX[2], s * ROWS, ntk(1, 1)) for s in (1e-8, 1e-4, 1, 1e4)},
     "function": (lambda a, b: rbf_kernel(a, b, gamma=1), 1000 + ROWS, gaussian(1)),
 }
 

@@ -74,7 +74,7 @@ def test_spectral_norm_of_nnx_in_training_mode_is_refused():
     model.eval()
     with pytest.raises(ValueError, match=r"model.eval\(\)"):
         ns.train(model, ns.Term(lambda m, x: m(x, update_stats=True), INPUTS["mlp"]), **SGD)
-    assert ns.train(model, INPUTS["mlp"], LABELS, **SGD).losses[-1] < 0.5
+    assert ns.train(model, INPUTS["mlp"], LABELS, center=True, **SGD).losses[-1] < 0.5
 
 
 def test_spectral_norm_of_equinox_in_training_mode_is_refused():
@@ -84,7 +84,9 @@ def test_spectral_norm_of_equinox_in_training_mode_is_refused():
     with pytest.raises(ValueError, match="inference_mode"):
         ns.train((model, state), INPUTS["mlp"], LABELS, **SGD)
     assert (
-        ns.train((eqx.nn.inference_mode(model), state), INPUTS["mlp"], LABELS, **SGD).losses[-1]
+        ns.train(
+            (eqx.nn.inference_mode(model), state), INPUTS["mlp"], LABELS, center=True, **SGD
+        ).losses[-1]
         < 0.5
     )
 
@@ -193,7 +195,10 @@ def test_a_custom_backward_pass_under_custom_vjp3():
         doubled = jax.custom_vjp(lambda w: w)
         doubled.defvjp(lambda w: (w, None), lambda _, g: (2 * g,))
         network = (np.ones(2), lambda w, x: x @ doubled(w))
-        kernel, f = ns.empirical_kernel(network, X), ns.forecast(network, X, 0 * Y, steps=1)
+        kernel, f = (
+            ns.empirical_kernel(network, X),
+            ns.forecast(network, X, 0 * Y, steps=1, center=True),
+        )
     finally:
         jax.config.update("jax_custom_vjp3", before)
     np.testing.assert_allclose(kernel, 4 * X @ X.T, rtol=0, atol=1e-14)

@@ -82,7 +82,7 @@ def test_a_checkpoint_outlasts_devices_batch_and_versions(tmp_path):
     record = json.loads(path.read_text())
     record["runs"] = [[0, 17, "converged"]]
     path.write_text(json.dumps(record))
-    resumed = sweep(checkpoint=path, seeds=[0, 1], batch=2, devices=jax.devices("cpu")[-1:])
+    resumed = sweep(checkpoint=path, seeds=[0, 1], runs_at_once=2, devices=jax.devices("cpu")[-1:])
     assert resumed.status.tolist() == [["converged", "step_cap"]]
 
     record["versions"]["jax"], record["programs"]["optimizer"] = "0.9.0", "traced otherwise"
@@ -113,7 +113,7 @@ def test_a_network_that_changes_trains_its_new_code():
     built_in = ns.MLP(1, lambda u: gain * u)
     first = ns.empirical_kernel(built_in, X, width=4)
     for gain in (1.0, 3.0):
-        run = ns.train(network, X, X[:, 0], optimizer=optimizer, steps=1)
+        run = ns.train(network, X, X[:, 0], optimizer=optimizer, steps=1, center=True)
         assert run.losses[1] == pytest.approx((1 - 0.05 * gain**2) ** 2 / 4)
         np.testing.assert_allclose(
             ns.empirical_kernel(built_in, X, width=4), gain**2 * first, rtol=0, atol=1e-12

@@ -21,8 +21,9 @@ from torch_models import (
 )
 
 import ntkspec as ns
-from ntkspec.networks import network, tangent_gram
-from ntkspec.networks.pytorch import linearisation, rows
+from ntkspec.tangents import gram as tangent_gram
+from ntkspec.tangents import network
+from ntkspec.tangents.pytorch import jacobian as torch_jacobian
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -67,13 +68,13 @@ def test_between_two_sets_of_points(case, others):
     ["mlp", "tied", "frozen", "reused", "tied to a transpose", "many positions", "unused layer"],
 )
 def test_dense_layers_take_no_pass_for_each_row(case, monkeypatch):
-    monkeypatch.delattr(rows, "_row_by_row")
+    monkeypatch.delattr(torch_jacobian.TorchJacobian, "_row_by_row")
     module, x = CASES[case]()
     assert_close(ns.empirical_kernel(module, x), kernel(module, x))
 
 
 def test_dense_layers_within_inner_derivatives_take_no_pass_for_each_row(monkeypatch):
-    monkeypatch.delattr(rows, "_row_by_row")
+    monkeypatch.delattr(torch_jacobian.TorchJacobian, "_row_by_row")
     module, x = mlp(2, 80, 80, 1), points(9, 2).requires_grad_()
     own = jacobian(laplacian(module, x), module)
     found = ns.sample_spectrum(module, {"inside": ns.Term(laplacian, x)})
@@ -120,7 +121,7 @@ def test_terms_of_different_sizes():
 @pytest.mark.parametrize("share_kept", [0, 0.25])
 @pytest.mark.parametrize("case", ["mlp", "cnn with batch norm", "statistics of the batch"])
 def test_in_blocks_where_memory_needs_them(case, share_kept, monkeypatch):
-    monkeypatch.setattr(linearisation, "SHARE_KEPT", share_kept)
+    monkeypatch.setattr(torch_jacobian, "SHARE_KEPT", share_kept)
     module, x = CASES[case]()
     x, sizes = points(40, *x.shape[1:]), []
     wanted = kernel(module, x)

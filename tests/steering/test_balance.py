@@ -122,3 +122,21 @@ def test_train_balances_minibatches():
 def test_train_refuses_to_balance_one_loss():
     with pytest.raises(ValueError, match=r"pass \(params, terms\)"):
         ns.train((PARAMS, u), LINE, LINE[:, 0], optimizer=optax.sgd(0.1), steps=1, balance=True)
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_term_that_is_zero_but_for_the_rounding_of_its_points(dtype, jitted):
+    """sin(x) · w meets the edge's condition by itself, but float32's π is not quite π."""
+    inside, edge = np.linspace(0.1, 3, 9, dtype=dtype), np.array([0, np.pi], dtype)
+
+    def weights(w):
+        terms = {
+            "inside": ns.Term(lambda w, x: w * jnp.sin(x), inside),
+            "edge": ns.Term(lambda w, x: w * jnp.sin(x), edge),
+            "faint": ns.Term(lambda w, x: 1e-6 * w * jnp.sin(x), inside),
+        }
+        return ns.balance(w, terms)
+
+    found = (jax.jit(weights) if jitted else weights)(np.ones(()))
+    assert found["edge"] == 1 and found["faint"] == pytest.approx(1e12, rel=1e-5)

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 import ntkspec as ns
-from ntkspec.networks import building, libraries, model, tangent_gram
+from ntkspec.models import libraries, model
+from ntkspec.tangents import building, gram
 
 
 class Lambda(nn.Module):
@@ -58,7 +59,7 @@ def kernel(module, x):
 def by_products(network, x, size):
     """The kernel as `forecast` and `curvature` see it, which never make its rows."""
     built = building.build(libraries.adopt(network), x, model.Options())
-    return tangent_gram.TangentGram([built]).matmat(np.eye(size))
+    return gram.TangentGram([built]).matmat(np.eye(size))
 
 
 def derivative(u, x):

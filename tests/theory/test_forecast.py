@@ -79,6 +79,7 @@ def test_all_three_rules_follow_the_linearised_network(seed):
                 steps=steps,
                 weights=weights,
                 test=(x[60:], y[60:]),
+                center=True,
                 **rule,
             )
         arrays = own, y[:60].ravel(), w, features[120:] / 20**0.5, y[60:].ravel() / 20**0.5

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import ntkspec as ns
 from ntkspec.kernels import kept
-from ntkspec.networks import network as network_module
+from ntkspec.tangents import network as network_module
 
 
 def test_other_rules_cost_nothing_and_say_when_they_are_out_of_reach():

@@ -63,4 +63,4 @@ if __name__ == "__main__":
                 os.kill(os.getpid(), signal.SIGKILL)
             return data(degree, seed)
 
-        sweep(data=fatal, checkpoint=args.path, batch=2)
+        sweep(data=fatal, checkpoint=args.path, runs_at_once=2)

@@ -15,7 +15,6 @@ import ntkspec as ns
 from ntkspec.backend import hardware
 from ntkspec.backend.precision import working_in
 from ntkspec.networks.two_layer import Units
-from ntkspec.training import fused
 from ntkspec.training.engines import blocked, masked
 
 pytestmark = pytest.mark.as_shipped
@@ -93,7 +92,7 @@ def test_fused_passes_equal_the_matrix_products(dtype, coordinates, width):
     readout, *w = rng.integers(-9, 10, (1 + coordinates, width)).astype(dtype)
     w = np.array(w)
     with working_in(np.dtype(dtype)):
-        outputs, sums = fused.outputs(x, w, readout), fused.sums_where_active(x, w, rows)
+        outputs, sums = blocked.fused_outputs(x, w, readout), blocked.sums_where_active(x, w, rows)
     np.testing.assert_array_equal(outputs, np.maximum(x @ w, 0) @ readout, strict=True)
     np.testing.assert_array_equal(sums, rows.T @ (x @ w > 0), strict=True)
 
@@ -114,7 +113,7 @@ def test_fused_blocks_in_lanes(fused_blocks, act_as):
     sphere, x = ns.Sphere(2), ns.Sphere(2).sample(40)
     settings = {"width": 52, "optimizer": optax.sgd(5.0), "steps": 500, "tolerance": 0.3}
     targets = {k: 0.01 * sphere.harmonic(k, x) for k in (1, 2)}
-    found = ns.sweep(NET, lambda k, _: (x, targets[k]), [1, 2], batch=2, **settings).steps
+    found = ns.sweep(NET, lambda k, _: (x, targets[k]), [1, 2], runs_at_once=2, **settings).steps
     alone = [[ns.train(NET, x, y, engine="dense", **settings).steps] for y in targets.values()]
     np.testing.assert_array_equal(found, alone)
 

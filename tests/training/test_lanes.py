@@ -55,20 +55,22 @@ def useful_share(lengths, chunks):
 @pytest.mark.parametrize("batch", [2, 3, 8])
 def test_most_lane_steps_are_useful(batch, order, chunks):
     lengths = spread(4 * batch, order)
-    np.testing.assert_array_equal(sweep_of(lengths, batch=batch).steps[:, 0], lengths)
+    np.testing.assert_array_equal(sweep_of(lengths, runs_at_once=batch).steps[:, 0], lengths)
     assert chunks[0][0] == batch and 0.8 <= useful_share(lengths, chunks) <= 1
 
 
 def test_the_same_on_four_devices(chunks, cpus):
     lengths = spread(32, "rising")
-    np.testing.assert_array_equal(sweep_of(lengths, batch=2, devices=cpus).steps[:, 0], lengths)
+    np.testing.assert_array_equal(
+        sweep_of(lengths, runs_at_once=2, devices=cpus).steps[:, 0], lengths
+    )
     assert chunks[0][0] == 8 and 0.8 <= useful_share(lengths, chunks) <= 1
 
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_batch_shrinks_around_a_straggler(devices, chunks, cpus):
     lengths = np.array([20, 30, 3000, 40, 50, 60, 70, 80])
-    result = sweep_of(lengths, batch=100, devices=cpus[:devices])
+    result = sweep_of(lengths, runs_at_once=100, devices=cpus[:devices])
     np.testing.assert_array_equal(result.steps[:, 0], lengths)
     assert (chunks[0][0], chunks[-1][0]) == (8, devices)
 
@@ -80,7 +82,9 @@ def test_runs_that_end_at_once_diverge_or_reach_the_cap_leave_the_others_alone()
         return np.full((2, 1), float(inputs[k])), np.full(2, float(targets[k]))
 
     for batch in (1, 3):
-        result = ns.sweep(LINEAR, data, range(7), optimizer=optax.sgd(RATE), steps=50, batch=batch)
+        result = ns.sweep(
+            LINEAR, data, range(7), optimizer=optax.sgd(RATE), steps=50, runs_at_once=batch
+        )
         np.testing.assert_array_equal(result.steps[:, 0], [5, 0, np.nan, np.nan, 23, 0, np.nan])
         assert result.status[[2, 3, 6], 0].tolist() == ["diverged", "step_cap", "diverged"]
 
@@ -108,7 +112,12 @@ def test_each_run_has_its_own_optimiser_state_and_points(optimizer):
         for k in (1, 3, 6)
     ]
     together = ns.sweep(
-        ns.TwoLayerReLU(), lambda k, s: data(6 - k, s), [1, 3, 6], [0, 1], batch=2, **settings
+        ns.TwoLayerReLU(),
+        lambda k, s: data(6 - k, s),
+        [1, 3, 6],
+        [0, 1],
+        runs_at_once=2,
+        **settings,
     )
     np.testing.assert_array_equal(together.steps, alone)
 
@@ -135,7 +144,7 @@ def test_bad_data_late_in_a_sweep_loses_no_finished_run(tmp_path):
             [3, 2, 1],
             optimizer=optax.sgd(RATE),
             steps=9,
-            batch=2,
+            runs_at_once=2,
             checkpoint=path,
         )
     assert [run[0] for run in json.loads(path.read_text())["runs"]] == [0, 1]

@@ -66,7 +66,7 @@ def test_held_out_losses_are_those_of_shorter_runs(batch_size):
 @pytest.mark.parametrize("batch_size", [None, 2])
 def test_the_stopping_rule_uses_all_the_points(batch_size):
     settings = {"optimizer": optax.sgd(0.02), "steps": 9999, "tolerance": 0.1, "test_every": 8}
-    run = ns.train(ONE, X, Y, batch_size=batch_size, test=(X, Y), **settings)
+    run = ns.train(ONE, X, Y, batch_size=batch_size, test=(X, Y), center=True, **settings)
     assert run.converged and run.test_steps[-1] == run.steps and (np.diff(run.test_steps) > 0).all()
     assert run.test_losses[-1] <= 0.01 * run.test_losses[0] < run.test_losses[-2]
 
@@ -82,13 +82,15 @@ def test_divergence_is_seen(rate, steps):
 
 def test_noisy_batches_are_no_divergence():
     y = np.where(np.arange(23) == np.random.default_rng(0).permutation(23)[0], 1e-6, Y)
-    run = ns.train(ONE, X, y, batch_size=1, optimizer=optax.sgd(1e-6), steps=40)
+    run = ns.train(ONE, X, y, batch_size=1, optimizer=optax.sgd(1e-6), steps=40, center=True)
     assert run.status == "step_cap" and run.losses[-1] > 1e6 * run.losses[0]
 
 
 def test_a_batch_that_interacts_is_centred_on_itself():
     network = ({"w": np.ones(3)}, lambda p, x: linear(p, x) - linear(p, x).mean())
-    run = ns.train(network, X, np.ones(23), batch_size=5, optimizer=optax.sgd(0.0), steps=6)
+    run = ns.train(
+        network, X, np.ones(23), batch_size=5, optimizer=optax.sgd(0.0), steps=6, center=True
+    )
     np.testing.assert_allclose(run.losses, 0.5)
 
 

@@ -33,7 +33,7 @@ def test_sweep_counts_what_train_counts():
         assert result.status[i, j] == run.status
         np.testing.assert_equal(result.steps[i, j], run.steps if run.converged else np.nan)
     assert set(result.status.flat) == {"converged", "step_cap"}
-    np.testing.assert_array_equal(job.sweep(batch=4).steps, result.steps)
+    np.testing.assert_array_equal(job.sweep(runs_at_once=4).steps, result.steps)
 
 
 def test_capped_runs_are_never_fitted():
@@ -90,7 +90,7 @@ def test_killed_sweep_goes_on(tmp_path, monkeypatch):
     assert len(json.loads(path.read_text())["runs"]) == 4
     calls, start = [], Lanes.start
     monkeypatch.setattr(Lanes, "start", lambda *args: calls.append(1) or start(*args))
-    resumed = job.sweep(checkpoint=path, batch=3)
+    resumed = job.sweep(checkpoint=path, runs_at_once=3)
     assert len(calls) == 2
     np.testing.assert_array_equal(resumed.steps, unbroken.steps)
     np.testing.assert_array_equal(resumed.status, unbroken.status)

@@ -9,8 +9,8 @@ import pytest
 from models import linear
 
 import ntkspec as ns
-from ntkspec.networks import tangent_gram
-from ntkspec.training import progress
+from ntkspec.tangents import gram as tangent_gram
+from ntkspec.training import optax_run
 
 CIRCLE, NET = ns.Sphere(1), ns.TwoLayerReLU()
 X = CIRCLE.sample(50)
@@ -76,7 +76,9 @@ def test_a_spike_within_rounding_is_no_divergence(jump, status, batch_size):
     once = optax.sgd(lambda step: jnp.where(step == 0, jump / target, 0))
     settings = {"optimizer": once, "steps": 20, "dtype": "float32", "batch_size": batch_size}
     with pytest.warns(ns.TrainingWarning):
-        run = ns.train((np.ones(1), lambda w, x: x @ w), ones, np.full(8, target), **settings)
+        run = ns.train(
+            (np.ones(1), lambda w, x: x @ w), ones, np.full(8, target), center=True, **settings
+        )
     assert run.losses[-1] > 1000 * run.losses[0] and run.status == status
 
 
@@ -85,7 +87,7 @@ def test_a_centred_run_keeps_steps_below_the_parameters_rounding(points, size):
     """Each step is a tenth of float32's spacing at the start, and would be lost if added to it."""
     network, ones = (np.full(1, 1024 * size), lambda w, x: x @ w), np.ones((points, 1))
     settings = {"optimizer": optax.sgd(1e-5), "steps": 1000, "dtype": "float32"}
-    run = ns.train(network, ones, np.full(points, size), **settings)
+    run = ns.train(network, ones, np.full(points, size), center=True, **settings)
     assert run.predict(ones)[0] == pytest.approx(size * (1 - (1 - 1e-5) ** 1000), rel=0.02)
 
 
@@ -109,7 +111,7 @@ def test_any_optimizer(optimizer):
 def test_cross_entropy():
     net = ns.standard_mlp(3, 16, residual=True)
     settings = {"optimizer": optax.sgd(0.2), "steps": 5000}
-    run = ns.train(net, X, Y > 0, loss="cross-entropy", target_loss=0.2, **settings)
+    run = ns.train(net, X, Y > 0, loss="cross-entropy", target_loss=0.2, center=True, **settings)
     assert run.converged and run.losses[0] == pytest.approx(np.log(2))
     assert run.losses[-1] == pytest.approx(np.mean(np.log1p(np.exp(-np.sign(Y) * run.predict(X)))))
 
@@ -172,8 +174,8 @@ def test_mistakes_are_named(changes, error, message):
 
 @pytest.mark.parametrize("step", [1e-3, 0.01, 0.07])
 def test_chunks_outlast_their_fixed_cost_and_leave_time_for_ctrl_c(step, monkeypatch):
-    clock, fixed_cost, pace = [0.0], 3 * step, progress.Pace()
-    monkeypatch.setattr(progress, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    clock, fixed_cost, pace = [0.0], 3 * step, optax_run.Pace()
+    monkeypatch.setattr(optax_run, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     for _ in range(5):
         size = pace.start()
         seconds = fixed_cost + size * step

@@ -8,7 +8,7 @@ import ntkspec as ns
 from ntkspec.boundary.tables import Table
 from ntkspec.measure.decay import measure_together
 from ntkspec.measure.decay_trial import Request
-from ntkspec.networks.model import Options
+from ntkspec.models.model import Options
 from ntkspec.paper.context import Context, Numbers, Settings, log_slope
 from ntkspec.plot import canvas
 

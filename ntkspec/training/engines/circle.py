@@ -68,9 +68,9 @@ class Circle(TwoLayerEngine):
         turns = _turn(x[:, 0], x[:, 1], np)
         order = np.argsort(turns, kind="stable")
         buckets = 1 << (BUCKETS_PER_POINT * n - 1).bit_length()
-        own = (turns[order] * (buckets / 4)).astype(np.int64)
-        table = np.searchsorted(own, np.arange(buckets + 1)).astype(np.int32)
-        probes = np.zeros((0, int(np.bincount(own).max()).bit_length()), x.dtype)
+        of_points = (turns[order] * (buckets / 4)).astype(np.int64)
+        table = np.searchsorted(of_points, np.arange(buckets + 1)).astype(np.int32)
+        probes = np.zeros((0, int(np.bincount(of_points).max()).bit_length()), x.dtype)
         padded = np.pad(turns[order], (0, n + 1), constant_values=np.inf)
         return SortedPoints(x[order], padded, table, probes), order
 

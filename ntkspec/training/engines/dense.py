@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.networks import inputs
+from ntkspec.models import inputs
 from ntkspec.training.engine import Engine, Pass, Slope, add_up
 
 
@@ -14,19 +14,22 @@ class Dense(Engine):
     name, rank = "dense", 0
 
     def arrange(self, x: PyTree) -> tuple[PyTree, np.ndarray]:
-        return inputs.in_blocks(x, self.network.block_size(self.points))
+        most = self.network.block_size(self.points) * self.shares
+        return inputs.in_blocks(x, most, multiple=self.shares)
 
     def run(self, trained: Leaves, fixed: Leaves, x: PyTree, arrays: PyTree, slope: Slope) -> Pass:
-        def one_block(points: PyTree, own: PyTree) -> Pass:
+        def one_block(points: PyTree, in_block: PyTree) -> Pass:
             outputs, backward = jax.vjp(
                 lambda p: self.network.apply(p, fixed, points), list(trained)
             )
-            return outputs, backward(slope(outputs, own))[0]
+            return outputs, backward(slope(outputs, in_block))[0]
 
         return add_up(one_block, trained, (x, arrays))
 
     def outputs(self, trained: Leaves, fixed: Leaves, x: PyTree, y: Array) -> jax.Array:
-        return add_up(lambda own, _: (self.network.apply(trained, fixed, own), []), [], (x, y))[0]
+        return add_up(lambda block, _: (self.network.apply(trained, fixed, block), []), [], (x, y))[
+            0
+        ]
 
 
 ENGINE = Dense

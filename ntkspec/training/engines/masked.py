@@ -16,7 +16,7 @@ import numpy as np
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.backend.precision import working_in
 from ntkspec.linalg.operator import cut
-from ntkspec.networks import inputs
+from ntkspec.models import inputs
 from ntkspec.training.engine import Pass, Slope, TwoLayerEngine, add_up, outer_sum
 
 BASE = 128
@@ -123,10 +123,10 @@ class Masked(TwoLayerEngine):
         signs = units.readout[None]
         signed = (units.w * signs).T
 
-        def one_block(lifted: jax.Array, own: PyTree) -> Pass:
+        def one_block(lifted: jax.Array, in_block: PyTree) -> Pass:
             mask = active(lifted, units.w)
             outputs = (lifted * sums_under(mask, signed, 1)).sum(axis=1, keepdims=True)
-            return outputs, [sums_under(mask, lifted * slope(outputs, own), 0).T]
+            return outputs, [sums_under(mask, lifted * slope(outputs, in_block), 0).T]
 
         outputs, (grads,) = add_up(one_block, trained, (x, arrays))
         return outputs, [grads * signs]

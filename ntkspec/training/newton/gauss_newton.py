@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import progress_bar
-from ntkspec.networks.model import Options
-from ntkspec.networks.trainable import Filter
+from ntkspec.models.model import Options
+from ntkspec.models.trainable import Filter
 from ntkspec.objective.objective import objective_of
 from ntkspec.objective.terms import Term
-from ntkspec.training.newton.descent import Descent
-from ntkspec.training.plan import Budget, Callback
+from ntkspec.training.driver import drive
+from ntkspec.training.newton.levenberg_marquardt import LevenbergMarquardt
+from ntkspec.training.plan import Callback, Plan
 from ntkspec.training.run import Run
 
 
@@ -32,7 +32,7 @@ def gauss_newton(
     test_every: int | None = None,
     callback: Callback | None = None,
     weights: ArrayLike | None = None,
-    center: bool = False,
+    center: bool | None = None,
     width: int | None = None,
     seed: int = 0,
     dtype: DTypeLike | None = None,
@@ -57,13 +57,14 @@ def gauss_newton(
             steps do. With 0, the first step is as good as undamped.
         test_every: The steps between two held-out losses or callbacks; and with batches, between
             two losses on all the points. By default a hundredth of `steps`.
-        center: Whether to subtract the initial output. Unlike `train` it does not by default, so
-            that a run can go on from any parameters.
 
     Returns:
         The run, which ends at the best parameters that it met. `losses[t]` is your own loss on all
         the points, at the best within t steps, and `test_losses` are of the same parameters. The
         `status` is "stalled" if no step could lower the loss, as at the end of the precision.
+
+    Raises:
+        KeyboardInterrupt: On Ctrl-C, with the run so far as its `run`, as in `train`.
 
     Example:
         >>> import jax.numpy as jnp, numpy as np
@@ -73,7 +74,7 @@ def gauss_newton(
         >>> run.status, run.params.round(8)
         ('converged', array([3. , 0.5]))
     """
-    budget = Budget(
+    plan = Plan(
         steps=steps,
         tolerance=tolerance,
         target_loss=target_loss,
@@ -85,13 +86,7 @@ def gauss_newton(
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     objective = objective_of(network, x, y, options, weights=weights, center=center)
     objective.require_squarable()
-    if test is None and callback is None and not budget.has_minibatches(objective):
-        arguments.refuse("applies only with test, callback or batch_size", test_every=test_every)
-    descent = Descent(objective, budget, damping, objective.is_to_be_balanced(balance))
-    held_out = objective.held_out(test)
-    # A trial step may overflow, and is then rejected.
-    with (
-        progress_bar(budget.steps, "Gauss–Newton", " steps", progress) as bar,
-        np.errstate(all="ignore"),
-    ):
-        return descent.run(held_out, bar)
+    plan.require_use_of_checks(objective, test, for_batches=True)
+    method = LevenbergMarquardt(objective, plan, damping, objective.is_to_be_balanced(balance))
+    with progress_bar(plan.steps, "Gauss–Newton", " steps", progress) as bar:
+        return drive(method, objective.held_out(test), bar)[0]

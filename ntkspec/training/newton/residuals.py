@@ -10,10 +10,10 @@ import numpy as np
 
 from ntkspec.backend.arrays import Leaves
 from ntkspec.boundary.layout import by_row, row_ranges
-from ntkspec.networks import inputs
-from ntkspec.networks.network import Network
-from ntkspec.networks.tangent_gram import TangentGram
+from ntkspec.models import inputs
 from ntkspec.objective.objective import Objective
+from ntkspec.tangents.gram import TangentGram
+from ntkspec.tangents.network import Network
 from ntkspec.training.batches import epochs
 
 
@@ -26,10 +26,10 @@ class Residuals:
     weights: np.ndarray
 
     @classmethod
-    def of(cls, objective: Objective, factored: bool = True) -> "Residuals":
+    def of(cls, objective: Objective) -> "Residuals":
         """On all its points."""
-        gram = TangentGram(objective.networks, factored=factored)
-        offsets = gram.outputs(gram.trained) if objective.recipe.center else 0
+        gram = TangentGram(objective.networks)
+        offsets = objective.offsets(gram.linearisation)
         return cls(gram, objective.targets + offsets, objective.row_weights)
 
     def at(self, trained: Leaves) -> np.ndarray:
@@ -46,21 +46,21 @@ class Residuals:
         by_term = np.repeat(factors, [layout.size for layout in self.gram.layouts])
         return dataclasses.replace(self, weights=self.weights * by_term)
 
-    def batches(self, sizes: Sequence[int], factored: bool) -> Iterator["Residuals"]:
+    def batches(self, sizes: Sequence[int]) -> Iterator["Residuals"]:
         """Without end, on that many points of each term, with weights that stand for all."""
         networks, layouts = self.gram.networks, self.gram.layouts
-        gram = TangentGram(list(map(_on_a_batch, networks, sizes)), factored=factored)
+        gram = TangentGram(list(map(_on_a_batch, networks, sizes)))
         shares = np.repeat(
             [n.points / size for n, size in zip(networks, sizes, strict=True)], sizes
         )
         factors = by_row(shares, gram.layouts)
         rows_of_points = [
-            np.arange(own.start, own.stop).reshape(layout.points, -1)
-            for layout, own in zip(layouts, row_ranges(layouts), strict=True)
+            np.arange(rows.start, rows.stop).reshape(layout.points, -1)
+            for layout, rows in zip(layouts, row_ranges(layouts), strict=True)
         ]
         streams = map(_shuffled, networks, sizes, itertools.count())
         for chosen in zip(*streams, strict=True):
-            points = [inputs.take(n.x, own) for n, own in zip(networks, chosen, strict=True)]
+            points = [inputs.take(n.x, batch) for n, batch in zip(networks, chosen, strict=True)]
             rows = np.concatenate(list(map(inputs.take, rows_of_points, chosen)), axis=None)
             on_points = gram.at(gram.trained, points)
             yield Residuals(on_points, self.targets[rows], self.weights[rows] * factors)

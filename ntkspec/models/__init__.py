@@ -1,0 +1,1 @@
+"""From the object that a user passes to a function of parameters and points."""

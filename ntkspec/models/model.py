@@ -1,0 +1,195 @@
+"""`Model` and `Library`: what differs between the libraries that a network may be written in."""
+
+import abc
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import jax
+import optax
+from numpy.typing import DTypeLike
+
+from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import training_dtype
+from ntkspec.boundary import arguments
+from ntkspec.boundary.layout import Name
+from ntkspec.kernels.kernel import Kernel
+from ntkspec.kernels.torus import TorusKernel
+from ntkspec.models import inputs
+from ntkspec.models.trainable import Filter
+from ntkspec.networks.two_layer import TwoLayerReLU
+
+# Says whether a call of the model writes to the arrays that a function picks from its parameters.
+WritesTo: TypeAlias = Callable[[Callable[[PyTree], PyTree]], bool]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments that make one finite network of a model, as `train` describes them."""
+
+    width: int | None = None
+    seed: int = 0
+    dtype: DTypeLike | None = None
+    trainable: Filter | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", arguments.seed(self.seed))
+        if self.width is not None:
+            object.__setattr__(self, "width", arguments.integer("width", self.width, 1, 2**31 - 1))
+        training_dtype(self.dtype)
+
+
+class TrainingModeError(ValueError):
+    """A layer draws random numbers or updates its statistics, and so has no one kernel."""
+
+    def __str__(self) -> str:
+        problem = "the network's dropout and batch statistics must be in inference mode"
+        return f"{problem}: {super().__str__()}"
+
+
+class Model(abc.ABC):
+    """A network as the user gave it: a way to get variables, and a function of them and points.
+
+    A subclass needs `init` and `apply`. The rest suits variables in any pytree.
+
+    Attributes:
+        framework: The folder of `tangents` that differentiates it.
+        vmap: What its users turn a function of one point into one of a batch with.
+        is_built_in: Whether it is this package's, and so takes `width=` and is centred by default.
+        has_parameters: Whether what the user gave holds them, as a built module does.
+        is_pointwise: Whether one point's output is known not to depend on the other points.
+        embeds: Whether `apply` gets features of the user's points, and not the points.
+        two_layer: The network, if the engines for `TwoLayerReLU` serve it.
+        given: What the user passed.
+        name: What tables and plots call it.
+        start: The variables that take the place of `init`'s, if any do.
+        term: The name of the term whose `function` takes the place of `apply`, if one does.
+    """
+
+    framework: ClassVar[str] = "jax"
+    vmap: ClassVar[str] = "jax.vmap"
+    is_built_in: ClassVar[bool] = False
+    has_parameters: ClassVar[bool] = False
+    is_pointwise: bool = False
+    embeds: bool = False
+    two_layer: TwoLayerReLU | None = None
+    start: PyTree = None
+    term: Name | None = None
+    function: Callable[[PyTree, PyTree], Any]
+
+    def __init__(self, given: Any, name: str = "custom network") -> None:
+        self.given, self.name = given, name
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, example: PyTree, options: Options) -> PyTree:
+        """All the variables, trained or not. `example` is a batch of one point."""
+
+    @abc.abstractmethod
+    def apply(self, params: PyTree, x: PyTree) -> Any:
+        """The outputs for a batch of points. `params` are as `present` gives them."""
+
+    def present(self, variables: PyTree) -> PyTree:
+        """The variables in the form that the library's users work with."""
+        return variables
+
+    def for_optimizer(self, trained: PyTree) -> PyTree:
+        """What a loop in this library hands to optax. `trained` has None at all other leaves."""
+        return trained
+
+    def readings(self, x: object, points: int | None) -> Iterator[inputs.Reading]:
+        """The ways to take the training inputs."""
+        return inputs.readings(x, points)
+
+    def read_like(self, x: object, example: PyTree, name: str) -> PyTree:
+        """Further inputs, taken in the way that gave `example`."""
+        return inputs.like(x, example, name)
+
+    def kernel(self, input_dim: int) -> Kernel | TorusKernel | None:
+        """The tangent kernel at infinite width, if it is known."""
+        return None
+
+    def starting_at(self, params: PyTree) -> Self:
+        """The same model from other parameters, which are as `present` gives them."""
+        other = copy.copy(self)
+        other.start = params
+        return other
+
+    def for_term(self, term: Name, function: Callable[[PyTree, PyTree], Any]) -> Self:
+        """The same variables, under the function of one term of a loss."""
+        other = copy.copy(self)
+        other.term, other.function, other.is_pointwise = term, function, False
+        return other
+
+    def outputs(self, params: PyTree, x: PyTree) -> Any:
+        """Those of `apply`, or of the term's function."""
+        if self.term is None:
+            return self.apply(params, x)
+        try:
+            return self.function(params, x)
+        except (TypeError, ValueError, IndexError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(
+                f"{error}\nThe function gets all its points at once: if it is written for one, "
+                f"use {self.vmap}"
+            ) from error
+
+
+class ForeignAdam(NamedTuple):
+    """Another library's Adam. The first two are what optax would have, with injected settings.
+
+    Attributes:
+        shares: Each trained leaf's rate, over the `learning_rate` among the settings.
+    """
+
+    hyperparams: dict[str, float]
+    inner_state: optax.ScaleByAdamState
+    shares: list[float]
+
+
+class Library(abc.ABC):
+    """A library's models, and its rules for its own objects. A subclass needs only `adopt`.
+
+    Its variables may stand anywhere in a plain `(init, apply)`. So the rules of every imported
+    library are applied to any model.
+    """
+
+    @abc.abstractmethod
+    def adopt(self, given: object) -> Model | None:
+        """The model, if `given` is a network of this library."""
+
+    def untrained(self, variables: PyTree, trace: Callable[[], object]) -> list[bool]:
+        """Which leaves this library would leave alone. `trace()` applies the model abstractly."""
+        return [False] * len(jax.tree.leaves(variables))
+
+    def select(self, trainable: Filter, variables: PyTree) -> list[bool] | None:
+        """Which leaves the user's filter names, if this library has a say in that."""
+        return None
+
+    def is_parameter(self, value: object, network: object, or_computed: bool) -> bool:
+        """Whether a value is one of the network's trained parameters, or computed from one."""
+        return False
+
+    def explain(self, error: Exception) -> str | None:
+        """The way out, if this library raised `error` because a layer is in training mode."""
+        return None
+
+    def objection(self, params: PyTree, draws: bool, writes_to: WritesTo) -> str | None:
+        """The way out, if a layer is in training mode and the library has let that pass.
+
+        `draws` says whether the model draws random numbers.
+        """
+        return None
+
+    def in_inference_mode(self, params: PyTree) -> PyTree:
+        """A copy in which this library's modules are in that mode."""
+        return params
+
+    def read_adam(self, state: object, params: object) -> ForeignAdam | None:
+        """What `state` holds for `params`, if it is one of this library's own optimisers."""
+        return None
+
+    def call_jax(self, function: Callable[..., jax.Array], constants: PyTree, *arrays: Any) -> Any:
+        """The scalar `function(constants, *arrays)`, for this library's own differentiation; or
+        None, if the first of the arrays is not this library's."""
+        return None

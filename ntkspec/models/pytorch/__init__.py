@@ -1,0 +1,1 @@
+"""PyTorch's modules. This is imported only once torch has been."""

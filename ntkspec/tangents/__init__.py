@@ -1,0 +1,1 @@
+"""A network's Jacobian, and the kernels, diagonals and products that are made of it."""

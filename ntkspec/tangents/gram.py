@@ -1,0 +1,296 @@
+"""A finite network's empirical tangent kernel, in bounded memory."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from ntkspec.backend import placement
+from ntkspec.backend.arrays import AnyArray, Leaves, PyTree, to_device, to_host
+from ntkspec.backend.precision import training_dtype
+from ntkspec.boundary import memory
+from ntkspec.boundary.layout import row_ranges
+from ntkspec.domains.points import near_unit
+from ntkspec.kernels.gram import Gram
+from ntkspec.linalg.operator import Operator, cut
+from ntkspec.models import inputs
+from ntkspec.tangents import rows as algebra
+from ntkspec.tangents.linearisation import Linearisation, Parameters
+from ntkspec.tangents.network import Network
+from ntkspec.tangents.rows import JacobianRows
+
+JACOBIAN_ENTRIES = 2**26
+# A block's factors meet in a matrix with a row for each point, output and position.
+MOST_FACTOR_ROWS = 4096
+# With room for fewer rows of the Jacobian than this, products with the kernel are faster.
+FEWEST_ROWS = 64
+FLOPS_IN_A_PRODUCT = 6  # at least, for each parameter and point
+
+
+class _Part(NamedTuple):
+    """Some rows of the kernel: those of some points of the network at that position."""
+
+    rows: slice
+    position: int
+    points: slice
+
+
+class TangentGram(Gram):
+    """J P Jᵀ at a network's parameters, where P is a diagonal preconditioner or the identity.
+
+    Its rows are those of each of the `networks` in turn, which share their variables.
+
+    Attributes:
+        linearisation: Theirs.
+        held_out: That of the held-out networks, if there are any.
+        x: Each network's points.
+    """
+
+    def __init__(
+        self,
+        networks: Sequence[Network],
+        held_out: Sequence[Network] = (),
+        preconditioner: Leaves | None = None,
+        mesh: Mesh | None = None,
+    ) -> None:
+        first = networks[0]
+        super().__init__(f"empirical NTK of {first.model.name}", [n.layout for n in networks])
+        self.networks, self._arguments = networks, (networks, held_out, preconditioner)
+        self.rounding = max(network.rounding for network in networks)
+        self.linearisation = Linearisation(networks, mesh)
+        self.held_out = [Linearisation(held_out, mesh)] if held_out else []
+        self.linearisation.require_linear()
+        self._parameters = self._put(first.trained, preconditioner)
+        self.x = [network.x for network in networks]
+        self._kept: dict[int, JacobianRows] = {}  # Rows of the Jacobian, by the first.
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Leaves out compiled code and devices, so that a forecast can be pickled."""
+        return TangentGram, self._arguments
+
+    def _put(self, trained: Leaves, preconditioner: Leaves | None) -> Parameters:
+        put = self.linearisation.put
+        return Parameters(put(trained), None if preconditioner is None else put(preconditioner))
+
+    def at(self, trained: Leaves, points: Sequence[PyTree] | None = None) -> "TangentGram":
+        """The same at other parameters, or on as many other points too. It compiles nothing."""
+        moved = self._changed(_parameters=self._put(trained, self._parameters.preconditioner))
+        if points is not None:
+            moved.linearisation = self.linearisation.using(self.linearisation.jacobian.on(points))
+            moved.x = list(points)
+        return moved
+
+    def _changed(self, **attributes: object) -> "TangentGram":
+        """A copy that shares the compiled code, which `copy.copy` would leave out."""
+        other = object.__new__(TangentGram)
+        vars(other).update(vars(self) | {"_kept": {}} | attributes)
+        return other
+
+    @property
+    def trained(self) -> Leaves:
+        """The parameters, where the points are."""
+        return self._parameters.trained
+
+    def with_state(self, fixed: Leaves, preconditioner: Leaves | None = None) -> "TangentGram":
+        """The same with other arrays that are not trained, and another P."""
+        return self._changed(
+            linearisation=self.linearisation.using(self.linearisation.jacobian.with_fixed(fixed)),
+            _parameters=self._put(self.trained, preconditioner),
+        )
+
+    def outputs(self, trained: Leaves) -> np.ndarray:
+        """f, at any parameters."""
+        return self.linearisation.outputs(trained)
+
+    def jvp(self, direction: Leaves) -> np.ndarray:
+        """J · direction."""
+        return self.linearisation.jvp(self.trained, direction)
+
+    def vjp(self, values: np.ndarray) -> list[np.ndarray]:
+        """Jᵀ · values."""
+        if not all(part.start in self._kept for part in self.parts):
+            return self.linearisation.vjp(self.trained, values)
+        # The rows are at hand, which is several times faster.
+        compute, values = self.linearisation.jacobian.compute, values.astype(self.sum_dtype)
+        sums = [compute(algebra.transposed_times, self.rows(p), values[p]) for p in self.parts]
+        return algebra.like(self.networks[0].trained, np.sum(placement.gather(sums), axis=0))
+
+    @property
+    def sum_dtype(self) -> np.dtype:
+        """That in which rows are added up: float64, unless the device lacks it."""
+        return training_dtype(None)
+
+    @property
+    def inputs(self) -> np.ndarray | None:  # type: ignore[override]
+        x, *others = self.x
+        if others or not isinstance(x, np.ndarray) or not self.networks[0].is_pointwise:
+            return None
+        return x.reshape(self.points, -1)
+
+    @property
+    def directions(self) -> np.ndarray | None:  # type: ignore[override]
+        network = self.networks[0]
+        if self.inputs is None or self.size > self.points or network.model.embeds:
+            return None
+        return self.inputs if network.x.ndim == 2 and near_unit(self.inputs) else None
+
+    def max_rank(self, used: np.ndarray) -> int:
+        return min(super().max_rank(used), self.networks[0].variables.size)
+
+    def matmat(self, block: np.ndarray) -> np.ndarray:
+        return self._products(block, others=[])
+
+    def matmat_with_held_out(self, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        both = self._products(block, others=self.held_out)
+        return both[: self.size], both[self.size :]
+
+    def _products(self, block: np.ndarray, others: list[Linearisation]) -> np.ndarray:
+        times = functools.partial(self.linearisation.kernel_times, self._parameters, others=others)
+        return np.column_stack(list(map(times, block.T)))
+
+    def real_change(self, values: np.ndarray, shrinkage: float = 0.0) -> np.ndarray:
+        """The real outputs' change under the step P Jᵀ · values − shrinkage · θ."""
+        return self.linearisation.real_change(self._parameters, values, shrinkage)
+
+    def along_parameters(self) -> list[np.ndarray]:
+        """J θ, at the own points and at the held-out ones if there are any."""
+        return [
+            each.jvp(self.trained, self.trained) for each in (self.linearisation, *self.held_out)
+        ]
+
+    def release(self) -> None:
+        """Frees the memory that products hold on to, before a result keeps this for long."""
+        for each in (self.linearisation, *self.held_out):
+            each.jacobian.release()
+
+    def squares(self, position: int, cotangents: np.ndarray) -> np.ndarray:
+        """uᵀ J P Jᵀ u in one network, as in `Linearisation.squares`."""
+        return self.linearisation.squares(position, self._parameters, cotangents)
+
+    @functools.cached_property
+    def _row_shapes(self) -> list[JacobianRows]:
+        jacobian = self.linearisation.jacobian
+        return [jacobian.part(position).row_shapes() for position in range(len(self.networks))]
+
+    @property
+    def _entries_in_a_row(self) -> int:
+        """The most in any network, since factors are expanded where they meet a whole gradient."""
+        return max(shapes.entries for shapes in self._row_shapes)
+
+    @functools.cached_property
+    def _parts(self) -> dict[int, _Part]:
+        """By their first rows. There are none if the Jacobian cannot be had, or does not fit."""
+        if not self.linearisation.jacobian.has_rows:
+            return {}
+        parts, first = {}, 0
+        for position, network in enumerate(self.networks):
+            outputs, side = network.layout.outputs, self._points_at_once(position)
+            if side * outputs < min(network.layout.size, FEWEST_ROWS):
+                return {}
+            if side < network.points and not network.is_pointwise:
+                return {}
+            for points in cut(network.points, side):
+                rows = slice(first, first + outputs * (points.stop - points.start))
+                parts[first], first = _Part(rows, position, points), rows.stop
+        return parts
+
+    def _points_at_once(self, position: int) -> int:
+        """How many points' rows of one network's Jacobian there is room for."""
+        network, positions = self.networks[position], self._row_shapes[position].positions
+        outputs = network.layout.outputs
+        # Each output of a point keeps its own copy of the activations' cotangents.
+        rows = min(
+            JACOBIAN_ENTRIES // self._entries_in_a_row, network.block_size(network.layout.size)
+        )
+        return min(rows, max(MOST_FACTOR_ROWS // positions, FEWEST_ROWS, outputs)) // outputs
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether `rows` can be called."""
+        return self._parameters.preconditioner is None and bool(self._parts)
+
+    @property
+    def matrix_cost(self) -> float:
+        """About how many products take as much arithmetic as the whole matrix."""
+        if not self.has_rows:
+            return self.size
+        in_a_product = FLOPS_IN_A_PRODUCT * self.networks[0].variables.size * self.points
+        return self.size**2 * self._entries_in_a_row / in_a_product
+
+    def rows(self, part: slice) -> JacobianRows:
+        """Those of the Jacobian, in one of the `parts`."""
+        if part.start in self._kept:
+            return self._kept[part.start]
+        _, position, points = self._parts[part.start]
+        x = inputs.take(self.x[position], points)
+        rows = self.linearisation.jacobian.part(position).rows(self.trained, x)
+        if self._keeps_all_rows:
+            self._kept[part.start] = rows
+        return rows
+
+    @property
+    def _keeps_all_rows(self) -> bool:
+        return self.size * self._entries_in_a_row <= JACOBIAN_ENTRIES
+
+    @property
+    def parts(self) -> list[slice]:
+        if not self.has_rows:
+            return row_ranges(self.layouts)
+        return [part.rows for part in self._parts.values()]
+
+    def block(self, rows: slice, columns: slice) -> AnyArray:
+        if not self.has_rows:
+            units = (np.eye(self.size, 1, -row) for row in range(rows.start, rows.stop))
+            return np.stack([self.matmat(unit)[columns, 0] for unit in units])
+        left, compute = self.rows(rows), self.linearisation.jacobian.compute
+        if not self._keeps_all_rows:
+            self._kept = {rows.start: left}
+        if rows == columns:
+            return compute(algebra.gram, left)
+        return compute(algebra.products, left, self.rows(columns))
+
+    def room_on_device(self) -> float:
+        return self.linearisation.jacobian.room_for_matrices() if self.has_rows else 0
+
+    def matrix(self, out: np.ndarray | None = None) -> np.ndarray:
+        what = f"the empirical kernel of {self.points:,} points"
+        memory.require(32 * self.size**2, what, "use fewer")
+        return super().matrix(out)
+
+
+class NormalMatrix(Operator):
+    """Jᵀ W J, for a weight on each row of a `gram`. It has the eigenvalues of √W K √W.
+
+    Its own rows are the parameters, in the order of `flattened`.
+    """
+
+    def __init__(self, gram: TangentGram, weights: np.ndarray) -> None:
+        self._gram, self._weights = gram, weights
+        self.size, self.rounding = gram.networks[0].variables.size, gram.rounding
+
+    def matmat(self, block: np.ndarray) -> np.ndarray:
+        gram = self._gram
+        changes = (gram.jvp(algebra.like(gram.networks[0].trained, column)) for column in block.T)
+        return np.column_stack([algebra.flattened(gram.vjp(self._weights * u)) for u in changes])
+
+    def matrix(self) -> np.ndarray:
+        return (
+            self._summed(lambda a: np.array(to_host(a), float))
+            if self._gram.has_rows
+            else super().matrix()
+        )
+
+    def room_on_device(self) -> float:
+        return self._gram.room_on_device()
+
+    def device_matrix(self) -> AnyArray:
+        return self._summed(to_device)
+
+    def _summed(self, placed: Callable[[AnyArray], AnyArray]) -> AnyArray:
+        gram, weights = self._gram, self._weights.astype(self._gram.sum_dtype)
+        compute = functools.partial(gram.linearisation.jacobian.compute, algebra.normal_matrix)
+        parts = (placed(compute(gram.rows(part), weights[part])) for part in gram.parts)
+        return functools.reduce(operator.iadd, parts)

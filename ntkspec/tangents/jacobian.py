@@ -1,0 +1,127 @@
+"""`Jacobian`: all that a framework must supply. The rest of this package is built on it."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+from jax.sharding import Mesh
+
+from ntkspec.backend.arrays import AnyArray, Leaves, PyTree
+from ntkspec.models.model import Options
+from ntkspec.tangents.network import Network
+from ntkspec.tangents.rows import JacobianRows
+
+# Whether something is so: known now, or found as a trace runs.
+Verdict: TypeAlias = bool | AnyArray
+
+
+class Jacobian(abc.ABC):
+    """f, J v, Jᵀ u and rows of J at any parameters, for networks that share their variables.
+
+    Values at the points are one vector, with the rows of each network's layout in turn. Parameters
+    and directions are lists like `Network.trained`. All are the framework's arrays, on its device.
+    Memory is bounded, since points that do not interact go through in blocks.
+
+    Attributes:
+        networks: One, or one for each term of a loss.
+        fixed: The float arrays that are not trained.
+    """
+
+    networks: Sequence[Network]
+    fixed: Leaves
+
+    @classmethod
+    @abc.abstractmethod
+    def of(cls, networks: Sequence[Any], mesh: Mesh | None = None) -> Self:
+        """Puts the points on their device, or splits them over a `mesh`."""
+
+    @abc.abstractmethod
+    def put(self, leaves: Leaves) -> Leaves:
+        """Parameters from the host, where the points are."""
+
+    @abc.abstractmethod
+    def on(self, points: Sequence[PyTree]) -> Self:
+        """The same on as many other inputs for each network, which come from the host."""
+
+    @abc.abstractmethod
+    def with_fixed(self, fixed: Leaves) -> Self:
+        """The same with other arrays that are not trained, which come from the host."""
+
+    @abc.abstractmethod
+    def part(self, position: int) -> Self:
+        """That of one of the networks."""
+
+    @abc.abstractmethod
+    def outputs(self, trained: Leaves) -> AnyArray:
+        """f."""
+
+    @abc.abstractmethod
+    def jvp(self, trained: Leaves, direction: Leaves) -> AnyArray:
+        """J · direction: how the outputs move, to first order."""
+
+    @abc.abstractmethod
+    def vjp(self, trained: Leaves, values: AnyArray) -> Leaves:
+        """Jᵀ · values: the direction in which ⟨values, f⟩ rises fastest."""
+
+    # The next three are for the Jacobian of one network.
+
+    @abc.abstractmethod
+    def points(self) -> PyTree:
+        """Its inputs."""
+
+    @abc.abstractmethod
+    def row_shapes(self) -> JacobianRows:
+        """Rows that have the form of its own, but need hold no numbers."""
+
+    @abc.abstractmethod
+    def rows(self, trained: Leaves, x: PyTree, cotangents: AnyArray | None = None) -> JacobianRows:
+        """A row for each of those points and each output, if it `has_rows`.
+
+        With `cotangents` u of the shape (points, k, outputs), each point has k rows uᵀ J instead.
+        """
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether `rows` can be called."""
+        return True
+
+    @abc.abstractmethod
+    def in_blocks(self, function: Callable[..., AnyArray], arrays: PyTree, most: int) -> AnyArray:
+        """`function` on up to `most` rows of the arrays at a time. It gives a row for each."""
+
+    def either(self, verdict: Verdict, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        """What the first function gives if the verdict is true, and else the second."""
+        return yes() if verdict else no()
+
+    @staticmethod
+    @abc.abstractmethod
+    def compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """`function(jacobian, *arrays)`, ready for many calls with arrays from anywhere."""
+
+    @abc.abstractmethod
+    def compute(self, function: Callable[..., AnyArray], *arrays: PyTree) -> AnyArray:
+        """Calls a function of `rows.py` in full precision. Arrays from the host keep theirs."""
+
+    @abc.abstractmethod
+    def room_for_matrices(self) -> float:
+        """The bytes that its device has for float64 matrices; 0 if the host is to hold them."""
+
+    def release(self) -> None:
+        """Drops whatever it keeps to make products faster."""
+        return
+
+
+class Framework(NamedTuple):
+    """How the models of one means of differentiation become networks.
+
+    Attributes:
+        network: Their class.
+        jacobian: That of their Jacobians.
+        attempt: Makes one on a reading of the inputs, and raises whatever the user's code does.
+        settle: Refuses what has run but cannot be linearised, and chooses what is trained.
+    """
+
+    network: type[Network]
+    jacobian: type[Jacobian]
+    attempt: Callable[[Any, PyTree, Options], Network]
+    settle: Callable[[Any, Options], Network]

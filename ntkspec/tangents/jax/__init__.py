@@ -1,0 +1,1 @@
+"""How JAX finds a Jacobian's products and rows: from traces."""

@@ -1,0 +1,256 @@
+"""`JaxNetwork`: a network that JAX can trace, and so can also train."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from ntkspec.backend import programs
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.precision import is_traced, rounding_of, working_in
+from ntkspec.boundary.layout import Layout
+from ntkspec.models import inputs
+from ntkspec.models.model import Model
+from ntkspec.models.trainable import is_inexact
+from ntkspec.tangents import independence
+from ntkspec.tangents.jacobian import Verdict
+from ntkspec.tangents.jax.point_axes import keeps_points_apart
+from ntkspec.tangents.network import Network
+
+
+class JaxNetwork(Network):
+    """Its float arrays are arguments of compiled code. All other leaves, masks too, are constants
+    of it, since `apply` may branch on them."""
+
+    def apply(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
+        """The outputs, of shape (points, outputs)."""
+        return self._as_rows(self._outputs(trained, fixed, x))
+
+    def _as_rows(self, outputs: jax.Array) -> jax.Array:
+        real = jnp.stack([outputs.real, outputs.imag], -1) if jnp.iscomplexobj(outputs) else outputs
+        return real.reshape(len(real), -1).astype(self.dtype)
+
+    def _outputs(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
+        with jax.numpy_rank_promotion("allow"):
+            outputs = self.model.outputs(self.model.present(self.whole(trained, fixed)), x)
+        outputs = jnp.asarray(outputs) if isinstance(outputs, list) else outputs
+        if not hasattr(outputs, "shape"):
+            raise TypeError(
+                f"the output is a {type(outputs).__name__}, and must be one array: pass a function "
+                "that picks it out, as in (init, apply)"
+            )
+        return jnp.asarray(self._by_point(outputs, inputs.count(x)))
+
+    def traced_inputs(self) -> PyTree:
+        """The inputs as JAX's arrays. Call it in the working precision."""
+        return jax.tree.map(jnp.asarray, inputs.cast(self.x, self.dtype))
+
+    def input_shapes(self, points: int) -> PyTree:
+        """The shapes and dtypes of that many inputs."""
+
+        def abstract(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(self.dtype if is_inexact(leaf) else leaf.dtype)
+            return jax.ShapeDtypeStruct((points, *leaf.shape[1:]), dtype)
+
+        with working_in(self.dtype):
+            return jax.tree.map(abstract, self.x)
+
+    @functools.cached_property
+    def _traces(self) -> dict[int, core.ClosedJaxpr]:
+        return {}
+
+    def trace_on(self, points: int) -> core.ClosedJaxpr:
+        """The model on that many inputs."""
+        if points not in self._traces:
+            with working_in(self.dtype):
+                given = self.trained, self.fixed, self.input_shapes(points)
+                self._traces[points] = programs.trace_of(self._outputs, *given)[0]
+        return self._traces[points]
+
+    @property
+    def trace(self) -> core.ClosedJaxpr:
+        """The model on all the inputs."""
+        return self.trace_on(self.points)
+
+    def takes(self, points: int) -> bool:
+        try:
+            self.trace_on(points)
+        except Exception:  # The user's code may raise anything on inputs that it dislikes.
+            return False
+        return True
+
+    @property
+    def takes_one_point(self) -> bool:
+        """Whether a point alone gets as many outputs as it does among the others."""
+        return (
+            self.takes(1)
+            and self.trace_on(1).out_avals[0].size * self.points == self.trace.out_avals[0].size
+        )
+
+    def at_point(self, trained: Leaves, fixed: Leaves, point: PyTree) -> jax.Array:
+        """The outputs for a batch of one point. The model's own code, often slow, runs once."""
+        (outputs,) = core.jaxpr_as_fun(self.trace_on(1))(*trained, *fixed, *jax.tree.leaves(point))
+        return self._as_rows(outputs)[0]
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        (result,) = self.trace.out_avals
+        return self._layout_of(result.shape, jnp.issubdtype(result.dtype, jnp.complexfloating))
+
+    def operations(self, name: str) -> list[Any]:
+        """The operations of `apply` whose primitive's name starts with `name`."""
+        return [e for e in programs.equations(self.trace) if e.primitive.name.startswith(name)]
+
+    @functools.cached_property
+    def rounding(self) -> float:
+        narrowed = [
+            cast.outvars[0].aval.dtype
+            for cast in self.operations("convert_element_type")
+            if cast.invars[0].aval.dtype == self.dtype and cast.invars[0].aval.ndim
+        ]
+        return max(map(rounding_of, [self.dtype, *narrowed]))
+
+    @functools.cached_property
+    def has_custom_pass_back(self) -> bool:
+        return bool(self.operations("custom_vjp"))
+
+    @property
+    def cotangent_size(self) -> float:
+        """That at which to take a pass back. A custom one may clip, and is linear only near 0."""
+        return self.rounding if self.has_custom_pass_back else 1.0
+
+    @functools.cached_property
+    def gradient_at_a_point(self) -> tuple[programs.Program, Leaves]:
+        """That of a weighted sum of one point's outputs; and the traced values that it closes over.
+
+        The program takes those, the trained and fixed leaves, the point, and last the weights.
+        """
+        size = self.cotangent_size
+
+        def gradient(trained: Leaves, fixed: Leaves, point: PyTree, weights: jax.Array) -> Leaves:
+            _, backward = jax.vjp(lambda at: self.at_point(at, fixed, point), list(trained))
+            if size == 1:
+                return backward(weights)[0]
+            return [leaf / size for leaf in backward(size * weights)[0]]
+
+        weights = jax.ShapeDtypeStruct((self.layout.outputs,), self.dtype)
+        with working_in(self.dtype):
+            given = self.trained, self.fixed, self.input_shapes(points=1), weights
+            trace, closure = programs.without_traced(programs.trace_of(gradient, *given)[0])
+        return programs.Program.of(trace), closure
+
+    def computes_as(self, other: Network) -> bool:
+        return (
+            isinstance(other, JaxNetwork)
+            and self.variables.trained_at == other.variables.trained_at
+            and programs.Program.of(self.trace) == programs.Program.of(other.trace)
+        )
+
+    @functools.cached_property
+    def is_pointwise(self) -> bool:
+        if self.is_proved_pointwise():
+            return True
+        if not (self.takes_one_point and self.takes(min(self._most_points, self.points))):
+            return False
+        check, x = programs.reusable(self._agrees), inputs.cast(self.x, self.dtype)
+        blocks = independence.blocks_to_try(self.points, self._most_points)
+        with working_in(self.dtype):
+            return all(check(self.trained, self.fixed, inputs.take(x, block)) for block in blocks)
+
+    def is_pointwise_under_a_trace(self) -> Verdict:
+        """The same under the caller's own jit, vmap or grad. What is not proved is checked."""
+        if self.is_proved_pointwise():
+            return True
+        given = self.trained, self.fixed, self.traced_inputs()
+        return self.takes_one_point and self._agrees(*jax.lax.stop_gradient(given))
+
+    def is_proved_pointwise(self, of_gradients: bool = True) -> bool:
+        """Whether the traces show it, for all parameters. They do for the usual layers."""
+        if self.model.is_pointwise or self.points == 1:
+            return True
+        if not self.takes_one_point:
+            return False
+        many, one = self.trace, self.trace_on(points=1)
+        if not keeps_points_apart(many, one, self.points):
+            return False
+        # A custom rule shows only in the derivative's trace.
+        if not (of_gradients and self.operations("custom_jvp")):
+            return True
+        with working_in(self.dtype):
+            many, one = (_differentiated(trace, len(self.trained)) for trace in (many, one))
+        return keeps_points_apart(many, one, self.points)
+
+    def _agrees(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
+        """Whether a batch's outputs and a random Jᵀ u are those of its points alone."""
+        shapes = [(inputs.count(x), self.layout.outputs), *(leaf.shape for leaf in trained)]
+        u, *noise = _random_arrays(shapes, self.dtype)
+
+        def outputs_and_gradient(alone: bool, at: Leaves) -> tuple[jax.Array, Leaves]:
+            def outputs(leaves: Leaves) -> jax.Array:
+                if not alone:
+                    return self.apply(leaves, fixed, x)
+                points = jax.tree.map(lambda leaf: leaf[:, None], x)
+                return jax.vmap(functools.partial(self.at_point, leaves, fixed))(points)
+
+            found, backward = jax.vjp(outputs, at)
+            return found, backward(self.cotangent_size * u)[0]
+
+        def agrees_after(jolt: jax.Array) -> jax.Array:
+            together, apart = (functools.partial(outputs_and_gradient, a) for a in (False, True))
+            moved = independence.jolted(list(map(jnp.asarray, trained)), noise, jolt)
+            share = independence.share_allowed(self.rounding)
+            return independence.agree(together, apart, moved, (share, share))
+
+        return jax.lax.map(agrees_after, jnp.array([0, independence.JOLT], self.dtype)).all()
+
+    @property
+    def is_traced(self) -> bool:
+        return is_traced(*self.variables.leaves, *jax.tree.leaves(self.x), *self.trace.consts)
+
+    @functools.cached_property
+    def _activations_per_point(self) -> int:
+        points, total = self.points, 0
+        for equation in programs.equations(self.trace):
+            shapes = (getattr(result.aval, "shape", ()) for result in equation.outvars)
+            sizes = [math.prod(s) for s in shapes if any(size % points == 0 for size in s)]
+            total += sum(sizes)
+        return max(1, total // points)
+
+
+def require_traceable(model: Model | None) -> None:
+    """Refuses a model of another framework, for a call that traces it."""
+    if model is not None and model.framework != "jax":
+        raise TypeError(
+            "JAX cannot trace a PyTorch module, and train, sweep and measure_decay are optax's "
+            "loops. Train it in your own loop, where curvature, balance, equalize and "
+            "KernelMonitor serve it, or with gauss_newton"
+        )
+
+
+def traceable(network: Network) -> JaxNetwork:
+    """The network, for a call that traces it; or an error that says which calls do not."""
+    require_traceable(network.model)
+    assert isinstance(network, JaxNetwork)
+    return network
+
+
+def _differentiated(trace: core.ClosedJaxpr, trained: int) -> core.ClosedJaxpr:
+    """The trace of its derivative in its first `trained` arguments."""
+
+    def tangents(*leaves: jax.Array) -> PyTree:
+        moving, others = leaves[:trained], leaves[trained:]
+        return jax.jvp(lambda *moved: core.jaxpr_as_fun(trace)(*moved, *others), moving, moving)
+
+    return programs.trace_of(tangents, *programs.arguments_of(trace))[0]
+
+
+def _random_arrays(shapes: list[tuple[int, ...]], dtype: np.dtype) -> list[jax.Array]:
+    """From one draw, since each takes long to compile."""
+    ends = list(itertools.accumulate(map(math.prod, shapes)))
+    parts = jnp.split(jax.random.uniform(jax.random.key(0), (ends[-1],), dtype, -1, 2), ends[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -1,0 +1,242 @@
+"""`Network`: the one form of a finite network that everything below the public calls sees."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from ntkspec.backend.arrays import Array, Leaves, PyTree
+from ntkspec.boundary.layout import Layout
+from ntkspec.models import inputs
+from ntkspec.models.model import Model
+from ntkspec.models.trainable import is_inexact, paths
+from ntkspec.tangents.rows import real_size
+
+# Of all operations' results in one pass. The compiler fuses most, and so holds far fewer.
+ACTIVATIONS_AT_ONCE = 2**26
+SAMPLE_POINTS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Variables:
+    """What a file can keep of a finite network: everything but its code and its inputs.
+
+    Attributes:
+        leaves: Every leaf of its variables, with the float arrays in the working precision.
+        trained_at: The positions of those that are trained.
+        seed: What it was drawn from.
+        width: That of a built-in network.
+    """
+
+    leaves: list[Any]
+    trained_at: list[int]
+    seed: int
+    width: int | None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The working precision."""
+        return np.finfo(self.leaves[self.trained_at[0]].dtype).dtype
+
+    @property
+    def trained(self) -> list[Array]:
+        """The trained leaves."""
+        return [self.leaves[i] for i in self.trained_at]
+
+    @property
+    def size(self) -> int:
+        """How many real numbers are trained."""
+        return sum(map(real_size, self.trained))
+
+    @functools.cached_property
+    def fixed_at(self) -> list[int]:
+        """The positions of the float arrays that are not trained."""
+        floats = {i for i, leaf in enumerate(self.leaves) if is_inexact(leaf)}
+        return sorted(floats - set(self.trained_at))
+
+    def on_host(self) -> "Variables":
+        """The same with NumPy's float arrays, which keep float64 whatever JAX's setting is."""
+        leaves = [np.asarray(leaf) if is_inexact(leaf) else leaf for leaf in self.leaves]
+        return dataclasses.replace(self, leaves=leaves)
+
+    def training(self, trained_at: list[int]) -> "Variables":
+        """The same, with the leaves at those positions trained."""
+        return dataclasses.replace(self, trained_at=trained_at)
+
+    def after(self, trained: Leaves) -> "Variables":
+        """The same with other values in the trained leaves."""
+        return dataclasses.replace(self, leaves=_filled(self.leaves, self.trained_at, trained))
+
+
+@dataclass(frozen=True, eq=False)
+class Network(abc.ABC):
+    """A model with its variables drawn, on some inputs `x` that it has read.
+
+    Its float arrays come as two lists: `trained` and `fixed`. JAX and PyTorch have a subclass each.
+    """
+
+    model: Model
+    structure: jax.tree_util.PyTreeDef
+    variables: Variables
+    x: PyTree
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Leaves out the cached trace, so that a run can be pickled."""
+        return type(self), (self.model, self.structure, self.variables.on_host(), self.x)
+
+    @abc.abstractmethod
+    def takes(self, points: int) -> bool:
+        """Whether the model runs on that many inputs. One of a graph, say, takes just its own."""
+
+    @property
+    @abc.abstractmethod
+    def layout(self) -> Layout:
+        """That of the outputs."""
+
+    @property
+    @abc.abstractmethod
+    def rounding(self) -> float:
+        """The outputs' relative precision, which is lower if the model narrows its floats."""
+
+    @property
+    @abc.abstractmethod
+    def is_pointwise(self) -> bool:
+        """Whether each point's output and gradient are the same without the others. They are not if
+        the model takes statistics of its batch, or is written for one number of points."""
+
+    @property
+    @abc.abstractmethod
+    def _activations_per_point(self) -> int:
+        """About how many numbers all operations make for each point."""
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether it depends on the arguments of an enclosing jit, vmap or grad."""
+        return False
+
+    @property
+    def has_custom_pass_back(self) -> bool:
+        """Whether it has one that may not be linear, and that its framework does not check."""
+        return False
+
+    def computes_as(self, other: "Network") -> bool:
+        """Whether the two are known to differ only in the values of their float arrays."""
+        return False
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The working precision."""
+        return self.variables.dtype
+
+    @property
+    def points(self) -> int:
+        """The number of inputs."""
+        return inputs.count(self.x)
+
+    @property
+    def trained(self) -> list[Array]:
+        """The trained leaves, at the start."""
+        return self.variables.trained
+
+    @property
+    def fixed(self) -> list[Array]:
+        """The float arrays that stay as they are."""
+        return [self.variables.leaves[i] for i in self.variables.fixed_at]
+
+    def whole(self, trained: Leaves, fixed: Leaves | None = None) -> PyTree:
+        """The model's own pytree of variables."""
+        leaves = self.variables.after(trained).leaves
+        leaves = _filled(leaves, self.variables.fixed_at, self.fixed if fixed is None else fixed)
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def present(self, trained: Leaves) -> PyTree:
+        """A copy of the variables for the user, as the network's library has them."""
+        return self.model.present(jax.tree.map(copied, self.whole(trained)))
+
+    def completed(self, given: PyTree) -> PyTree:
+        """Variables for this network, from all of them or the trained ones, in any pytree."""
+        leaves, structure = jax.tree.flatten(given)
+        if paths(given) != paths(self.whole(self.trained)):
+            structure = self.structure
+        if len(leaves) == len(self.trained):
+            leaves = self.variables.after(leaves).leaves
+        found, wanted = (list(map(np.shape, each)) for each in (leaves, self.variables.leaves))
+        if found != wanted:
+            raise ValueError(f"params has leaves of the shapes {found}, and the network {wanted}")
+        return jax.tree.unflatten(structure, leaves)
+
+    def for_optimizer(self, trained: Leaves) -> PyTree:
+        """Trained leaves in the pytree that a mask for optax is written against."""
+        leaves = _filled([None] * self.structure.num_leaves, self.variables.trained_at, trained)
+        return self.model.for_optimizer(jax.tree.unflatten(self.structure, leaves))
+
+    def on(self, x: object, name: str = "x") -> Self:
+        """The same network on further inputs of the user's, which must be like its own."""
+        return dataclasses.replace(self, x=self.model.read_like(x, self.x, name))
+
+    def with_variables(self, variables: Variables) -> Self:
+        """The same network with other variables, of the same shapes."""
+        if variables is self.variables:
+            return self
+        return dataclasses.replace(self, variables=variables)
+
+    def sample(self, points: int = SAMPLE_POINTS) -> Self:
+        """The same network on a few of its points, or on all if it takes no fewer."""
+        few = dataclasses.replace(self, x=inputs.sample(self.x, points))
+        is_any_size = self.model.is_pointwise or few.points == self.points
+        return few if is_any_size or few.takes(few.points) else self
+
+    def _by_point(self, outputs: Any, points: int) -> Any:
+        """What the model gave for that many points, with their axis first."""
+        if outputs.shape[:1] == (points,):
+            return outputs
+        if points > 1:
+            raise ValueError(
+                f"the function gave the shape {tuple(outputs.shape)} for {points} points: it needs "
+                "one output per point, or a row of them, so wrap a function of one point in "
+                f"{self.model.vmap}"
+            )
+        return outputs[None]  # It has squeezed the only point's axis away.
+
+    def _layout_of(self, shape: Sequence[int], is_complex: bool) -> Layout:
+        of_a_point = tuple(shape[1:]) if math.prod(shape[1:]) > 1 else ()
+        return Layout(self.points, of_a_point, self.model.term, bool(is_complex))
+
+    def require_one_output(self, call: str) -> None:
+        """Refuses a network with several outputs."""
+        if (outputs := self.layout.outputs) > 1:
+            raise ValueError(
+                f"{call} needs one output per point, and the network has {outputs}: pick one"
+            )
+
+    @property
+    def _most_points(self) -> int:
+        return max(1, ACTIVATIONS_AT_ONCE // self._activations_per_point)
+
+    def block_size(self, points: int) -> int:
+        """How many of `points` may go through `apply` at once."""
+        return points if points <= self._most_points or not self.is_pointwise else self._most_points
+
+    def shares_among(self, devices: int) -> int:
+        """The multiple that its points are padded to for them; 1 if padding would interact."""
+        return devices if devices > 1 and self.points > 1 and self.is_pointwise else 1
+
+    def workspace(self, points: int) -> int:
+        """About the bytes that differentiating `apply` takes, on that many points at once."""
+        return points * self._activations_per_point * self.dtype.itemsize
+
+
+def copied(leaf: Any) -> Any:
+    """A leaf that its holder can write to without changing this one."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _filled(leaves: list[Any], positions: list[int], values: Leaves) -> list[Any]:
+    replaced = dict(zip(positions, values, strict=True))
+    return [replaced.get(i, leaf) for i, leaf in enumerate(leaves)]

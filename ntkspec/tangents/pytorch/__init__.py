@@ -1,0 +1,1 @@
+"""How PyTorch finds a Jacobian's products and rows: from graphs."""

@@ -1,0 +1,168 @@
+"""`Graph`: one pass of a module over some points, and both products with its Jacobian."""
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ntkspec.models.pytorch import tensors
+from ntkspec.models.pytorch.copies import WorkingCopy
+
+# A value for each of a module's variables.
+State: TypeAlias = list[Tensor]
+# None stands for zeros, where the outputs do not depend on a leaf.
+Gradient: TypeAlias = list[Tensor | None]
+
+
+class Graph:
+    """The graph is kept, so that a product takes no pass forward.
+
+    Attributes:
+        copy: The module that ran, with the values of `state`.
+        place: What errors call the function that ran it.
+        result: What that gave.
+        outputs: The same, as real numbers of the shape (points, outputs).
+        trained: The trained tensors in the graph.
+    """
+
+    def __init__(
+        self,
+        copy: WorkingCopy,
+        state: State,
+        forward: Callable[[nn.Module], Tensor],
+        dtype: torch.dtype,
+        place: str,
+    ) -> None:
+        self.copy, self.state, self.place, self.trained = copy, state, place, copy.trained
+        self._forward = forward
+        with self.resumed():
+            self.result = forward(copy.anatomy.module)
+            real = tensors.as_real(self.result).reshape(len(self.result), -1)
+            self.outputs = real.to(dtype, copy=True)  # The result may be a view of a parameter.
+
+    def again(self) -> "Graph":
+        """Another pass like it."""
+        return Graph(self.copy, self.state, self._forward, self.outputs.dtype, self.place)
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """For a pass. Another graph may have left its own values in the module."""
+        with differentiating(self.copy.device):
+            self.copy.holding(self.state)
+            yield
+
+    def vjp(self, values: Tensor, at: Sequence[Tensor | GradientEdge]) -> Gradient:
+        """Jᵀ · values, at some leaves or other places in the graph."""
+        with self.resumed():
+            return pass_back([self.outputs], at, [values])
+
+    def gradient(self, values: Tensor) -> list[Tensor]:
+        """The same at the trained leaves, with its zeros written out."""
+        pairs = zip(self.vjp(values, self.trained), self.trained, strict=True)
+        parts = (torch.zeros_like(leaf) if part is None else part for part, leaf in pairs)
+        return [part.to(self.copy.device) for part in parts]
+
+    def jvp(self, direction: Sequence[Tensor], rounding: float) -> Tensor:
+        """J · direction, as the derivative of Jᵀ u in u.
+
+        Each is checked by ⟨u, J v⟩ = ⟨Jᵀ u, v⟩, which takes no further pass.
+        """
+        with self.resumed():
+            u, gradient = self._transposed
+            both = zip(gradient, direction, strict=True)
+            pairs = [(part, v.to(part.device)) for part, v in both if part is not None]
+            (change,) = pass_back([part for part, _ in pairs], [u], [v for _, v in pairs])
+            change = torch.zeros_like(u) if change is None else change
+            if not have_equal_sums([(u, change)], pairs, rounding):
+                raise RuntimeError("the products fail the identity ⟨u, J v⟩ = ⟨Jᵀ u, v⟩")
+            return change
+
+    @functools.cached_property
+    def _transposed(self) -> tuple[Tensor, Gradient]:
+        u = random_like(self.outputs).requires_grad_()
+        return u, pass_back([self.outputs], self.trained, [u], create_graph=True)
+
+
+@contextlib.contextmanager
+def differentiating(device: torch.device) -> Iterator[None]:
+    """Records graphs whatever the caller's mode is, by operations that have second derivatives.
+
+    Fused attention has none, and nor have cuDNN's recurrent layers or compiled code. The caller's
+    autocast would keep casts of weights that have since changed, so those are dropped.
+    """
+    had_cudnn, had_fused = torch.backends.cudnn.enabled, torch.backends.mha.get_fastpath_enabled()
+    with contextlib.ExitStack() as settings:
+        settings.enter_context(torch.inference_mode(False))
+        settings.enter_context(torch.enable_grad())
+        settings.enter_context(torch.autocast(device.type, enabled=False))
+        settings.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if "torch._dynamo" in sys.modules:  # Without it nothing is compiled, and it loads slowly.
+            settings.enter_context(torch.compiler.set_stance("force_eager"))
+        settings.callback(setattr, torch.backends.cudnn, "enabled", had_cudnn)
+        settings.callback(torch.backends.mha.set_fastpath_enabled, had_fused)
+        torch.backends.cudnn.enabled = False
+        torch.backends.mha.set_fastpath_enabled(False)
+        torch.clear_autocast_cache()
+        settings.callback(torch.clear_autocast_cache)
+        yield
+
+
+def pass_back(
+    ends: Sequence[Tensor],
+    starts: Sequence[Tensor | GradientEdge],
+    values: Sequence[Tensor],
+    create_graph: bool = False,
+) -> Gradient:
+    """`torch.autograd.grad`, for ends that may be constant. It keeps the graph."""
+    live = [(end, value) for end, value in zip(ends, values, strict=True) if end.requires_grad]
+    if not live:
+        return [None] * len(starts)
+    found = torch.autograd.grad(
+        [end for end, _ in live],
+        list(starts),
+        [value for _, value in live],
+        retain_graph=True,
+        create_graph=create_graph,
+        allow_unused=True,
+    )
+    return [None if part is None else part.to_dense() for part in found]
+
+
+def random_like(tensor: Tensor) -> Tensor:
+    """Always the same, and drawn without PyTorch's generator, which is the user's."""
+    return tensors.like(tensor, np.random.default_rng(0).normal(size=tuple(tensor.shape)))
+
+
+def have_equal_sums(
+    first: Sequence[tuple[Tensor, Tensor]], second: Sequence[tuple[Tensor, Tensor]], rounding: float
+) -> bool:
+    """Whether the inner products of two lists of pairs have one sum, to half of their digits.
+
+    What is not finite passes, since the caller has more to say of that.
+    """
+    (one, one_norm), (other, other_norm) = _sum_and_norm(first), _sum_and_norm(second)
+    return not abs(one - other) > math.sqrt(rounding) * math.hypot(one_norm, other_norm)
+
+
+@torch.no_grad()
+def _sum_and_norm(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[float, float]:
+    """Those of all the terms in the pairs' inner products."""
+    total = norm = 0.0
+    for left, right in pairs:
+        terms = tensors.as_real(left) * tensors.as_real(right)
+        total, norm = total + float(terms.sum()), math.hypot(norm, _norm(terms))
+    return total, norm
+
+
+def _norm(terms: Tensor) -> float:
+    """The squares of small terms would underflow."""
+    norm = float(torch.linalg.vector_norm(terms))
+    return norm if norm**2 > torch.finfo(terms.dtype).tiny else float(terms.abs().sum())

@@ -1,0 +1,229 @@
+"""`TorchNetwork`: a PyTorch module on some points, and what it shows of itself on a few."""
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.boundary.layout import Layout
+from ntkspec.models import inputs
+from ntkspec.models.pytorch import tensors
+from ntkspec.models.pytorch.copies import WorkingCopy
+from ntkspec.models.pytorch.module import TorchModule
+from ntkspec.models.trainable import is_array, is_inexact
+from ntkspec.tangents import independence
+from ntkspec.tangents.network import Network
+from ntkspec.tangents.pytorch import dense
+from ntkspec.tangents.pytorch.graph import Graph, State, differentiating, random_like
+
+TRIAL_POINTS = 7  # A prime, so that an axis that it divides is that of the points.
+TF32_ROUNDING = 2.0**-10
+PIECES = 4  # that a batch is dealt into, beside one point alone, to see if its points interact
+# Rounding may put a unit on the other side of its kink, which changes its gradient by far more.
+ROOTS_OF_ROUNDING_ALLOWED = 30
+
+
+class TrialPass(NamedTuple):
+    """One pass at a network's own parameters, which takes the place of a trace.
+
+    Attributes:
+        activations_per_point: How many numbers its operations made for each.
+        rounding: That of the narrowest floats that it differentiates.
+        draws: Whether it drew random numbers.
+    """
+
+    graph: Graph
+    activations_per_point: int
+    rounding: float
+    draws: bool
+
+
+class TorchNetwork(Network):
+    """Its variables and inputs are NumPy's, and a `TorchJacobian` keeps them as tensors."""
+
+    model: TorchModule
+
+    @functools.cached_property
+    def copy(self) -> WorkingCopy:
+        """The module that runs."""
+        return self.model.snapshot.working_copy(self.variables.leaves, self.variables.trained_at)
+
+    def as_tensors(self, tree: PyTree) -> PyTree:
+        """With tensors on the module's device, in the working precision, for NumPy's arrays."""
+
+        def placed(leaf: Any) -> Any:
+            array = tensors.in_precision(np.asarray(leaf), self.dtype) if is_inexact(leaf) else leaf
+            return tensors.from_numpy(array, self.copy.device) if is_array(leaf) else leaf
+
+        return jax.tree.map(placed, tree)
+
+    def state(self, trained: Leaves, fixed: Leaves) -> State:
+        """All its variables as tensors, with those values."""
+        return self.as_tensors(jax.tree.leaves(self.whole(trained, fixed)))
+
+    def graph(self, state: State, x: PyTree) -> Graph:
+        """A pass over any of its points, which are tensors."""
+        graph = self._graph(state, x)
+        if graph.outputs.shape[1] != self.layout.outputs:
+            raise ValueError(
+                f"the outputs have the shape {tuple(graph.result.shape)}, but on fewer points "
+                f"{tuple(self.trial.graph.result.shape)}: each point needs the same number"
+            )
+        return graph
+
+    def _graph(self, state: State, x: PyTree) -> Graph:
+        is_term = self.model.term is not None
+
+        def forward(module: nn.Module) -> Tensor:
+            # The module may write to its inputs, and a term may differentiate in them.
+            given = jax.tree.map(
+                lambda leaf: leaf.clone().requires_grad_(is_term and leaf.is_floating_point()), x
+            )
+            outputs = self.model.outputs(module, given)
+            if not isinstance(outputs, Tensor):
+                raise TypeError(
+                    f"the output is a {type(outputs).__name__}, and must be one tensor: wrap the "
+                    "module in one whose forward picks it out"
+                )
+            return self._by_point(outputs, inputs.count(x))
+
+        place = f"term {self.model.term!r}" if is_term else "the module"
+        return Graph(self.copy, state, forward, getattr(torch, self.dtype.name), place)
+
+    @functools.cached_property
+    def trial(self) -> TrialPass:
+        """On a few points; or on all, if it takes no fewer."""
+        # The user's code may raise anything on inputs that it dislikes.
+        with contextlib.suppress(Exception):
+            if self.points > TRIAL_POINTS:
+                # An axis of the outputs may follow the points too, as when two arrays of inputs are
+                # the sides of a grid. Only all the points then show the layout.
+                trial = self._trial_on(inputs.sample(self.x, TRIAL_POINTS))
+                fewer = self._trial_on(inputs.sample(self.x, TRIAL_POINTS - 1), trial.graph.state)
+                if fewer.graph.outputs.shape[1] == trial.graph.outputs.shape[1]:
+                    return trial
+        return self._trial_on(self.x)
+
+    def _trial_on(self, x: PyTree, state: State | None = None) -> TrialPass:
+        state = state or self.state(self.trained, self.fixed)
+        x, device = self.as_tensors(x), self.copy.device
+        with _generators_restored(device) as have_drawn, _Census(inputs.count(x)) as census:
+            graph = self._graph(state, x)
+            draws = have_drawn()
+        rounding = max(torch.finfo(dtype).eps for dtype in {graph.outputs.dtype, *census.dtypes})
+        if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            rounding = max(rounding, TF32_ROUNDING) if torch.float32 in census.dtypes else rounding
+        return TrialPass(graph, max(1, census.activations // inputs.count(x)), rounding, draws)
+
+    @functools.cached_property
+    def dense_leaves(self) -> dense.Pieces:
+        """The factors that have passed their check in the trial."""
+        graph = self.trial.graph
+        return dense.factors(graph, random_like(graph.outputs)[:, None], self.rounding)
+
+    def takes(self, points: int) -> bool:
+        try:
+            self.graph(self.trial.graph.state, self.as_tensors(inputs.sample(self.x, points)))
+        except Exception:  # As above.
+            return False
+        return True
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        result = self.trial.graph.result
+        return self._layout_of(result.shape, result.is_complex())
+
+    @property
+    def rounding(self) -> float:
+        return self.trial.rounding
+
+    @property
+    def _activations_per_point(self) -> int:
+        return self.trial.activations_per_point
+
+    @functools.cached_property
+    def is_pointwise(self) -> bool:
+        """One block is tried in full, here and at jolted parameters. Of others, the outputs are."""
+        if self.points == 1 or not (self.takes(1) and self.takes(2)):
+            return self.points == 1
+        rng, trained = np.random.default_rng(0), self.as_tensors(self.trained)
+        noise = [rng.standard_normal(leaf.shape, np.float32) for leaf in trained]
+        first, *others = independence.blocks_to_try(self.points, self._most_points)
+        with differentiating(self.copy.device):
+            jolted = independence.jolted(trained, self.as_tensors(noise))
+            return all(self._agrees(at, first, rng, True) for at in (trained, jolted)) and all(
+                self._agrees(jolted, block, rng, False) for block in others
+            )
+
+    def _agrees(
+        self, trained: Leaves, block: np.ndarray, rng: np.random.Generator, of_gradients: bool
+    ) -> bool:
+        """Whether the outputs and a random Jᵀ u on a block of points are those of its pieces."""
+        u = self.as_tensors(rng.uniform(-1, 2, (len(block), self.layout.outputs)))
+
+        def in_pieces(pieces: Sequence[np.ndarray], at: Leaves) -> tuple[Tensor, Leaves]:
+            state, outputs, total = self.state(at, self.fixed), torch.empty_like(u), list[Tensor]()
+            for piece in filter(len, pieces):
+                graph = self.graph(state, self.as_tensors(inputs.take(self.x, block[piece])))
+                outputs[piece] = graph.outputs.detach()
+                if of_gradients:
+                    gradient = graph.gradient(u[piece])
+                    total = list(map(operator.add, total, gradient)) if total else gradient
+            return outputs, total
+
+        order = rng.permutation(len(block))
+        together = functools.partial(in_pieces, [np.arange(len(block))])
+        apart = functools.partial(in_pieces, [order[:1], *np.array_split(order[1:], PIECES)])
+        loose = ROOTS_OF_ROUNDING_ALLOWED * math.sqrt(self.rounding)
+        shares = (
+            independence.share_allowed(self.rounding),
+            min(loose, independence.LARGEST_SHARE_ALLOWED),
+        )
+        return bool(independence.agree(together, apart, trained, shares))
+
+
+class _Census(TorchFunctionMode):
+    """Counts the operations' results that grow with the points, and notes the dtypes in a graph."""
+
+    def __init__(self, points: int) -> None:
+        super().__init__()
+        self._points, self.activations, self.dtypes = points, 0, set[torch.dtype]()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        results = func(*args, **(kwargs or {}))
+        for result in results if isinstance(results, tuple | list) else [results]:
+            if isinstance(result, Tensor):
+                if any(size % self._points == 0 for size in result.shape):
+                    self.activations += result.numel()
+                if result.grad_fn is not None:
+                    self.dtypes.add(result.dtype)
+        return results
+
+
+@contextlib.contextmanager
+def _generators_restored(device: torch.device) -> Iterator[Callable[[], bool]]:
+    """Yields what tells whether any has been used since."""
+    accelerators = [] if device.type == "cpu" else [device]
+
+    def states() -> list[Tensor]:
+        on_devices = (torch.get_device_module(each).get_rng_state(each) for each in accelerators)
+        return [torch.get_rng_state(), *on_devices]
+
+    before = states()
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        yield lambda: not all(map(torch.equal, before, states()))
