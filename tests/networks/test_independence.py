@@ -114,7 +114,7 @@ def check_coupled(coupling, disguise, zero_start, seed, jitted):
 
 @drawn(
     8,
-    40,
+    100,
     coupling=st.sampled_from(sorted(COUPLINGS)),
     disguise=st.sampled_from(sorted(DISGUISES)),
     zero_start=st.booleans(),
