@@ -123,3 +123,36 @@ def test_plots():
     assert styles[1::3] == [("k = 4, network", "-"), ("k = 4, forecast", "--")]
     np.testing.assert_allclose(right.lines[1].get_ydata(), 0.9**monitor.steps)
     left.figure.canvas.draw()
+
+
+def _map():
+    polar, around = (cells(9, 16) * np.pi / 8).T
+    across = np.sin(polar)
+    return np.column_stack([across * np.cos(around), across * np.sin(around), np.cos(polar)])
+
+
+@pytest.mark.parametrize(
+    ("domain", "x", "weights"),
+    [
+        (ns.Box(2), cells(6, 8), np.arange(48) % 5),
+        (ns.Torus(1), np.linspace(0, 1, 33), np.arange(33) % 7 > 0),
+        (ns.Sphere(2), ns.Sphere(2).sample(200), np.arange(200) % 5),
+        (ns.Sphere(2), _map(), np.sqrt(1 - _map()[:, 2] ** 2)),
+    ],
+)
+def test_targets_of_weight_zero_may_be_nan(domain, x, weights, tmp_path):
+    y, outputs = RNG.normal(size=(2, len(x), 2))
+    holed = np.where(weights[:, None] > 0, y, np.nan)
+    ns.save(ns.Monitor(domain, x, holed, weights=weights), tmp_path / "monitor.npz")
+    for monitor in (
+        ns.Monitor(domain, x, holed, weights=weights),
+        ns.load(tmp_path / "monitor.npz"),
+    ):
+        monitor.record(0, outputs)
+        monitor.record(1, outputs + 100 * np.isnan(holed))
+        np.testing.assert_array_equal(*monitor.power)
+        squares = ((y - outputs) ** 2).sum(axis=1)
+        assert monitor.latest()["loss"] == pytest.approx(np.average(squares, None, weights) / 2)
+    holed[weights.argmax()] = np.nan
+    with pytest.raises(ValueError, match=f"NaN or inf in row {weights.argmax()}"):
+        ns.Monitor(domain, x, holed, weights=weights)

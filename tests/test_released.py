@@ -23,7 +23,8 @@ INTERNAL_FIELDS = {
     *("Spectrum.log_estimate", "Spectrum.log_beyond"),
     *("SampleSpectrum.vectors", "SampleSpectrum.origin"),
     *("Forecast.dynamics", "Forecast.solution", "Forecast.saved_nonlinearity"),
-    *(f"Equalizer.{name}" for name in ("shape", "waves", "shares", "relative", "largest")),
+    *(f"Equalizer.{name}" for name in ("shape", "points", "waves")),
+    *(f"Equalizer.{name}" for name in ("shares", "relative", "largest")),
     *(f"Curvature.{name}" for name in ("points", "traces", "noise", "adam_momentum")),
 }
 

@@ -22,6 +22,7 @@ def bands_of(
     is_literal: bool = False,
 ) -> Bands:
     """For checked points. `target`, (channels, points), shows whether a grid's ends repeat.
+    It is NaN where it is missing.
 
     A file of format 2 `is_literal`: its records were made without regard to maps, or to any period
     but 1, and further ones must be like them.
@@ -36,8 +37,10 @@ def bands_of(
             # Weights on repeated ends, as the trapezoid rule has them, are no window.
             if grid.points.size == len(x) or not np.ptp(weights):
                 return Transformed(domain, grid, weights)
-    elif domain.d == 2 and not is_literal and (bands := Map.of(x, weights, max_degree)):
-        return bands
+    elif domain.d == 2 and not is_literal:
+        # A map reads all its points, even a pole or a repeated meridian of weight 0.
+        if not np.isnan(target).any() and (bands := Map.of(x, weights, max_degree)):
+            return bands
     elif domain.d == 1 and not is_literal and not np.ptp(weights):
         columns = columns_around(x)
         if columns is not None and len(x) == columns.max() + 2:  # The two ends share one weight.

@@ -1,6 +1,7 @@
-"""The user's points on a domain, in whatever shape they came."""
+"""The user's points on a domain, with their weights and targets, in whatever shape they came."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,8 +9,14 @@ from numpy.typing import ArrayLike
 from ntkspec.boundary import arguments
 from ntkspec.domains.box import Box
 from ntkspec.domains.cube import Hypercube
+from ntkspec.domains.points import ranks_of
 from ntkspec.domains.sphere import Sphere
 from ntkspec.domains.torus import Torus
+
+# Two coordinates are the same within this share of their axis's span, which allows for float32's
+# rounding, and within this share of the mean gap between its distinct values.
+SAME_WITHIN_SPAN = 1e-5
+SAME_WITHIN_GAP = 0.1
 
 
 def weights_of(weights: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray:
@@ -40,3 +47,37 @@ def points_of(
     ):
         raise ValueError(f"x is not on {domain}: each row needs {domain.d} entries ±1/√{domain.d}")
     return rows, array.shape[:-1]
+
+
+def matching_rows(
+    points: np.ndarray, weights: np.ndarray, others: np.ndarray, other_weights: np.ndarray
+) -> np.ndarray | None:
+    """The order in which `points[order]` are the `others`; None if they are not the same points.
+
+    Both have the shape (points, coordinates). Points that coincide are paired by their weights.
+    """
+    spans = np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), np.abs(points[0]))
+    lines = np.array([len(np.unique(column)) for column in points.T])
+    within = spans * np.minimum(SAME_WITHIN_SPAN, SAME_WITHIN_GAP / lines)
+    both, count = np.vstack([points, others]), len(points)
+    ranks = np.array([ranks_of(column, gap) for column, gap in zip(both.T, within, strict=True)])
+    order = np.empty(count, int)
+    order[np.lexsort([other_weights, *ranks[:, count:]])] = np.lexsort([weights, *ranks[:, :count]])
+    return order if (np.abs(points[order] - others) <= SAME_WITHIN_SPAN * spans).all() else None
+
+
+def without_missing(name: str, values: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Finite values, with the points first, in which a point of weight 0 may have been NaN or inf.
+
+    Returns:
+        The array, with 0 for each missing value; and where those were, in the same shape.
+    """
+    arguments.require_unmasked(name, values)
+    try:
+        array = np.asarray(arguments.detached(values))
+        is_missing = ~np.isfinite(array).reshape(len(weights), -1) & (weights == 0)[:, None]
+    except (TypeError, ValueError):  # They are no numbers, or not as many for each point.
+        array = arguments.any_array(name, values)
+        return array, np.zeros(array.shape, bool)
+    is_missing = is_missing.reshape(array.shape)
+    return arguments.any_array(name, np.where(is_missing, 0, array)), is_missing

@@ -54,14 +54,16 @@ class Grid:
         """On a torus, the last line may be the first again, if the target agrees.
 
         If it does not, coordinates are just labels. For `is_literal` points only 1 is 0 again.
+        A target that is NaN is missing, and agrees with any.
         """
-        points, rounding = self.points, ENDS_AGREE_WITHIN * np.abs(target).max()
+        known = np.nan_to_num(target)
+        points, rounding = self.points, ENDS_AGREE_WITHIN * np.abs(known).max()
         for axis, span in enumerate(np.ptp(x, axis=0)):
             first, last = (target[:, points.take(end, axis)] for end in (0, -1))
-            if not span or np.abs(first - last).max() > rounding:
+            if not span or (np.abs(first - last) > rounding).any():
                 continue
             shorter = np.delete(points, -1, axis)
-            without, with_end = target[:, shorter], target[:, points]
+            without, with_end = known[:, shorter], known[:, points]
             if is_literal:
                 is_repeated = math.isclose(span, 1, rel_tol=SPANS_AGREE_WITHIN)
             elif any(math.isclose(span, own, rel_tol=SPANS_AGREE_WITHIN) for own in USUAL_PERIODS):

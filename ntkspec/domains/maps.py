@@ -9,6 +9,7 @@ from scipy import fft, linalg, special
 from ntkspec.boundary import arguments
 from ntkspec.domains.bands import OFF_GRID_BY, Bands
 from ntkspec.domains.fitted import SHOWN_AT_LEAST
+from ntkspec.domains.points import ranks_of
 
 SAME_ANGLE_WITHIN = 1e-5  # radians, which allows for float32's rounding of the coordinates
 # Unless a degree is asked for, there are at most this many values of Legendre's functions.
@@ -17,18 +18,11 @@ MOST_DEGREE = 640  # SciPy's functions overflow soon after.
 AREAS_WITHIN = 0.2  # Weights that are this close to the rows' areas are meant as those.
 
 
-def _clusters(angles: np.ndarray) -> np.ndarray:
-    """For each angle, the rank of its value among the distinct ones."""
-    order, ranks = np.argsort(angles), np.empty(len(angles), int)
-    ranks[order] = np.append(0, np.cumsum(np.diff(angles[order]) > SAME_ANGLE_WITHIN))
-    return ranks
-
-
 def columns_around(x: np.ndarray) -> np.ndarray | None:
     """Each point's column, if the directions of these (points, 2) go evenly all the way round."""
     angles = np.arctan2(x[:, 1], x[:, 0])
     angles = (angles - angles[0] + 2 * SAME_ANGLE_WITHIN) % (2 * np.pi)
-    count = _clusters(angles).max() + 1
+    count = ranks_of(angles, SAME_ANGLE_WITHIN).max() + 1
     places = angles * count / (2 * np.pi)
     is_even = count > 2 and np.abs(places - places.round()).max() <= OFF_GRID_BY
     return places.round().astype(int) % count if is_even else None
@@ -52,7 +46,7 @@ class _Cells(NamedTuple):
         """Those of a map whose poles are on that axis, if it has every cell."""
         across = np.delete(x, axis, axis=1)
         polar = np.arctan2(np.hypot(*across.T), x[:, axis])
-        rows, is_inner = _clusters(polar), np.sin(polar) > SAME_ANGLE_WITHIN
+        rows, is_inner = ranks_of(polar, SAME_ANGLE_WITHIN), np.sin(polar) > SAME_ANGLE_WITHIN
         inner = columns_around(across[is_inner]) if is_inner.any() and rows.any() else None
         if inner is None:
             return None

@@ -84,3 +84,10 @@ def require_points(points: int, needed: float, degree: int, domain: object) -> N
             f"{points:,} points cannot resolve degree {degree} on {domain}: "
             f"that needs at least {needed:,.0f} points"
         )
+
+
+def ranks_of(values: np.ndarray, same_within: float) -> np.ndarray:
+    """For each value of a vector, its rank among the distinct ones."""
+    order, ranks = np.argsort(values), np.empty(len(values), int)
+    ranks[order] = np.append(0, np.cumsum(np.diff(values[order]) > same_within))
+    return ranks

@@ -11,7 +11,7 @@ from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
 from ntkspec.domains.choice_of_bands import bands_of
-from ntkspec.domains.coordinates import points_of, weights_of
+from ntkspec.domains.coordinates import points_of, weights_of, without_missing
 
 NO_RECORDS = "the monitor has no records yet: call its record(step, ...)"
 
@@ -33,7 +33,8 @@ class Monitor(Tabular):
         x: The points, (points, coordinates); or with more axes first, as in (height, width, 2).
         y: The targets, with the same first axes, and perhaps more for channels. A complex value
             counts as two.
-        weights: The points' weights in the mean square, such as those of `Sphere.grid`.
+        weights: The points' weights in the mean square, such as those of `Sphere.grid`, or a mask.
+            Where one is 0, `y` may be NaN.
         max_degree: The highest degree to follow. By default it is the highest that the points
             resolve, within 1,024 waves unless they are a full grid or a map.
 
@@ -77,11 +78,12 @@ class Monitor(Tabular):
     ) -> None:
         self.domain, self._is_literal = domain, is_literal
         self._points, self._layout = points_of(domain, x)
-        n, targets = len(self._points), arguments.any_array("y", y)
+        n, self._weights = len(self._points), weights_of(weights, self._layout)
+        targets, is_missing = without_missing("y", y, self._weights)
         arguments.require_squarable("y", targets)
         self._channels = _channels_of(targets.shape, self._layout)
-        self._target = targets.reshape(n, -1).T.copy()
-        self._weights = weights_of(weights, self._layout)
+        self._target = np.where(is_missing, np.nan, targets).reshape(n, -1).T.copy()
+        self._missing = np.nonzero(is_missing.reshape(n, -1).T)
         top = None if max_degree is None else arguments.integer("max_degree", max_degree)
         self._bands = bands_of(domain, self._points, self._weights, self._target, top, is_literal)
         if top is not None and top > self._bands.top:
@@ -90,13 +92,14 @@ class Monitor(Tabular):
                 f"{top}: use more points, spread evenly, or lower max_degree"
             )
         self.degrees = np.arange((self._bands.top if top is None else top) + 1)
-        self.target_power, self._target_remainder = self._split(self._target)
+        self.target_power, self._target_remainder = self._split(self._target.copy())
         self._steps: list[int] = []
         self._powers: list[np.ndarray] = []
         self._remainders: list[float] = []
 
     def _split(self, values: np.ndarray) -> tuple[np.ndarray, float]:
-        """The power in `degrees`, and the rest."""
+        """The power in `degrees`, and the rest. It sets the values at missing targets to 0."""
+        values[self._missing] = 0
         real = np.vstack([values.real, values.imag]) if np.iscomplexobj(values) else values
         every, rest = self._bands.split(real)
         return every[: len(self.degrees)], float(every[len(self.degrees) :].sum() + rest)

@@ -16,7 +16,7 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
-from ntkspec.domains.coordinates import points_of, weights_of
+from ntkspec.domains.coordinates import matching_rows, points_of, weights_of
 from ntkspec.domains.torus import MAX_DEGREE
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
@@ -38,6 +38,7 @@ SAMPLES = 8
 SAMPLES_ON_A_LINE = 32
 # A kernel's spectrum is taken up to this degree, by which any has met the gains' floor, or is flat.
 KERNEL_DEGREES = 2048
+WEIGHTS_AGREE_WITHIN = 1e-4
 
 
 def equalize(
@@ -117,11 +118,7 @@ def _plain_equalizer(
     if not isinstance(domain, Box | Torus | Sphere):
         raise TypeError(f"domain={domain!r} must be a Box(d), a Torus(d) or a Sphere(d)")
     strength = strength_of(strength)
-    try:
-        points, shape = points_of(domain, x)
-    except (TypeError, ValueError) as error:
-        error.add_note("To equalise, x must be coordinates: compute any features in the network.")
-        raise
+    points, shape = _coordinates(domain, x)
     top = None if max_degree is None else arguments.integer("max_degree", max_degree, 1)
     by_channel = None if target is None else target.reshape(len(points), -1).T
     waves = waves_of(domain, points, weights_of(weights, shape), top, by_channel)
@@ -137,11 +134,20 @@ def _plain_equalizer(
         domain=domain,
         strength=np.float64(strength),
         shape=shape,
+        points=points,
         waves=waves,
         shares=counts / counts.sum(),
         relative=np.ones(len(counts)),
         largest=np.float64(1),
     )
+
+
+def _coordinates(domain: Box | Torus | Sphere, x: Any) -> tuple[np.ndarray, tuple[int, ...]]:
+    try:
+        return points_of(domain, x)
+    except (TypeError, ValueError) as error:
+        error.add_note("To equalise, x must be coordinates: compute any features in the network.")
+        raise
 
 
 def tuned(equalizer: Equalizer, eigenvalues: np.ndarray) -> Equalizer:
@@ -201,6 +207,31 @@ def equalizer_for(
     return _plain_equalizer(domain, x, strength, weights, max_degree, target=term.y)
 
 
+def matched(equalizer: Equalizer, objective: Objective, x: Any) -> Equalizer:
+    """The same in the order of the objective's points `x`, which must be its own, as weighted."""
+    weights, of_rows = np.asarray(equalizer.waves.weights), objective.point_weights
+    of_rows, count = of_rows / of_rows.sum(), len(weights)
+    points = _coordinates(equalizer.domain, x)[0]
+    if len(points) != count:
+        raise ValueError(f"the equaliser is for {count:,} points, and x has {len(points):,}")
+    _require_outputs_at(objective.network, count)
+    of_points = np.repeat(of_rows, count // len(of_rows))
+    order = matching_rows(np.asarray(equalizer.points), weights, points, of_points)
+    if order is None:
+        raise ValueError(
+            "the equaliser is for other points than x: make it from this x, in any order, or pass "
+            f"equalize={equalizer.domain}"
+        )
+    by_row = weights[order].reshape(len(of_rows), -1).sum(axis=1)
+    if not np.allclose(by_row, of_rows, rtol=WEIGHTS_AGREE_WITHIN, atol=0):
+        raise ValueError(
+            "the equaliser has other weights than the run: give each point the same in both, "
+            "with x as (points, coordinates)"
+        )
+    waves = equalizer.waves.reordered(order)
+    return dataclasses.replace(equalizer, shape=(count,), points=points, waves=waves)
+
+
 def _require_outputs_at(network: Network, points: int) -> None:
     """Refuses a network that does not give each coordinate its own outputs."""
     if network.layout.size % points:
@@ -243,10 +274,10 @@ def _by_degree(
 
 
 def _spectrum_of(kernel: Kernel | TorusKernel, domain: Box | Torus | Sphere, top: int) -> Spectrum:
-    own: Sphere | Torus = domain if isinstance(domain, Sphere) else Sphere(1)
+    natural: Sphere | Torus = domain if isinstance(domain, Sphere) else Sphere(1)
     if isinstance(kernel, TorusKernel):
-        own = kernel.encoding.domain
-        top = min(top, MAX_DEGREE.get(own.d, top))
+        natural = kernel.encoding.domain
+        top = min(top, MAX_DEGREE.get(natural.d, top))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* can resolve at ", SpectrumWarning)
-        return spectrum(kernel, own, min(top, KERNEL_DEGREES))
+        return spectrum(kernel, natural, min(top, KERNEL_DEGREES))

@@ -16,6 +16,7 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
+from ntkspec.domains.coordinates import without_missing
 from ntkspec.networks import libraries
 from ntkspec.steering.waves import Waves
 
@@ -45,6 +46,7 @@ class Equalizer(Tabular):
     domain: Box | Torus | Sphere = field(metadata={"static": True})
     strength: Any
     shape: tuple[int, ...] = field(metadata={"static": True})  # that the points came in
+    points: Array  # (points, coordinates)
     waves: Waves
     shares: Array  # of all functions on the points, that get each degree's gain
     relative: Array  # The eigenvalues over the largest, which float32 can hold at any scale.
@@ -69,8 +71,14 @@ class Equalizer(Tabular):
         return self._gains_at(self.strength)
 
     def _gains_at(self, strength: Any) -> Array:
-        gains = (self.relative + FLOOR) ** -strength
-        return gains / (gains * self.shares).sum()
+        return (self.relative + FLOOR) ** -strength / self.mean_gain(strength)
+
+    def mean_gain(self, strength: Any) -> Any:
+        """The mean of (λ_k / λ_max + 1e-5)^−strength over the waves, which `gains` are divided by.
+
+        :meta private:
+        """
+        return ((self.relative + FLOOR) ** -strength * self.shares).sum()
 
     def loss(self, outputs: ArrayLike, y: ArrayLike, strength: ArrayLike | None = None) -> Any:
         """½ Σ_k g_k · (the mean square of outputs − y in degree k, summed over the channels).
@@ -81,7 +89,8 @@ class Equalizer(Tabular):
         Args:
             outputs: A row for each point, in the order of `x`; or in the grid's own shape, as in
                 (height, width, channels). They may be complex.
-            y: The targets, in either of those shapes, or one number for all.
+            y: The targets, in either of those shapes, or one number for all. Those of a point of
+                weight 0 are ignored, and may be NaN.
             strength: One in place of its own, to fade it from step to step. It may be traced.
 
         Returns:
@@ -89,16 +98,18 @@ class Equalizer(Tabular):
         """
         if strength is not None and not is_traced(strength):
             strength = strength_of(strength)
+        if isinstance(y, np.ndarray | list | tuple) and not is_traced(self.waves.weights):
+            y = self._checked("y", y)  # Other libraries would refuse the NaN that it takes out.
         for library in libraries.imported():
-            if (own := library.call_jax(_loss, (self, strength), outputs, y)) is not None:
-                return own
+            if (loss := library.call_jax(_loss, (self, strength), outputs, y)) is not None:
+                return loss
         values, targets = self._by_point("outputs", outputs), self._by_point("y", y)
         if targets.ndim and targets.shape != values.shape:
             raise ValueError(
                 f"outputs has shape {np.shape(outputs)}, and y has {np.shape(y)}: both need the "
                 "same number of channels"
             )
-        residual = values - targets
+        residual = jnp.where(self.waves.weights[:, None] > 0, values - targets, 0)
         if jnp.iscomplexobj(residual):
             residual = jnp.hstack([residual.real, residual.imag])
         squares, rest = self.waves.squares(residual)
@@ -108,9 +119,18 @@ class Equalizer(Tabular):
         by_wave = gains.at[self.waves.degrees].get(mode="clip")
         return (jnp.sum(by_wave * squares) + self.waves.gain_of_rest(gains) * rest) / 2
 
+    def _checked(self, name: str, values: Any) -> np.ndarray:
+        """Values from the host, which may be NaN only where the weight is 0."""
+        weights = self.waves.weights
+        if not is_traced(weights):
+            return without_missing(name, values, np.asarray(weights))[0]
+        # Any weight may turn out to be 0. If that of a NaN does not, the loss is NaN.
+        array, is_missing = without_missing(name, values, np.zeros(len(weights)))
+        return np.where(is_missing, np.nan, array)
+
     def _by_point(self, name: str, values: Any) -> jax.Array:
         is_jax = isinstance(values, jax.Array) or is_traced(values)
-        array = jnp.asarray(values if is_jax else arguments.any_array(name, values))
+        array = jnp.asarray(values if is_jax else self._checked(name, values))
         # Integers would wrap around, and half precision has no fast transform.
         array = array.astype(jnp.promote_types(array.dtype, jnp.float32))
         points = len(self.waves.weights)

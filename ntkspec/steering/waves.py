@@ -1,12 +1,15 @@
 """`Waves`: an orthogonal transform of values at fixed points, which JAX can differentiate."""
 
 import abc
+import dataclasses
 import math
 from dataclasses import dataclass, field
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.fft
 from jax.scipy import fft
 
 from ntkspec.backend.arrays import Array
@@ -14,11 +17,12 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
-from ntkspec.domains.fitted import MOST_WAVES, MOST_WAVES_ASKED, Fitted
+from ntkspec.domains.fitted import MOST_WAVES, MOST_WAVES_ASKED, SHOWN_AT_LEAST, Fitted
 from ntkspec.domains.grids import Grid
 from ntkspec.domains.maps import columns_around
 
 FEW_WAVES = 16  # times fewer than the points, from which a warning is due
+LOWEST_WAVES = 32  # of a grid, that are fitted if its weights are unequal
 _STATIC = {"static": True}
 
 
@@ -42,6 +46,10 @@ class Waves(abc.ABC):
     def gain_of_rest(self, gains: Array) -> Array:
         """That of what is in no wave, given each degree's."""
 
+    @abc.abstractmethod
+    def reordered(self, order: np.ndarray) -> Self:
+        """The same waves for the points `x[order]`, on the host."""
+
     def by_degree(self, squares: np.ndarray) -> np.ndarray:
         """The mean over each degree's waves, on the host."""
         degrees = np.asarray(self.degrees)
@@ -51,24 +59,41 @@ class Waves(abc.ABC):
         """How many independent functions get each degree's gain."""
         return np.bincount(self.degrees)
 
+    def _weighted(self, values: jax.Array) -> jax.Array:
+        return jnp.sqrt(self.weights).astype(values.dtype)[:, None] * values
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class OfGrid(Waves):
-    """Those of a full grid, by a fast transform. Unequal weights act as a window.
+    """Those of a full grid, by a fast transform.
+
+    Unequal weights act as a window, which spreads a wave over all degrees. The lowest degrees are
+    the largest, and would then meet the highest gains. So they are fitted and taken out first.
 
     Attributes:
         order: The point in each cell, and then those that repeat a torus's first lines. None if
             that is their own order.
+        lowest: The lowest waves, as `OfPoints.basis`. None if the weights are equal.
+        lowest_at: The place of each of those among the grid's waves.
     """
 
     order: Array | None
+    lowest: Array | None
+    lowest_at: Array | None
     shape: tuple[int, ...] = field(metadata=_STATIC)
     is_periodic: bool = field(metadata=_STATIC)
 
     def squares(self, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-        values = jnp.sqrt(len(values) * self.weights).astype(values.dtype)[:, None] * values
-        ordered = values if self.order is None else values[self.order]
+        weighted = self._weighted(values)
+        if self.lowest is None:
+            return self._transformed(weighted)
+        fitted, left = _projected(weighted, self.lowest)
+        squares, rest = self._transformed(left)
+        return squares.at[self.lowest_at].add(fitted), rest
+
+    def _transformed(self, weighted: jax.Array) -> tuple[jax.Array, jax.Array]:
+        ordered = weighted if self.order is None else weighted[self.order]
         cells, repeats = jnp.split(ordered, [math.prod(self.shape)])
         by_channel, axes = cells.T.reshape(-1, *self.shape), range(1, len(self.shape) + 1)
         if self.is_periodic:
@@ -79,11 +104,20 @@ class OfGrid(Waves):
             for axis in axes:
                 squares = fft.dct(squares, axis=axis, norm="ortho")
             squares = squares**2
-        return squares.sum(axis=0).ravel() / len(values), jnp.sum(repeats**2) / len(values)
+        return squares.sum(axis=0).ravel(), jnp.sum(repeats**2)
 
     def gain_of_rest(self, gains: Array) -> Array:
         """A single line holds all degrees, and a high gain on the low ones would be unstable."""
         return gains.min()
+
+    def reordered(self, order: np.ndarray) -> Self:
+        places = np.argsort(order).astype(np.int32)
+        return dataclasses.replace(
+            self,
+            weights=np.asarray(self.weights)[order],
+            order=_unless_sorted(places if self.order is None else places[np.asarray(self.order)]),
+            lowest=None if self.lowest is None else np.asarray(self.lowest)[order],
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -98,20 +132,32 @@ class OfPoints(Waves):
     basis: Array
 
     def squares(self, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-        weighted = jnp.sqrt(self.weights).astype(values.dtype)[:, None] * values
-        basis = self.basis.astype(values.dtype)
-        parts = jnp.matmul(weighted.T, basis, precision="highest").T
         # As a difference of squares the rest would be mostly rounding, under the highest gain.
-        rest = weighted - jnp.matmul(basis, parts, precision="highest")
-        return jnp.sum(parts**2, axis=1), jnp.sum(rest**2)
+        squares, left = _projected(self._weighted(values), self.basis)
+        return squares, jnp.sum(left**2)
 
     def gain_of_rest(self, gains: Array) -> Array:
         return gains[-1]
+
+    def reordered(self, order: np.ndarray) -> Self:
+        weights, basis = np.asarray(self.weights), np.asarray(self.basis)
+        return dataclasses.replace(self, weights=weights[order], basis=basis[order])
 
     def counts(self) -> np.ndarray:
         counts = super().counts()
         counts[-1] += np.count_nonzero(self.weights) - counts.sum()
         return counts
+
+
+def _projected(weighted: jax.Array, basis: Array) -> tuple[jax.Array, jax.Array]:
+    """The squares of (points, channels) values along orthonormal columns, and what is left."""
+    basis = basis.astype(weighted.dtype)
+    parts = jnp.matmul(weighted.T, basis, precision="highest").T
+    return jnp.sum(parts**2, axis=1), weighted - jnp.matmul(basis, parts, precision="highest")
+
+
+def _unless_sorted(order: np.ndarray) -> np.ndarray | None:
+    return None if (np.diff(order) == 1).all() else order
 
 
 def squares_in_waves(waves: Waves, values: jax.Array) -> jax.Array:
@@ -147,13 +193,37 @@ def waves_of(
     flat = Torus(1) if isinstance(domain, Sphere) else domain
     cells = grid.points.ravel()
     order = np.append(cells, np.setdiff1d(np.arange(len(x)), cells)).astype(np.int32)
+    degrees = grid.degrees(flat).ravel().astype(np.int32)
+    lowest = _lowest_waves(flat, grid, weights) if np.ptp(weights) else None
+    by_degree = np.argsort(degrees, kind="stable")
     return OfGrid(
         weights=weights,
-        degrees=grid.degrees(flat).ravel().astype(np.int32),
-        order=None if (np.diff(order) == 1).all() else order,
+        degrees=degrees,
+        order=_unless_sorted(order),
+        lowest=lowest,
+        lowest_at=None if lowest is None else by_degree[: lowest.shape[1]].astype(np.int32),
         shape=grid.shape,
         is_periodic=isinstance(flat, Torus),
     )
+
+
+def _lowest_waves(domain: Box | Torus, grid: Grid, weights: np.ndarray) -> np.ndarray:
+    """As many of the grid's lowest waves as the weights resolve, as `OfPoints.basis`."""
+    cells, degrees = grid.points.ravel(), grid.degrees(domain).ravel()
+    first = np.argsort(degrees, kind="stable")[:LOWEST_WAVES]
+    units = np.zeros((len(first), len(cells)))
+    units[np.arange(len(first)), first] = np.sqrt(len(cells))
+    units, axes = units.reshape(-1, *grid.shape), range(1, len(grid.shape) + 1)
+    if isinstance(domain, Torus):
+        complex_waves = scipy.fft.ifftn(units, axes=axes, norm="ortho")
+        waves = complex_waves.real + complex_waves.imag  # For k and −k, they span cosine and sine.
+    else:
+        waves = scipy.fft.idctn(units, axes=axes, norm="ortho")
+    weighted = np.zeros((len(weights), len(first)))
+    weighted[cells] = np.sqrt(weights[cells, None]) * waves.reshape(len(first), -1).T
+    basis, triangle = np.linalg.qr(weighted)
+    is_resolved = np.diag(triangle) ** 2 >= SHOWN_AT_LEAST
+    return basis[:, : np.cumprod(is_resolved).sum()]
 
 
 def _grid_of(domain: Box | Torus | Sphere, x: np.ndarray, target: np.ndarray | None) -> Grid | None:

@@ -5,19 +5,30 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
+from ntkspec.backend import programs
 from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.precision import working_in
 from ntkspec.boundary import arguments
+from ntkspec.networks.flat import flattened
+from ntkspec.networks.network import Network
 from ntkspec.objective.objective import Objective
 from ntkspec.steering.balance import REFRESH_EVERY, weigher
-from ntkspec.steering.equalize import STRENGTH, Gauge, equalizer_for, tuned
+from ntkspec.steering.equalize import STRENGTH, Gauge, equalizer_for, matched, tuned
 from ntkspec.steering.equalizer import Equalizer
+from ntkspec.steering.sharpness import Sharpness
 from ntkspec.training.evaluation import Data
 from ntkspec.training.plan import Plan
+from ntkspec.training.stepper import Stepper
 
 # The strength falls to 0 between these shares of the run, which so ends on the user's own loss.
 FADE_FROM = 0.4
 FADE_UNTIL = 0.8
+# An optimiser is tried for this many steps, which see it past the start of a warm-up. The trial's
+# gradient has this norm: below any usual clipping, and far above Adam's ε.
+TRIAL_STEPS = 32
+TRIAL_NORM = 1e-2
 
 
 class Steering:
@@ -86,10 +97,78 @@ class _MeasuredGains(_FixedGains):
 
     def at_step(self, data: Data, step: jax.Array) -> Data:
         assert data.equalizer is not None
-        done = step.astype(self._dtype) / self._steps
-        left = jnp.clip((FADE_UNTIL - done) / (FADE_UNTIL - FADE_FROM), 0, 1)
-        strength = left * data.equalizer.strength
+        strength = self._left(step) * data.equalizer.strength
         return data._replace(equalizer=dataclasses.replace(data.equalizer, strength=strength))
+
+    def _left(self, step: jax.Array) -> jax.Array:
+        """The share of the strength that has not faded."""
+        done = step.astype(self._dtype) / self._steps
+        return jnp.clip((FADE_UNTIL - done) / (FADE_UNTIL - FADE_FROM), 0, 1)
+
+
+class _ScaledGains(_MeasuredGains):
+    """The gains are scaled so that the top eigenvalue stays that of the user's own loss.
+
+    SGD's rate is set by that eigenvalue, which gains of mean 1 lower some 20 to 200 times. Adam is
+    better off with those: the scaled gradient shrinks as the strength fades, and Adam's steps with
+    it, since it divides by the size of past gradients.
+
+    Between refreshes, `Data.factors` holds the scale of (λ_k / λ_max + 1e-5)^−strength at the full
+    strength. The top eigenvalue under those is log-convex in the strength. So with that scale to
+    the power of the share that is left, it stays at most the plain one throughout the fade.
+    """
+
+    def __init__(self, objective: Objective, equalizer: Equalizer, steps: int) -> None:
+        super().__init__(objective, equalizer, steps)
+        self._sharpness = Sharpness(objective.network)
+
+    def prepared(self, data: Data) -> Data:
+        return super().prepared(data)._replace(factors=np.ones(1, self._dtype))
+
+    def refreshed(self, data: Data, trained: Leaves, step: int) -> Data:
+        if step >= FADE_UNTIL * self._steps:
+            return data
+        data = super().refreshed(data, trained, step)
+        assert data.equalizer is not None
+        equalizer = jax.device_get(data.equalizer)
+        rise = self._sharpness.ratio(equalizer, trained) * equalizer.mean_gain(equalizer.strength)
+        return data._replace(factors=np.full(1, 1 / rise, self._dtype))
+
+    def at_step(self, data: Data, step: jax.Array) -> Data:
+        data = super().at_step(data, step)
+        assert data.equalizer is not None and data.factors is not None
+        mean = data.equalizer.mean_gain(data.equalizer.strength)
+        return data._replace(factors=mean * data.factors ** self._left(step))
+
+
+def _steps_grow_with_the_loss(plan: Plan, network: Network) -> bool:
+    """Whether the optimiser's steps grow in proportion to the gradient, as SGD's do and not Adam's.
+
+    It is tried on the gradients −g, g and 2g. Differences leave out any weight decay.
+    """
+    stepper = Stepper(plan.optimizer, network.for_optimizer)
+    entry = TRIAL_NORM / sum(leaf.size for leaf in network.trained) ** 0.5
+
+    def travelled(trained: Leaves, scale: jax.Array) -> Leaves:
+        def loss_at(moved: Leaves) -> jax.Array:
+            return 1 + scale * entry * optax.tree.sum(optax.tree.sub(moved, trained)).real
+
+        def turn(now: tuple[Leaves, PyTree], _: None) -> tuple[tuple[Leaves, PyTree], None]:
+            loss, gradient = jax.value_and_grad(loss_at)(trained)
+            updates, state = stepper.update(now[1], trained, loss, gradient, loss_at)
+            return (optax.apply_updates(now[0], updates), state), None
+
+        start = optax.tree.zeros_like(trained), stepper.init(trained)
+        return jax.lax.scan(turn, start, length=TRIAL_STEPS)[0][0]
+
+    with working_in(network.dtype):
+        trial, trained = programs.reusable(travelled), list(network.trained)
+        back, once, twice = (
+            flattened(jax.device_get(trial(trained, np.asarray(scale, network.dtype))))
+            for scale in (-1, 1, 2)
+        )
+    # The ratio of these two is ½ for SGD, and 0 for Adam.
+    return bool(np.linalg.norm(twice - once) > np.linalg.norm(once - back) / 4)
 
 
 def steering_of(
@@ -112,19 +191,8 @@ def steering_of(
     if plan.has_minibatches(objective):
         raise ValueError("equalize needs all the points at every step: drop batch_size")
     if isinstance(equalize, Equalizer):
-        _require_same_points(equalize, objective)
-        return _FixedGains(objective, equalize)
+        return _FixedGains(objective, matched(equalize, objective, x))
     plain = equalizer_for(objective, equalize, x, STRENGTH if strength is None else strength)
+    if _steps_grow_with_the_loss(plan, objective.network):
+        return _ScaledGains(objective, plain, plan.steps)
     return _MeasuredGains(objective, plain, plan.steps)
-
-
-def _require_same_points(equalizer: Equalizer, objective: Objective) -> None:
-    own, given = np.asarray(equalizer.waves.weights), objective.point_weights
-    if len(own) % len(given) or objective.network.layout.size % len(own):
-        raise ValueError(f"the equaliser is for {len(own):,} points, and x has {len(given):,}")
-    by_row = own.reshape(len(given), -1).sum(axis=1)
-    if not np.allclose(by_row, given / given.sum(), rtol=1e-4, atol=0):
-        raise ValueError(
-            "the equaliser has other weights than the run: give both the same, "
-            "with x as (points, coordinates)"
-        )

@@ -60,6 +60,16 @@ def test_equalised_loss_at_strength_0_is_the_plain_one(dtype):
         assert_close(first.to(torch.complex128), second.to(torch.complex128), within)
 
 
+@pytest.mark.parametrize("kind", [torch.as_tensor, np.asarray])
+def test_equalised_loss_ignores_missing_targets(kind):
+    x, is_seen = ns.Sphere(1).grid(16)[0], np.arange(16) % 5 > 0
+    equalizer = ns.equalize(ns.TwoLayerReLU().ntk, ns.Sphere(1), x, weights=is_seen)
+    outputs, y = points(16).requires_grad_(), points(16).numpy()
+    whole, holed = (equalizer.loss(outputs, kind(t)) for t in (y, np.where(is_seen, y, np.nan)))
+    assert holed == whole
+    assert torch.equal(*(torch.autograd.grad(loss, outputs)[0] for loss in (whole, holed)))
+
+
 def test_equalised_loss_takes_any_targets_and_refuses_what_it_cannot_do():
     x, _ = ns.Sphere(1).grid(16)
     equalizer = ns.equalize(ns.TwoLayerReLU().ntk, ns.Sphere(1), x)

@@ -3,28 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from compiling import compilations
-from equations import PARAMS, POISSON
-from waves import cells, cosine
+from waves import EIGENVALUES, LINE, SERIES, cells, cosine, series
 
 import ntkspec as ns
 
 KERNEL, CIRCLE = ns.TwoLayerReLU().ntk, ns.Sphere(1)
 RNG = np.random.default_rng(0)
-LINE = np.arange(16) / 16
-EIGENVALUES = 1 / (1 + np.arange(5.0)) ** 3
-
-
-def series(amplitudes, x):
-    """Degrees 0 to 4 on a `Torus(1)`, with the `EIGENVALUES`."""
-    phases = 2 * np.pi * x[:, None] * np.arange(1, 5)[None]
-    waves = jnp.hstack([jnp.ones((len(x), 1)), 2**0.5 * jnp.cos(phases), 2**0.5 * jnp.sin(phases)])
-    return waves @ (np.sqrt(np.append(EIGENVALUES, EIGENVALUES[1:])) * amplitudes)
-
-
-SERIES = np.zeros(9), series
 
 
 def loss(e, outputs, y=0, strength=None):
@@ -100,6 +86,35 @@ def test_masked_pixels_play_no_part():
         ns.equalize(KERNEL, ns.Box(2), x[is_seen])
 
 
+@pytest.mark.parametrize("domain", [ns.Box(2), ns.Torus(2)], ids=str)
+def test_a_mask_does_not_spread_the_lowest_degrees_to_the_highest_gains(domain):
+    x, is_seen = cells(16, 16), RNG.random(256) < 0.8
+    e = ns.equalize(KERNEL, domain, x, weights=is_seen)
+    assert loss(e, np.ones(256)) == pytest.approx(e.gains[0] / 2)
+    wave = cosine((2, 0), (16, 16)) if domain == ns.Box(2) else np.sin(np.pi * x[:, 1] / 8)
+    mean, variance = wave[is_seen].mean(), wave[is_seen].var()
+    assert loss(e, wave) == pytest.approx((e.gains[0] * mean**2 + e.gains[1] * variance) / 2)
+
+
+def test_missing_targets_may_be_nan():
+    x, is_seen = cells(6, 8), np.arange(48) % 5 > 0
+    e = ns.equalize(KERNEL, ns.Box(2), x, weights=is_seen)
+    outputs, y = RNG.normal(size=(2, 48, 3)).astype(np.float32)
+    holed, both = np.where(is_seen[:, None], y, np.nan), jax.value_and_grad(ns.Equalizer.loss, 1)
+    value, gradient = both(e, outputs, y)
+    for found in (
+        both(e, outputs, holed),
+        jax.jit(both)(e, outputs, holed),
+        jax.jit(lambda e, outputs: both(e, outputs, holed))(e, outputs),
+        jax.jit(lambda outputs: both(e, outputs, holed))(outputs),
+    ):
+        assert found[0] == pytest.approx(float(value), rel=1e-5)
+        np.testing.assert_allclose(found[1], gradient, rtol=0, atol=1e-6)
+    holed[1, 2] = np.nan
+    with pytest.raises(ValueError, match="y holds NaN or inf in row 1"):
+        e.loss(outputs, holed)
+
+
 def test_a_models_eigenvalues_are_measured_and_null_ones_get_a_bounded_gain():
     e = ns.equalize(SERIES, ns.Torus(1), LINE, strength=1)
     np.testing.assert_allclose(e.eigenvalues, np.append(EIGENVALUES, [0] * 4), atol=1e-14)
@@ -139,59 +154,6 @@ def test_a_fresh_equaliser_compiles_nothing_and_has_the_gradient_of_its_gains():
     np.testing.assert_allclose(found, e.gains[3] * wave / 16, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_train_follows_the_law_and_fades_to_the_users_loss(reduction):
-    waves = 2**0.5 * np.cos(2 * np.pi * np.outer([1, 4], LINE))
-    scale, rate, steps = {"mean": 1, "sum": 16}[reduction], 0.5, 150
-    settings = {"equalize": ns.Torus(1), "strength": 0.8, "reduction": reduction, "probes": waves}
-    optimizer = optax.sgd(rate / scale)
-    run = ns.train(SERIES, LINE, waves.sum(axis=0), optimizer=optimizer, steps=steps, **settings)
-    of_waves = np.concatenate([EIGENVALUES, EIGENVALUES[1:], np.zeros(7)])
-    strengths = np.interp(np.arange(steps) / steps, [0.4, 0.8], [0.8, 0])
-    gains = (of_waves[None] + 1e-5) ** -strengths[:, None]
-    speeds = (gains / gains.mean(axis=1, keepdims=True) * of_waves)[:, [1, 4]]
-    left = np.cumprod(1 - rate * speeds, axis=0)
-    np.testing.assert_allclose(run.projections[1:], left, rtol=1e-8)
-    np.testing.assert_allclose(run.losses[1:], scale * (left**2).sum(axis=1) / 2, rtol=1e-8)
-
-
-def test_train_measures_the_kernel_again_as_it_changes():
-    def apply(params, x):
-        return series(params["amplitudes"] * params["size"], x)
-
-    model = {"amplitudes": np.full(9, 0.1), "size": np.ones(9)}, apply
-    y, steps = 3 * np.cos(2 * np.pi * 2 * LINE), 300
-    sgd = {"optimizer": optax.sgd(0.5), "center": False}
-    seen = {}
-    run = ns.train(
-        model,
-        LINE,
-        y,
-        steps=steps,
-        equalize=ns.Torus(1),
-        callback=seen.__setitem__,
-        test_every=100,
-        **sgd,
-    )
-    first = ns.equalize(model, ns.Torus(1), LINE)
-    stale = ns.train(model, LINE, y, steps=110, equalize=first, **sgd)
-    assert list(seen) == [0, 100, 200, 300]
-    np.testing.assert_array_equal(seen[300]["size"], run.params["size"])
-    np.testing.assert_allclose(run.losses[:101], stale.losses[:101], rtol=1e-9)
-    assert abs(run.losses[110] / stale.losses[110] - 1) > 1e-3
-
-
-@pytest.mark.parametrize("engine", ["circle", "blocked", "masked"])
-def test_every_engine_takes_the_same_equalised_steps(engine):
-    x = RNG.permutation(CIRCLE.grid(24)[0])
-    settings = {"width": 32, "optimizer": optax.sgd(1.0), "steps": 5, "equalize": CIRCLE}
-    runs = [
-        ns.train(ns.TwoLayerReLU(), x, CIRCLE.harmonic(4, x), engine=name, **settings)
-        for name in (engine, "dense")
-    ]
-    np.testing.assert_allclose(runs[0].losses, runs[1].losses, rtol=1e-10)
-
-
 def test_prints_its_gains():
     lines = str(ns.equalize(SERIES, ns.Torus(1), LINE, max_degree=2)).splitlines()
     assert lines[0] == "Equalizer on Torus(1), at strength 0.5"
@@ -223,18 +185,3 @@ def test_prints_its_gains():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
-
-
-@pytest.mark.parametrize(
-    ("given", "settings", "message"),
-    [
-        ((SERIES, LINE, LINE), {"batch_size": 4}, "drop batch_size"),
-        ((SERIES, LINE, LINE > 0.5), {"loss": "cross_entropy"}, "loss='squared'"),
-        ((SERIES, LINE, LINE), {"equalize": None, "strength": 1}, "strength"),
-        ((SERIES, LINE, LINE), {"equalize": True}, "must be a Box"),
-        ((PARAMS, POISSON), {}, "in your own loop"),
-    ],
-)
-def test_train_refuses_what_it_cannot_equalise(given, settings, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        ns.train(*given, optimizer=optax.sgd(0.1), steps=1, **{"equalize": ns.Box(1), **settings})

@@ -1,5 +1,6 @@
 """Points, and waves on them that are written out by hand."""
 
+import jax.numpy as jnp
 import numpy as np
 
 import ntkspec as ns
@@ -24,3 +25,17 @@ SCATTERED = [
     (ns.Sphere(2), ns.Sphere(2).sample(500), lambda x: ns.Sphere(2).harmonic(3, x)),
     (ns.Hypercube(9), ns.Hypercube(9).sample(900), lambda x: ns.Hypercube(9).harmonic(3, x)),
 ]
+
+
+LINE = np.arange(16) / 16
+EIGENVALUES = 1 / (1 + np.arange(5.0)) ** 3
+
+
+def series(amplitudes, x):
+    """Degrees 0 to 4 on a `Torus(1)`, with the `EIGENVALUES`."""
+    phases = 2 * np.pi * x[:, None] * np.arange(1, 5)[None]
+    waves = jnp.hstack([jnp.ones((len(x), 1)), 2**0.5 * jnp.cos(phases), 2**0.5 * jnp.sin(phases)])
+    return waves @ (np.sqrt(np.append(EIGENVALUES, EIGENVALUES[1:])) * amplitudes)
+
+
+SERIES = np.zeros(9), series
