@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ntkspec.kernels import mehler
+from ntkspec.kernels.architecture import Architecture
 from ntkspec.kernels.formula import RANGE, Numbers
 from ntkspec.kernels.mehler import Dual, Hermite
 
@@ -17,27 +18,20 @@ NUDGE = 1e-6  # the relative change of a variance, by which its effect on the ne
 Moments = Callable[[Dual, Numbers], tuple[Numbers, Numbers]]
 
 
-@dataclass(frozen=True)
-class Expansion:
-    """The NTK or NNGP of such a network. The attributes after the first are `Recursion`'s."""
+@dataclass(frozen=True, kw_only=True)
+class Expansion(Architecture):
+    """The NTK or NNGP of such a network, whose activation's coefficients are `hermite`."""
 
     hermite: Hermite
-    depth: int
-    w_var: float
-    b_var: float
-    b_gain: float
-    residual: bool
-    get: str
 
     def _next_variance(self, q: float) -> float:
         with np.errstate(over="ignore"):
-            own = self.w_var * mehler.mean_square(self.hermite.function, q)
-        return self.residual * q + own + self.b_var
+            return self.hidden.covariance(q, mehler.mean_square(self.hermite.function, q))
 
     @functools.cached_property
     def variances(self) -> list[float]:
         """Those of the pre-activations and the output; empty if they leave the range of float64."""
-        result = [self.w_var + self.b_var]
+        result = [self.first_covariance()]
         while 1 / RANGE < result[-1] < RANGE:
             if len(result) > self.depth:
                 return result
@@ -74,11 +68,8 @@ class Expansion:
 
     def at(self, t: Numbers, moments: Moments) -> Numbers:
         """K(t), in any arithmetic that adds and multiplies."""
-        w = self.w_var
-        c, ntk = t * w + self.b_var, t * w + self.b_gain
-        for layer, dual in enumerate(self.duals, start=1):
+        c, ntk = self.first_covariance(t), self.first_ntk(t)
+        for dual, dense in zip(self.duals, self.later_layers, strict=True):
             values, slopes = moments(dual, c)
-            new_c, new_ntk = values * w + self.b_var, (values + slopes * ntk) * w + self.b_gain
-            skip = self.residual and layer < self.depth
-            c, ntk = (c + new_c, ntk + new_ntk) if skip else (new_c, new_ntk)
-        return ntk if self.get == "ntk" else c
+            c, ntk = dense.covariance(c, values), dense.ntk(ntk, values, slopes * ntk)
+        return self.chosen(c, ntk)

@@ -27,7 +27,7 @@ SPAN = float(np.arcsinh(np.arctanh(1 - AT_END_WITHIN * EPS)))
 BULK, LAST_T = 0.6, 4.7
 
 
-class Resolution(NamedTuple):
+class Rule(NamedTuple):
     """The nodes in each piece, the terms of a series, and the standard deviations covered."""
 
     nodes: int
@@ -36,15 +36,15 @@ class Resolution(NamedTuple):
 
 
 # Each one checks the next.
-RESOLUTIONS = (
-    Resolution(76, 192, 9.0),
-    Resolution(96, 256, 9.5),
-    Resolution(160, 288, 11.0),
-    Resolution(256, 320, 12.5),
+RULES = (
+    Rule(76, 192, 9.0),
+    Rule(96, 256, 9.5),
+    Rule(160, 288, 11.0),
+    Rule(256, 320, 12.5),
 )
 
 
-class Table(NamedTuple):
+class ChebyshevSeries(NamedTuple):
     """E φ(u)φ(v) and E φ′(u)φ′(v) for one variance, in the last axis of each array.
 
     Attributes:
@@ -60,7 +60,7 @@ class Table(NamedTuple):
         """E φ(u)²."""
         return self.ends[0, 0]
 
-    def padded(self, terms: int) -> "Table":
+    def padded(self, terms: int) -> "ChebyshevSeries":
         """Each layer's with this many terms, so that it shares another's compiled code."""
         padding = ((0, 0), (0, terms - self.series.shape[1]), (0, 0))
         return self._replace(series=np.pad(self.series, padding))
@@ -90,8 +90,8 @@ class Table(NamedTuple):
 
 
 def tabulate(
-    function: Elementwise, kinks: tuple[float, ...], q: jax.Array, how: Resolution
-) -> Table:
+    function: Elementwise, kinks: tuple[float, ...], q: jax.Array, how: Rule
+) -> ChebyshevSeries:
     """The moments for inputs of the variance q."""
     places, to_series = _chebyshev(how.terms)
     gaps = special.expit(-2 * np.sinh(SPAN * np.abs(places)))  # (1 − |ρ|) / 2
@@ -108,7 +108,7 @@ def tabulate(
     # Without its mean, the table is smaller, and so is the rounding of these sums.
     mean = values.mean(axis=0, keepdims=True)
     series = jnp.matmul(to_series.astype(q.dtype), values - mean, precision="highest")
-    return Table(ends, series.at[:1].add(mean))
+    return ChebyshevSeries(ends, series.at[:1].add(mean))
 
 
 class _Pair(NamedTuple):
@@ -121,7 +121,7 @@ class _Pair(NamedTuple):
     kinks: tuple[float, ...]
     q: jax.Array
     sign: jax.Array
-    how: Resolution
+    how: Rule
 
     def moments(self, gap: jax.Array) -> jax.Array:
         """The two moments at the correlation 1 − 2 gap."""

@@ -1,4 +1,4 @@
-"""The layer recursion of a fully connected network's kernels, off the real axis."""
+"""A fully connected network's kernels in closed form, on the real axis and off it."""
 
 import functools
 from dataclasses import dataclass
@@ -9,36 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntkspec.kernels import duals
+from ntkspec.kernels.architecture import Architecture
 from ntkspec.kernels.duals import Covariance
 from ntkspec.kernels.formula import ABOVE, RANGE, Cut, Namespace, Numbers
 from ntkspec.kernels.functions import safe_root
 
 
-@dataclass(frozen=True)
-class Recursion:
+@dataclass(frozen=True, kw_only=True)
+class Recursion(Architecture):
     """A `Formula` for the NTK or NNGP of a network whose activation has a closed-form dual.
 
     Attributes:
         activation: "kinked", "erf", "gelu" or "sin".
         negative_slope: Of a kinked activation.
-        depth: Hidden layers.
-        w_var: The weights' variance.
-        b_var: The biases' variance at the start.
-        b_gain: What a trained bias adds to the NTK.
-        residual: Whether the layers between the first and the read-out are skipped over.
-        get: "ntk" or "nngp".
-        fixed_readout: Whether the read-out is an untrained vector of signs.
     """
 
     activation: str
     negative_slope: Numbers
-    depth: int
-    w_var: Numbers
-    b_var: Numbers
-    b_gain: Numbers
-    residual: bool
-    get: str
-    fixed_readout: bool = False
 
     def _run(
         self,
@@ -51,34 +38,28 @@ class Recursion:
     ) -> tuple[Numbers, Numbers]:
         """(shift, K or K′ divided by exp(shift)), for inputs with the product z and the squared
         length `square`, given q ∓ c of the first layer."""
-        w, b, gain = self.w_var, self.b_var, self.b_gain
-        pair = Covariance(xp.ones_like(z, shape=(1,)) * w * square + b, w * z + b, below, above)
-        ntk, shift = w * z + gain, 0.0
-        c_slope = ntk_slope = w
-        for layer in range(1, self.depth + 1):
-            last = layer == self.depth
+        variance = self.first_covariance(xp.ones_like(z, shape=(1,)) * square)
+        pair = Covariance(variance, self.first_covariance(z), below, above)
+        ntk, shift = self.first_ntk(z), 0.0
+        c_slope = ntk_slope = self.w_var
+        for layer, dense in enumerate(self.later_layers, start=1):
             if self.activation == "kinked":
                 m = duals.kinked(self.negative_slope, pair, xp)
-            elif self.activation == "sin" and last and slope:
+            elif self.activation == "sin" and layer == self.depth and slope:
                 shift = np.abs(pair.c.real) - pair.q.real
                 m = duals.sin(pair, xp, shift)
             else:
                 m = getattr(duals, self.activation)(pair, xp)
-            trained = not (last and self.fixed_readout)
-            if not trained:
-                w, b, gain = 1, 0, 0
-            skip = self.residual and not last
+            linear = dense.unbiased()
             if slope:
-                bending = ntk * m.curvature() * c_slope
-                own = m.slope * c_slope
-                ntk_slope = skip * ntk_slope + w * (trained * own + m.slope * ntk_slope + bending)
-                c_slope = skip * c_slope + w * own
-            ntk = skip * ntk + w * (trained * m.c + m.slope * ntk) + gain
-            q, c = skip * pair.q + w * m.q + b, skip * pair.c + w * m.c + b
-            pair = Covariance(q, c, skip * pair.below + w * m.below, q + c)
-        if slope:
-            return shift, ntk_slope if self.get == "ntk" else c_slope
-        return shift, ntk if self.get == "ntk" else pair.c
+                moment_slope = m.slope * c_slope
+                passed_on = m.slope * ntk_slope + ntk * m.curvature() * c_slope
+                ntk_slope = linear.ntk(ntk_slope, moment_slope, passed_on)
+                c_slope = linear.covariance(c_slope, moment_slope)
+            ntk = dense.ntk(ntk, m.c, m.slope * ntk)
+            q, c = dense.covariance(pair.q, m.q), dense.covariance(pair.c, m.c)
+            pair = Covariance(q, c, linear.covariance(pair.below, m.below), q + c)
+        return shift, self.chosen(c_slope, ntk_slope) if slope else self.chosen(pair.c, ntk)
 
     def _at(self, z: Numbers, xp: Namespace, slope: bool) -> tuple[Numbers, Numbers]:
         return self._run(z, self.w_var * (1 - z), self.w_var * (1 + z) + 2 * self.b_var, xp, slope)
@@ -88,7 +69,7 @@ class Recursion:
 
     def at_equal_rows(self, squares: np.ndarray) -> np.ndarray:
         """K(x, x), for rows with these squared lengths."""
-        variances = self.w_var * squares + self.b_var
+        variances = self.first_covariance(squares)
         return self._run(squares, 0 * squares, 2 * variances, np, slope=False, square=squares)[1]
 
     def log_slope(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -114,7 +95,7 @@ class Recursion:
         first one's, and just across its cut.
         """
         w, b, slope = self.w_var, self.b_var, self.negative_slope
-        variance = (w + b) * (self.residual + w * (1 + slope**2) / 2) + b
+        variance = self.hidden.covariance(w + b, (w + b) * (1 + slope**2) / 2)
         return ((w + b) * w * (1 - slope) ** 2 / 2 + 2 * b) / variance if self.depth > 1 else np.inf
 
     def _jump(self, sign: int, u: np.ndarray) -> np.ndarray:

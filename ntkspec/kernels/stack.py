@@ -14,6 +14,7 @@ from ntkspec.backend.precision import EPS, float64, is_traced
 from ntkspec.domains.points import cosines, directions_of
 from ntkspec.kernels import functions, hermite, numerical, piecewise, tangents
 from ntkspec.kernels.activations import Activation
+from ntkspec.kernels.architecture import Architecture
 from ntkspec.kernels.expansion import Expansion
 from ntkspec.kernels.formula import ALL_POWERS, EVEN_POWERS, ODD_POWERS, Powers
 from ntkspec.kernels.profile import Profile
@@ -81,20 +82,25 @@ class Stack:
             jolted=self._jolted,
         )
 
-    def at_cosines(self, t: Array, tables: numerical.Table | None = None) -> jax.Array:
+    def at_cosines(self, t: Array, tables: numerical.Tabulated | None = None) -> jax.Array:
         """The kernel on a sphere, with other `tables` than its own if they are given."""
         if tables is None and self.activation.layer is None:
-            tables = self._layers().tables(jnp.result_type(t))
+            tables = self._tabulation().tables(jnp.result_type(t))
         return self.activation.compiled(_at_cosines)(self, t, tables)
 
-    def _layers(self) -> numerical.Layers:
-        return numerical.Layers(
-            self.activation, self.depth, self.residual, self.w_std**2, self._b_var
+    @property
+    def _architecture(self) -> Architecture:
+        return Architecture(
+            depth=self.depth,
+            w_var=self.w_std**2,
+            b_var=0.0 if self.zero_bias else self.b_std**2,
+            b_gain=self.b_std**2,
+            residual=self.residual,
+            get=self.get,
         )
 
-    @property
-    def _b_var(self) -> Scalar:
-        return 0.0 if self.zero_bias else self.b_std**2
+    def _tabulation(self) -> numerical.Tabulation:
+        return numerical.Tabulation.of(self.activation, self._architecture)
 
     def _jolted(self, jolt: float) -> Profile:
         return dataclasses.replace(self, jolt=jolt).profile("MLP")
@@ -110,26 +116,13 @@ class Stack:
         return Recursion(
             activation=self.activation.dual,
             negative_slope=self.negative_slope,
-            depth=self.depth,
-            w_var=self.w_std**2,
-            b_var=self._b_var,
-            b_gain=self.b_std**2,
-            residual=self.residual,
-            get=self.get,
+            **vars(self._architecture),
         )
 
     def _expansion(self) -> Expansion | None:
         if self.activation.hermite is None:
             return None
-        return Expansion(
-            hermite=self.activation.hermite,
-            depth=self.depth,
-            w_var=float(self.w_std) ** 2,
-            b_var=float(self._b_var),
-            b_gain=float(self.b_std) ** 2,
-            residual=self.residual,
-            get=self.get,
-        )
+        return Expansion(hermite=self.activation.hermite, **vars(self._architecture))
 
     def _powers(self) -> Powers:
         """A bias mixes the parities; without one, they follow from the activation's symmetry."""
@@ -143,13 +136,13 @@ class Stack:
         """A bound on the error of a kernel whose activation is integrated numerically."""
         both = np.concatenate([t.ravel(), np.abs(t).ravel(), [1.0]])
 
-        def values(stack: Stack, tables: numerical.Table | None = None) -> np.ndarray:
+        def values(stack: Stack, tables: numerical.Tabulated | None = None) -> np.ndarray:
             function = functools.partial(stack.at_cosines, tables=tables)
             with float64():
                 return functions.in_blocks(function, both, BLOCK_SIZES)
 
         fine, spread = values(self), np.zeros(len(both))
-        for margin, tables in self._layers().rough_tables():
+        for margin, tables in self._tabulation().rough_tables():
             spread += margin * np.abs(values(self, tables) - fine)
         if self.activation.kinks:  # They can make the kernel's slope infinite at the ends.
             spread += np.abs(values(dataclasses.replace(self, jolt=JOLT)) - fine)
@@ -196,7 +189,7 @@ def _padded(x: np.ndarray) -> np.ndarray:
 
 
 @jax.jit
-def _at_cosines(stack: Stack, t: jax.Array, tables: numerical.Table | None) -> jax.Array:
+def _at_cosines(stack: Stack, t: jax.Array, tables: numerical.Tabulated | None) -> jax.Array:
     """The kernel at the cosines `t`."""
     with tangents.trusted():
         inputs = tangents.at_cosines(stax.Identity()[2], t, None)
