@@ -38,8 +38,8 @@ from .steering.curvature import curvature as curvature
 from .steering.equalize import equalize as equalize
 from .steering.equalizer import Equalizer as Equalizer
 from .steering.rates import Curvature as Curvature
-from .theory.bounds import generalization_bound as generalization_bound
 from .theory.descent import early_stopping_filter as early_stopping_filter
+from .theory.descent import generalization_bound as generalization_bound
 from .theory.descent import max_learning_rate as max_learning_rate
 from .theory.descent import predict_loss as predict_loss
 from .theory.descent import predict_residual as predict_residual

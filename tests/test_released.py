@@ -27,6 +27,8 @@ INTERNAL_FIELDS = {
     *(f"Equalizer.{name}" for name in ("shares", "relative", "largest")),
     *(f"Curvature.{name}" for name in ("points", "traces", "noise", "adam_momentum")),
 }
+# Their default is None, which does what the released one did.
+SAME_AS_NONE = {("plot.monitor", "kind")}
 
 
 def parameters(function):
@@ -86,7 +88,7 @@ def breaks(released, present):
                 yield f"{name} lost {key}"
             elif position not in (None, new[key][0]):
                 yield f"{name} moved {key}"
-            elif default not in (REQUIRED, new[key][1]):
+            elif default not in (REQUIRED, new[key][1]) and (name, key) not in SAME_AS_NONE:
                 yield f"{name} changed the default of {key}"
         yield from (f"{name} requires {k}" for k in new.keys() - old if new[k][1] == REQUIRED)
 

@@ -99,7 +99,7 @@ def decompose(
     parts = columns(y, [Layout(n)]).T
     if len(parts) == 2:
         re, im = (
-            decompose(domain, x, own, max_degree, weights=weights, method=method) for own in parts
+            decompose(domain, x, part, max_degree, weights=weights, method=method) for part in parts
         )
         errors, components = np.hypot(re.errors, im.errors), re.components + 1j * im.components
         return Decomposition(degrees, re.power + im.power, errors, components, re.method)

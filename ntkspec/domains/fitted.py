@@ -58,10 +58,10 @@ class Fitted(Bands):
             kept += [waves] if part.stop * ends[-1] <= ENTRIES_KEPT else []
 
         def is_unresolved(end: int) -> bool:
-            own = overlaps[:end, :end]
-            if np.abs(own - np.eye(end)).max() < ORTHONORMAL_WITHIN:
+            block = overlaps[:end, :end]
+            if np.abs(block - np.eye(end)).max() < ORTHONORMAL_WITHIN:
                 return False
-            return POINTS_PER_WAVE * end > used or float(linalg.eigvalsh(own)[0]) < SHOWN_AT_LEAST
+            return POINTS_PER_WAVE * end > used or float(linalg.eigvalsh(block)[0]) < SHOWN_AT_LEAST
 
         self.top = bisect.bisect_left(ends, True, key=is_unresolved) - 1
         self._starts, end = [0, *ends[: self.top]], ends[self.top]
@@ -105,7 +105,7 @@ def _waves_of(
             raise ValueError(
                 f"scattered points need a torus of up to 3 dimensions, and not {domain}"
             )
-        waves = _Waves(domain, x)
+        waves = _ScatteredWaves(domain, x)
         return (len(waves.indices(k)) for k in itertools.count()), waves.at_points
     sizes: Iterator[float]
     basis: Callable[[int, np.ndarray], np.ndarray]
@@ -128,7 +128,7 @@ def _parities(degree: int, x: np.ndarray) -> np.ndarray:
     return np.stack([np.sign(x[:, list(subset)]).prod(axis=1) for subset in subsets], axis=1)
 
 
-class _Waves:
+class _ScatteredWaves:
     """The waves of a box or a torus, at scattered points."""
 
     def __init__(self, domain: Box | Torus, x: np.ndarray) -> None:
@@ -143,8 +143,8 @@ class _Waves:
 
     def indices(self, degree: int) -> np.ndarray:
         """The frequencies of a ring."""
-        own = np.arange(2 * degree + 1) - (degree if self._is_periodic else 0)
-        vectors = np.array(np.meshgrid(*[own] * self.domain.d)).reshape(self.domain.d, -1).T
+        along_axis = np.arange(2 * degree + 1) - (degree if self._is_periodic else 0)
+        vectors = np.array(np.meshgrid(*[along_axis] * self.domain.d)).reshape(self.domain.d, -1).T
         return vectors[ring((vectors**2).sum(axis=1), self.domain) == degree]
 
     def at_points(self, part: slice, degrees: int) -> np.ndarray:

@@ -41,7 +41,7 @@ def polynomials(d: int, t: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def polynomial(degree: int, d: int, t: np.ndarray) -> np.ndarray:
-    """P_degree(t) on S^d."""
+    """Gegenbauer's polynomial of that degree for S^d, with P(1) = 1, in the shape of `t`."""
     return next(itertools.islice(polynomials(d, t), degree, None))
 
 

@@ -66,7 +66,9 @@ class Grid:
             without, with_end = known[:, shorter], known[:, points]
             if is_literal:
                 is_repeated = math.isclose(span, 1, rel_tol=SPANS_AGREE_WITHIN)
-            elif any(math.isclose(span, own, rel_tol=SPANS_AGREE_WITHIN) for own in USUAL_PERIODS):
+            elif any(
+                math.isclose(span, period, rel_tol=SPANS_AGREE_WITHIN) for period in USUAL_PERIODS
+            ):
                 is_repeated = not _is_sharper(with_end, without, axis + 1)
             else:
                 is_repeated = _is_sharper(without, with_end, axis + 1)
@@ -77,7 +79,7 @@ class Grid:
 
 def _is_sharper(values: np.ndarray, others: np.ndarray, axis: int) -> bool:
     """Whether some values have far fewer waves along an axis, by the sum of their amplitudes."""
-    sums = [np.abs(fft.fft(own, axis=axis, norm="forward")).sum() for own in (values, others)]
+    sums = [np.abs(fft.fft(each, axis=axis, norm="forward")).sum() for each in (values, others)]
     return bool(sums[0] < CONCENTRATED_BELOW * sums[1])
 
 

@@ -59,7 +59,7 @@ class _Cells(NamedTuple):
 
     @property
     def is_pole(self) -> np.ndarray:
-        """For each row."""
+        """Whether each row is a pole, as (rows,)."""
         return np.sin(self.polar) <= SAME_ANGLE_WITHIN
 
     def areas(self, weights: np.ndarray) -> np.ndarray | None:
@@ -105,8 +105,8 @@ class Map(Bands):
         by_order = [self._root[:, None] * values[m:, m].T for m in range(most + 1)]
 
         def is_unresolved(top: int) -> bool:
-            own = (waves[:, : top + 1 - m] for m, waves in enumerate(by_order[: top + 1]))
-            return any(linalg.eigvalsh(waves.T @ waves)[0] < SHOWN_AT_LEAST for waves in own)
+            up_to_top = (waves[:, : top + 1 - m] for m, waves in enumerate(by_order[: top + 1]))
+            return any(linalg.eigvalsh(waves.T @ waves)[0] < SHOWN_AT_LEAST for waves in up_to_top)
 
         self.top = bisect.bisect_left(range(most + 1), True, key=is_unresolved) - 1
         self._waves = [by_order[m][:, : self.top + 1 - m] for m in range(self.top + 1)]
@@ -121,7 +121,9 @@ class Map(Bands):
         return None
 
     def split(self, values: np.ndarray) -> tuple[np.ndarray, float]:
-        means = np.array([self._cells.sums(own) for own in values]) / np.maximum(self._counts, 1)
+        means = np.array([self._cells.sums(channel) for channel in values]) / np.maximum(
+            self._counts, 1
+        )
         means[:, self._cells.is_pole] = means[:, self._cells.is_pole, :1]
         along = fft.rfft(means, norm="forward") * self._root[:, None]
         power = np.zeros(self.top + 1)

@@ -157,30 +157,35 @@ def lookup(activation: str | Elementwise, negative_slope: Scalar) -> Activation:
             return Activation(identity=None, function=function)
         with jax.ensure_compile_time_eval():
             probed = Probed.of(function)
-            own = Activation(
+            unnamed = Activation(
                 identity=programs.Program.of(trace),
                 function=function,
                 sketch=hash(probed.values.tobytes()),
             )
-            return _recognised(probed) or _described(own, probed, given=activation)
+            return _recognised(probed) or _described(unnamed, probed, given=activation)
 
 
-def _described(own: Activation, probed: Probed, given: Elementwise) -> Activation:
+def _described(activation: Activation, probed: Probed, given: Elementwise) -> Activation:
     """Adds the symmetry and the kinks of a function that has no name."""
-    is_callback = own.function is not given
+    is_callback = activation.function is not given
     if probed.is_flat_where_undefined():
-        own = replace(own, function=functions.flat_where_undefined(own.function))
-        probed = Probed.of(own.function)
-    own = replace(own, powers=probed.powers())
+        activation = replace(
+            activation, function=functions.flat_where_undefined(activation.function)
+        )
+        probed = Probed.of(activation.function)
+    activation = replace(activation, powers=probed.powers())
     if is_callback and not functions.takes_arrays(given):
-        return own  # The pieces take 10⁷ values a layer, which is too many to ask for one by one.
-    found = _kinks(own, has_exact_slopes=not is_callback)
-    own = replace(own, kinks=found)
+        # The pieces take 10⁷ values a layer, which is too many to ask for one by one.
+        return activation
+    found = _kinks(activation, has_exact_slopes=not is_callback)
+    activation = replace(activation, kinks=found)
     if is_callback and found:
-        coarser = replace(own, function=functions.as_callback(given, found, stretch=STRETCH))
-        own = replace(own, function=functions.as_callback(given, found), coarser=coarser)
-    sample = functools.partial(traits.sample, own.function)
-    return replace(own, has_ntk=kinks.has_integrable_slope(sample, found, not is_callback))
+        coarser = replace(activation, function=functions.as_callback(given, found, stretch=STRETCH))
+        activation = replace(
+            activation, function=functions.as_callback(given, found), coarser=coarser
+        )
+    sample = functools.partial(traits.sample, activation.function)
+    return replace(activation, has_ntk=kinks.has_integrable_slope(sample, found, not is_callback))
 
 
 @functools.lru_cache(maxsize=16)

@@ -59,7 +59,7 @@ def kinked(negative_slope: Numbers, pair: Covariance, xp: Namespace) -> Moments:
 
 
 def erf(pair: Covariance, xp: Namespace) -> Moments:
-    """The error function."""
+    """The moments of φ(x) = erf(x)."""
 
     def parts(c: Numbers, below: Numbers, above: Numbers) -> tuple[Numbers, Numbers]:
         root = xp.sqrt(0.5 + below) * xp.sqrt(0.5 + above)
@@ -71,7 +71,7 @@ def erf(pair: Covariance, xp: Namespace) -> Moments:
 
 
 def gelu(pair: Covariance, xp: Namespace) -> Moments:
-    """x Φ(x)."""
+    """The moments of φ(x) = x Φ(x), where Φ is the normal distribution function."""
     edge = 1 + pair.q
 
     def parts(c: Numbers, below: Numbers, above: Numbers) -> tuple[Numbers, Numbers, Numbers]:

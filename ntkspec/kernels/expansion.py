@@ -58,7 +58,7 @@ class Expansion(Architecture):
         return self.depth + worst
 
     def trace(self) -> float:
-        """K(1)."""
+        """The kernel at t = 1, which is the sum of all its eigenvalues on a sphere."""
 
         def moments(dual: Dual, _: float) -> tuple[float, float]:
             q, hermite = dual.variance, self.hermite

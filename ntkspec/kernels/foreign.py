@@ -29,7 +29,7 @@ HUDDLE = 1e-12  # Points that are exactly equal can have an exact value by chanc
 
 
 class MatrixGram(Gram):
-    """A ready matrix."""
+    """A kernel that the user has given as a whole square matrix."""
 
     must_be_positive = True
     side = 2048
@@ -79,8 +79,9 @@ class FunctionGram(Gram):
             # Pooling keeps a covariance for every pair of pixels in every pair of images.
             self.side = int(np.clip(2**12 // np.prod(self.x.shape[1:-1]), 4, 512))
         else:
-            own = getattr(function, "__name__", type(function).__name__)
-            name, self._function, self.side = "k" if own == "<lambda>" else own, function, 512
+            label = getattr(function, "__name__", type(function).__name__)
+            name = "k" if label == "<lambda>" else label
+            self._function, self.side = function, 512
         super().__init__(name, [Layout(len(self.x))])
         if self.x.ndim == 2 and self.x.shape[1] > 1:
             lengths = np.linalg.norm(self.x, axis=1, keepdims=True)

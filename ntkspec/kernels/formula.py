@@ -69,7 +69,7 @@ class Formula(Protocol):
         """K(t), in the arithmetic of the namespace `xp`."""
 
     def ends(self) -> Array:
-        """K(−1) and K(1)."""
+        """The kernel at the cosines −1 and 1, as (2,)."""
 
     def log_slope(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(s, f) with K′(z) = f · exp(s). For real z beyond the radius of convergence, f is NaN."""

@@ -69,8 +69,8 @@ def flat_where_undefined(function: Elementwise) -> Elementwise:
     """The same with the slope 0 where autodiff has none, as for max(z, 0)^0.75 up to 0."""
 
     def slope(u: jax.Array) -> jax.Array:
-        own = with_slope(function, u)[1]
-        return jnp.where(jnp.isfinite(own), own, 0)
+        by_autodiff = with_slope(function, u)[1]
+        return jnp.where(jnp.isfinite(by_autodiff), by_autodiff, 0)
 
     return _with_derivative(function, slope)
 

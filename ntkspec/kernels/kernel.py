@@ -108,8 +108,8 @@ class Kernel:
         """
         if not callable(function):
             raise TypeError(f"function={function!r} must be a function of the cosine")
-        own = getattr(function, "__name__", None) or getattr(function, "name", "<lambda>")
-        label = str(name or ("K" if own == "<lambda>" else own))
+        called = getattr(function, "__name__", None) or getattr(function, "name", "<lambda>")
+        label = str(name or ("K" if called == "<lambda>" else called))
         bound = arguments.number("uncertainty", uncertainty, zero=True)
         everywhere = functools.partial(np.full_like, fill_value=bound)
         return cls.of(Profile(label, function, uncertainty=everywhere if bound else None))
@@ -149,7 +149,7 @@ class Kernel:
             kernel_fn = kernel_fn[2]
         if not callable(kernel_fn):
             raise TypeError(f"kernel_fn={kernel_fn!r} must come from ns.stax")
-        source = stax_profile.Source(
+        source = stax_profile.StaxKernel(
             kernel_fn=kernel_fn,
             get=arguments.choice("get", get, ("ntk", "nngp")),
             input_dim=arguments.integer("input_dim", input_dim, 2, 10**5),

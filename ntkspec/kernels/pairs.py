@@ -17,7 +17,6 @@ from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.boundary.layout import Layout
 from ntkspec.domains.points import any_rows, cosines, near_unit, unit_rows
 from ntkspec.kernels import gram, probe
-from ntkspec.kernels.lookup import LookupGram
 from ntkspec.kernels.profile import Profile
 from ntkspec.linalg.operator import cut
 
@@ -26,6 +25,10 @@ FEWEST_ENTRIES_IN_JAX = 2**26  # Fewer would not repay the compiling for each sh
 # A kernel whose entries are less certain than this share of their size draws a warning.
 ROUGH_ENTRIES = 1e-6
 NOISE_PROBES = 256  # random entries of a Gram matrix, on which its noise is measured
+
+# A table's intervals are equal in the angle, in which a kernel with square-root ends is smooth.
+LOOKUP_INTERVALS = 2**16
+LOOKUP_TILE = 512  # A tile's several arrays then stay in the processor's cache.
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,3 +192,16 @@ class KernelGram(gram.Gram):
         t = np.clip((x[i] * x[j]).sum(axis=1), -1, 1)[i != j]
         diagonal, *others = self.pairs.profile.noise(np.append(1.0, t))
         return float(diagonal * weights.max() + np.linalg.norm(others) / np.sqrt(NOISE_PROBES))
+
+
+class LookupGram(gram.Gram):
+    """Each entry is the kernel at the nearest angle of a table: about five digits, far cheaper."""
+
+    def __init__(self, profile: Profile, x: np.ndarray) -> None:
+        super().__init__(profile.name, [Layout(len(x))])
+        self.side, self._x = LOOKUP_TILE, x
+        self._table = profile.values(np.cos(np.linspace(0, np.pi, LOOKUP_INTERVALS + 1)))
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        angles = np.arccos(cosines(self._x[rows], self._x[columns]))
+        return self._table.take((angles * (LOOKUP_INTERVALS / np.pi) + 0.5).astype(np.intp))

@@ -57,7 +57,7 @@ class ChebyshevSeries(NamedTuple):
 
     @property
     def variance(self) -> Array:
-        """E φ(u)²."""
+        """The activation's mean square E φ(u)², as a scalar."""
         return self.ends[0, 0]
 
     def padded(self, terms: int) -> "ChebyshevSeries":
@@ -98,10 +98,12 @@ def tabulate(
 
     @jax.checkpoint
     def between(case: jax.Array) -> jax.Array:
-        return _Pair(function, kinks, q, case[0], how).moments(gap=case[1])
+        return _CorrelatedInputs(function, kinks, q, case[0], how).moments(gap=case[1])
 
     def at_end(sign: jax.Array) -> jax.Array:
-        return _Pair(function, kinks, q, sign, how).given(jnp.zeros(1, q.dtype), q)[:, 0]
+        return _CorrelatedInputs(function, kinks, q, sign, how).given(jnp.zeros(1, q.dtype), q)[
+            :, 0
+        ]
 
     values = jax.lax.map(between, jnp.asarray(np.column_stack([np.sign(places), gaps]), q.dtype))
     ends = jax.lax.map(at_end, jnp.array([1, -1], q.dtype))
@@ -111,7 +113,7 @@ def tabulate(
     return ChebyshevSeries(ends, series.at[:1].add(mean))
 
 
-class _Pair(NamedTuple):
+class _CorrelatedInputs(NamedTuple):
     """Inputs u and sign · v of the variance q, where u and v have no negative correlation.
 
     The nodes carry no gradient, so that one in q passes through the densities alone.

@@ -128,9 +128,9 @@ class Stack:
         """A bias mixes the parities; without one, they follow from the activation's symmetry."""
         if self.b_std > 0 and (self.get == "ntk" or not self.zero_bias):
             return ALL_POWERS
-        own = self.activation.powers
-        kept = own == ODD_POWERS or (own == EVEN_POWERS and not self.residual)
-        return own if kept or self.depth == 1 else ALL_POWERS
+        powers = self.activation.powers
+        kept = powers == ODD_POWERS or (powers == EVEN_POWERS and not self.residual)
+        return powers if kept or self.depth == 1 else ALL_POWERS
 
     def _uncertainty(self, t: np.ndarray) -> np.ndarray:
         """A bound on the error of a kernel whose activation is integrated numerically."""
@@ -234,9 +234,9 @@ def _through_layers(
         )
         return tangents.summed(stax.Dense(1, scale, None), bias)
 
-    def activated(own: PyTree) -> tangents.Layer:
+    def activated(of_layer: PyTree) -> tangents.Layer:
         make = stack.activation.layer
-        phi = make(stack.negative_slope) if make else numerical_layer(own)
+        phi = make(stack.negative_slope) if make else numerical_layer(of_layer)
         return stax.serial(phi, dense(stack.w_std))
 
     # neural-tangents divides the inputs' products by their dimension, and `MLP` does not.
@@ -246,8 +246,8 @@ def _through_layers(
     def covariances(arrays: dict[str, jax.Array]) -> tangents.Covariances:
         return first.replace(**{**arrays, "nngp": arrays["nngp"] * (1 - stack.jolt)})
 
-    def deeper(arrays: dict[str, jax.Array], own: PyTree) -> tuple[dict[str, jax.Array], None]:
-        block = activated(own)
+    def deeper(arrays: dict[str, jax.Array], of_layer: PyTree) -> tuple[dict[str, jax.Array], None]:
+        block = activated(of_layer)
         if stack.residual:
             block = tangents.summed(stax.Identity(), block)
         result = block[2](covariances(arrays))

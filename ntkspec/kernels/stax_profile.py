@@ -27,7 +27,7 @@ _FIT_NODES = LIMIT_ANGLE + (FIT_ANGLE - LIMIT_ANGLE) * (1 + chebyshev.chebpts2(4
 
 
 @dataclass(frozen=True)
-class Source:
+class StaxKernel:
     """A `kernel_fn`, which of its kernels is wanted, and the sphere that its inputs lie on."""
 
     kernel_fn: tangents.KernelFn
@@ -36,18 +36,18 @@ class Source:
     radius: Scalar
 
     def at_cosines(self, t: Array) -> jax.Array:
-        """K(t)."""
+        """The kernel at a vector of cosines, in the shape of `t`."""
         return tangents.at_cosines(self.kernel_fn, t, self.get, self.input_dim, self.radius)[0]
 
     def ends(self) -> jax.Array:
-        """K(−1) and K(1)."""
+        """The kernel at the cosines −1 and 1, as (2,)."""
         try:
             return tangents.at_ends(self.kernel_fn, self.get, self.input_dim, self.radius)
         except (TypeError, AttributeError, ZeroDivisionError):  # A wrapper may take only arrays.
             return self.at_cosines(jnp.asarray(PROBES))[:2]
 
 
-def profile(source: Source, name: str, uncertainty: float) -> Profile:
+def profile(source: StaxKernel, name: str, uncertainty: float) -> Profile:
     """Checks a kernel, and describes it. `uncertainty` is the user's bound on its error."""
     if not uncertainty and tangents.integrates_numerically(source.kernel_fn):
         warn(
@@ -83,7 +83,7 @@ def profile(source: Source, name: str, uncertainty: float) -> Profile:
     )
 
 
-def _require_zonal(source: Source) -> None:
+def _require_zonal(source: StaxKernel) -> None:
     """Checks that turning a pair of points leaves the kernel as it is, and so does doubling one."""
     refusal = f"kernel_fn is not a function of the cosine between points of R^{source.input_dim}"
     fix = "use sample_spectrum(kernel_fn, x) on your inputs instead"
@@ -116,7 +116,7 @@ def _require_zonal(source: Source) -> None:
         )
 
 
-def _with_limits(source: Source, degree: int, t: Array) -> jax.Array:
+def _with_limits(source: StaxKernel, degree: int, t: Array) -> jax.Array:
     """K(t), continued to the ends from where it can be computed."""
     near_end = jnp.abs(t) > np.cos(LIMIT_ANGLE)
     nodes = np.outer([-1, 1], np.cos(_FIT_NODES)).ravel().astype(t.dtype)

@@ -33,7 +33,7 @@ class Encoding:
 
     @property
     def shares(self) -> Array:
-        """a_j² / ‖a‖²."""
+        """Each feature's share a_j² / ‖a‖² of the squared amplitudes, as (features,)."""
         return self.amplitudes**2 / (self.amplitudes**2).sum()
 
     def features(self, v: Any, name: str = "x") -> Any:

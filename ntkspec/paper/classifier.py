@@ -64,7 +64,7 @@ def follow(
     @jax.jit
     def advance(carry: PyTree, data: Labelled, count: int) -> PyTree:
         def step(_: int, now: PyTree) -> PyTree:
-            grads = jax.grad(lambda own: loss(apply(own, data.x), data.labels))(now[0])
+            grads = jax.grad(lambda params: loss(apply(params, data.x), data.labels))(now[0])
             updates, state = optimizer.update(grads, now[1], now[0])
             return optax.apply_updates(now[0], updates), state
 
@@ -74,9 +74,11 @@ def follow(
     with progress_bar(steps[-1], "training", " steps", None) as bar:
         for count in np.diff(steps, prepend=0).tolist():
             carry = advance(carry, seen, count)
-            own, others = outputs_of(carry[0], seen.x), outputs_of(carry[0], held_out.x)
+            on_seen, others = outputs_of(carry[0], seen.x), outputs_of(carry[0], held_out.x)
             test_loss = float(loss(others, held_out.labels))
-            rows.append((accuracy(own, seen.labels), accuracy(others, held_out.labels), test_loss))
+            rows.append(
+                (accuracy(on_seen, seen.labels), accuracy(others, held_out.labels), test_loss)
+            )
             bar.update(count)
     names = ("training_accuracy", "accuracy", "test_losses")
     return carry[0], dict(zip(names, np.array(rows).T, strict=True))

@@ -56,7 +56,7 @@ def angle_axis(ax: canvas.Axes) -> None:
 
 
 def log_slope(x: np.ndarray, y: np.ndarray) -> float:
-    """The p of y ≈ c x^p."""
+    """The exponent p of y ≈ c x^p, by least squares on the logarithms of two vectors."""
     return float(np.polyfit(np.log(x), np.log(y), 1)[0])
 
 

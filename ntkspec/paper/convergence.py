@@ -191,22 +191,25 @@ def measure_row(setting: Setting, context: Context) -> Numbers:
     seeds = range(context.seed, context.seed + setting.repeats)
     protocol = _protocol(row, setting, seeds)
     network, optimizer = protocol.network, optax.sgd(protocol.learning_rate)
+    training: dict[str, Any] = {
+        "optimizer": optimizer,
+        "steps": setting.cap,
+        "dtype": protocol.dtype,
+        "tolerance": protocol.tolerance,
+        "target_loss": protocol.target_loss,
+        "loss": row.loss,
+        "center": protocol.center,
+    }
     result = ns.sweep(
         network,
         protocol.data,
         degrees,
         seeds,
         width=protocol.width,
-        optimizer=optimizer,
-        steps=setting.cap,
-        dtype=protocol.dtype,
-        tolerance=protocol.tolerance,
-        target_loss=protocol.target_loss,
-        loss=row.loss,
         reduction=protocol.reduction,
-        center=protocol.center,
         checkpoint=context.checkpoints / f"{setting.row}-{setting.protocol}.json",
         devices=context.devices,
+        **training,
     )
     numbers: Numbers = {
         **asdict(setting),
@@ -220,20 +223,7 @@ def measure_row(setting: Setting, context: Context) -> Numbers:
     fitted = np.isin(degrees, numbers["fit"]["degrees"]) if numbers["fit"] else degrees > 0
     if row.depth > 1:
         x, y, weights = protocol.data(degrees[0], seeds[0])
-        run = ns.train(
-            network,
-            x,
-            y,
-            optimizer=optimizer,
-            steps=setting.cap,
-            seed=seeds[0],
-            dtype=protocol.dtype,
-            tolerance=protocol.tolerance,
-            target_loss=protocol.target_loss,
-            loss=row.loss,
-            weights=weights,
-            center=protocol.center,
-        )
+        run = ns.train(network, x, y, seed=seeds[0], weights=weights, **training)
         return {**numbers, "theory": row.d + 1, "predicted": None, "kernel_drift": run.kernel_drift}
     spectrum = ns.spectrum(network.ntk, ns.Sphere(row.d), degrees[-1])
     if setting.protocol == "lazy":

@@ -14,13 +14,12 @@ from ntkspec.plot import canvas
 
 MOST_CURVES = 7
 LOG_AXIS_FROM = 30  # times the first step after 0
-MAP: Any = arguments.Default("map")
 
 
 def monitor(
     result: Monitor | KernelMonitor,
     *,
-    kind: str = MAP,
+    kind: str | None = None,
     degrees: ArrayLike | None = None,
     ax: Axes | None = None,
     label: str | None = None,
@@ -32,7 +31,8 @@ def monitor(
 
     Args:
         result: The monitor.
-        kind: "map" for a heat map, which is grey where the target has nothing; or "curves".
+        kind: "map" for a heat map, which is grey where the target has nothing; or "curves". By
+            default a `Monitor` gets the map.
         degrees: Those to show. By default the map goes up to the target's highest, and the curves
             are those of the target's strongest degree in each of a few ranges.
         ax: The axes. Curves on axes that have some are dashed, so that two monitors can share them.
@@ -43,7 +43,7 @@ def monitor(
     """
     is_of_kernel = isinstance(result, KernelMonitor)
     by_default = "curves" if is_of_kernel else "map"
-    kind = arguments.choice("kind", by_default if kind is MAP else kind, ("map", "curves"))
+    kind = arguments.choice("kind", by_default if kind is None else kind, ("map", "curves"))
     if not result.steps.size:
         raise ValueError(NO_RECORDS)
     steps, order = np.unique(result.steps, return_index=True)

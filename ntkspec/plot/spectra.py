@@ -71,10 +71,10 @@ def asymptotics(
     """
     ax, values, k = canvas.axes(ax), result.eigenvalues(degrees), np.asarray(degrees)
     for parity, (word, dashes) in enumerate((("even", "--"), ("odd", ":"))):
-        own = (k % 2 == parity) & (values > 0)
-        if own.any():
+        shown = (k % 2 == parity) & (values > 0)
+        if shown.any():
             label = f"{word}: $k^{{-{result.exponents[parity]:g}}}$"
-            ax.loglog(k[own], values[own], dashes, color="0.3", linewidth=1, label=label)
+            ax.loglog(k[shown], values[shown], dashes, color="0.3", linewidth=1, label=label)
     canvas.degree_axis(ax, [max(ax.dataLim.x0, 0) if ax.lines else 1, k.max()])
     return canvas.finish(ax, "degree k", "eigenvalue")
 

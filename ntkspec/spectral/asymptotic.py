@@ -124,7 +124,7 @@ def asymptotics(kernel: Kernel, domain: Sphere) -> Asymptotics:
 
 
 def _log_factor(nu: float, d: int) -> float:
-    """log |C|."""
+    """The logarithm of |C| in the tail λ_k ~ C k^(−d−2ν), for the power ν at an end."""
     gammas = special.gammaln([(d + 1) / 2, nu + d / 2, 0.5]) @ [1, 1, -1]
     gammas += -special.gammaln(-nu) if nu % 1 else special.gammaln(nu + 1)
     return (nu + d - 1) * math.log(2) + gammas

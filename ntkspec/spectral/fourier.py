@@ -53,14 +53,14 @@ def null(encoding: Encoding, powers: Powers, degrees: np.ndarray) -> np.ndarray:
     b = frequencies(encoding)[encoding.amplitudes != 0]
     k = degrees.reshape(len(degrees), -1)
     pairs = np.vstack([b + b[0], b - b[0]])
-    own = {tuple(row) for row in np.vstack([b, -b])}
+    of_features = {tuple(row) for row in np.vstack([b, -b])}
     reached = powers.constant & ~k.any(axis=1)
     reached |= powers.higher_even & _in_lattice(k, pairs)
     reached |= powers.higher_odd & _in_lattice(k - b[0], pairs)
-    reached |= powers.linear & np.array([tuple(row) in own for row in k])
+    reached |= powers.linear & np.array([tuple(row) in of_features for row in k])
     if powers.square and not powers.higher_even:
-        for first in own:
-            reached |= np.array([tuple(row) in own for row in (k - first).tolist()])
+        for first in of_features:
+            reached |= np.array([tuple(row) in of_features for row in (k - first).tolist()])
     return ~reached
 
 

@@ -97,7 +97,7 @@ class Spectrum(Tabular):
 
     @property
     def log_multiplicities(self) -> np.ndarray:
-        """log N_k."""
+        """The logarithm of N_k, the number of harmonics of each degree, as (degrees,)."""
         return self.domain.log_multiplicities(self.degrees)
 
     @property

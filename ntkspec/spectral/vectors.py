@@ -21,7 +21,7 @@ class Eigenvectors(Protocol):
     """Orthonormal vectors with a row per point and output."""
 
     def matrix(self) -> np.ndarray:
-        """A column for each."""
+        """The vectors as columns, (rows, vectors)."""
 
     def project(self, vector: np.ndarray) -> np.ndarray:
         """Their products with a vector, up to sign."""

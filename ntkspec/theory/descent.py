@@ -1,10 +1,10 @@
-"""Gradient descent in the lazy regime, where each mode decays as (1 − ηλ)^t."""
+"""Lazy gradient descent, where each mode decays as (1 − ηλ)^t, and the bound on its test error."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import special
 
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, warn
@@ -21,8 +21,7 @@ LOG_TIE = 0.02
 def _loss_scale(modes: Modes, reduction: str, n: int | None) -> int:
     """What the loss is multiplied by, against the mean."""
     if arguments.choice("reduction", reduction, ("mean", "sum")) == "mean":
-        if n is not None:
-            warn("n has no effect unless reduction='sum'", SpectrumWarning)
+        arguments.refuse("applies only to reduction='sum': pass that, or leave n out", n=n)
         return 1
     return modes.sample_size(n, "reduction='sum'")
 
@@ -40,11 +39,19 @@ def warn_if_truncated(modes: Modes, dynamics: Dynamics, rate: float) -> None:
 
 
 def _stable(
-    spectrum: AnySpectrum, learning_rate: float, reduction: str, n: int | None, **rule: Any
+    spectrum: AnySpectrum,
+    learning_rate: float,
+    reduction: str,
+    n: int | None,
+    momentum: float | None,
+    nesterov: bool,
+    flow: bool,
 ) -> tuple[Modes, Dynamics]:
     """A spectrum's modes, and the dynamics of a rule on them, unless it diverges."""
     modes = modes_of(spectrum)
-    dynamics = dynamics_of(learning_rate, scale=_loss_scale(modes, reduction, n), **rule)
+    dynamics = dynamics_of(
+        learning_rate, momentum, nesterov, flow=flow, scale=_loss_scale(modes, reduction, n)
+    )
     if modes.log_largest > -math.inf:
         dynamics.require_stable(modes.log_largest, modes.name_largest(), modes.rate_note)
     warn_if_truncated(modes, dynamics, dynamics.learning_rate)
@@ -142,8 +149,7 @@ def predict_residual(
         >>> ns.predict_residual(s, learning_rate=6.0, steps=2).round(3)
         array([0.391, 0.25 , 0.699, 1.   ])
     """
-    rule = {"momentum": momentum, "nesterov": nesterov, "flow": flow}
-    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, **rule)
+    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, momentum, nesterov, flow)
     return dynamics.residual(modes.logs, _steps_by_mode(steps, modes, dynamics))
 
 
@@ -170,8 +176,7 @@ def early_stopping_filter(
         >>> ns.early_stopping_filter(s, learning_rate=5.0, steps=100)[[2, 8, 16]].round(2)
         array([1.  , 0.34, 0.1 ])
     """
-    rule = {"momentum": momentum, "nesterov": nesterov, "flow": flow}
-    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, **rule)
+    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, momentum, nesterov, flow)
     return dynamics.learnt(modes.logs, _steps_by_mode(steps, modes, dynamics))
 
 
@@ -202,8 +207,7 @@ def steps_to_learn(
         array([ 29.,  23.,  52.,  inf, 390.])
     """
     tolerance = arguments.number("tolerance", tolerance, below=1)
-    rule = {"momentum": momentum, "nesterov": nesterov, "flow": flow}
-    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, **rule)
+    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, momentum, nesterov, flow)
     if modes.hidden.any():
         modes.warn_of_hidden("their modes may take any number of steps more than those given")
     return dynamics.steps_to(modes.logs, tolerance)
@@ -240,8 +244,7 @@ def predict_loss(
         >>> ns.predict_loss(s, x[:, 0], learning_rate=1.0, steps=[0, 10]).round(3)
         array([0.25 , 0.023])
     """
-    rule = {"momentum": momentum, "nesterov": nesterov, "flow": flow}
-    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, **rule)
+    modes, dynamics = _stable(spectrum, learning_rate, reduction, n, momentum, nesterov, flow)
     power, rest = modes.target(target, "predict_loss")
     t, used = _checked_steps(steps, modes, dynamics), power > 0
     modes.warn_if_unlearnable(power, "that part is never learnt")
@@ -254,3 +257,34 @@ def predict_loss(
         if np.any(high - low > MATERIAL * high):
             modes.warn_of_hidden(f"the last loss lies between {low.min():.3g} and {high.min():.3g}")
     return loss(modes.logs)
+
+
+def generalization_bound(spectrum: AnySpectrum, target: object, n: int | None = None) -> float:
+    """√(2 yᵀH⁻¹y / n), where H is the Gram matrix; that is, √(2 Σ (power_i / λ_i) / n).
+
+    Args:
+        spectrum: A whole `SampleSpectrum` for the exact value, or a `Spectrum` for its limit.
+        target: The values y for the first; the mean square per degree for the second.
+        n: The number of points. A `SampleSpectrum` knows its own.
+
+    Returns:
+        The bound, as a float. If the target has a null degree it is inf, and a warning names it.
+
+    Example:
+        >>> s = ns.spectrum(ns.TwoLayerReLU().ntk, ns.Sphere(1), max_degree=5)
+        >>> round(ns.generalization_bound(s, {5: 0.5}, n=10_000), 4)  # cos 5θ: √(2π² 5² / n)
+        0.2221
+    """
+    modes = modes_of(spectrum)
+    power, _ = modes.target(target, "generalization_bound")
+    if not modes.is_whole:
+        raise ValueError("the bound depends on the smallest eigenvalues: leave out top=...")
+    n, used = modes.sample_size(n, "the bound"), power > 0
+    modes.warn_if_unlearnable(power, "the bound is infinite")
+    if not used.any():
+        return 0.0
+    log_norm = special.logsumexp(np.log(power[used]) - modes.logs[used])
+    if np.isfinite(log_norm) and (used & modes.hidden).any():
+        modes.warn_of_hidden("the target reaches into them, so the bound may be any amount larger")
+    with np.errstate(over="ignore"):
+        return float(np.exp((log_norm + np.log(2 / n)) / 2))

@@ -149,7 +149,7 @@ def log_of(eigenvalues: Any) -> Any:
 
 
 def _decay(log_rates: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """−rate · t."""
+    """The exponent −rate · t of each mode at each step, as `steps.shape + (modes,)`."""
     t = steps[..., None]
     with np.errstate(all="ignore"):
         return np.where(t == 0, 0.0, -np.exp(np.log(t) + log_rates))

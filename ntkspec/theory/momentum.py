@@ -47,7 +47,7 @@ class Momentum(Dynamics):
 
     @property
     def _kick(self) -> float:
-        """c / s."""
+        """The factor on ηλ in the first step: 1, or 1 + β under Nesterov's rule."""
         return 1 + self.momentum * self.nesterov
 
     def _roots(self, logs: np.ndarray) -> _Roots:
@@ -76,8 +76,8 @@ class Momentum(Dynamics):
             oscillates = roots.discriminant < 0
             sizes, signs = np.empty((2, *t.shape[:-1], len(logs)))
             for chosen, solve in ((oscillates, _by_complex_roots), (~oscillates, _by_real_roots)):
-                own = _Roots(*(field[chosen] for field in roots))
-                sizes[..., chosen], signs[..., chosen] = solve(own, t)
+                of_chosen = _Roots(*(field[chosen] for field in roots))
+                sizes[..., chosen], signs[..., chosen] = solve(of_chosen, t)
             signs[..., roots.is_flipped] *= np.where(t % 2 == 1, -1, 1)
             is_tiny = self.log_rate + logs < LOG_LINEAR_BELOW
             log_time = np.log(self._plain_steps(t))

@@ -191,8 +191,8 @@ class _Regression:
         trace = np.exp(self.logs + self.log_counts).sum() + self.leftover
         grids = np.outer(sizes * trace, RIDGES)
         curves = (
-            self.curve("", np.full(len(RIDGES), n), own)
-            for n, own in zip(sizes, grids, strict=True)
+            self.curve("", np.full(len(RIDGES), n), ridges)
+            for n, ridges in zip(sizes, grids, strict=True)
         )
         return grids[np.arange(len(sizes)), [curve.test_mse.argmin() for curve in curves]]
 

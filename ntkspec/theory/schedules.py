@@ -72,8 +72,8 @@ class Scheduled(Dynamics):
         eigenvalues = padded(np.exp(logs), MODES_AT_ONCE)
         state: Any = np.zeros((2, len(eigenvalues)))
         with hardware.on_host(), float64():
-            for i, own in enumerate(padded(rates, STEPS_AT_ONCE).reshape(-1, STEPS_AT_ONCE)):
-                state, each = _follow(state, own, eigenvalues, self.momentum, self.nesterov)
+            for i, chunk in enumerate(padded(rates, STEPS_AT_ONCE).reshape(-1, STEPS_AT_ONCE)):
+                state, each = _follow(state, chunk, eigenvalues, self.momentum, self.nesterov)
                 places = steps - 1 - i * STEPS_AT_ONCE
                 is_here = (places >= 0) & (places < STEPS_AT_ONCE)
                 found[is_here] = np.asarray(each)[places[is_here], : len(logs)]

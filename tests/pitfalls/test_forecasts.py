@@ -131,8 +131,6 @@ def test_a_harmless_argument_that_does_not_apply_is_warned_of():
         ns.MLP(2, negative_slope=0.2)
     with pytest.warns(ns.SpectrumWarning, match="dtype has no effect"):
         ns.forecast(KERNEL, X, Y, steps=3, dtype="float32")
-    with pytest.warns(ns.SpectrumWarning, match="n has no effect"):
-        ns.max_learning_rate(ns.sample_spectrum(GRAM), n=61)
     with pytest.warns(ns.TrainingWarning, match="test_every has no effect"):
         ns.train(({"w": np.ones(3)}, linear), X, Y, optimizer=optax.sgd(0.1), steps=1, test_every=1)
 

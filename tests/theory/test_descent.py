@@ -51,6 +51,11 @@ def test_unstable_rates_are_refused(rate):
         ns.steps_to_learn(BIASED, rate)
 
 
+def test_n_is_refused_without_a_summed_loss():
+    with pytest.raises(ValueError, match="n applies only to reduction='sum'"):
+        ns.max_learning_rate(BIASED, n=61)
+
+
 def test_a_null_target_is_infinite_and_named():
     x, _ = CIRCLE.grid(256)
     sample, y = ns.sample_spectrum(ns.TwoLayerReLU(bias=False).ntk, x), CIRCLE.harmonic(3, x)

@@ -67,14 +67,14 @@ def tables(numbers: Numbers) -> list[Table]:
 def draw(numbers: Numbers) -> canvas.Figure:
     figure, (*early, ax) = canvas.panels(3)
     fine = np.linspace(-np.pi, np.pi, 600)
-    for own, step, outputs in zip(early, numbers["moments"], numbers["outputs"], strict=True):
-        own.plot(
+    for panel, step, outputs in zip(early, numbers["moments"], numbers["outputs"], strict=True):
+        panel.plot(
             fine, np.sin(4 * fine) + np.sin(14 * fine), color="0.7", linewidth=0.9, label="target"
         )
-        own.plot(numbers["angles"], outputs, linewidth=1.3, label="network")
-        own.set_ylim(-2.2, 2.8)
-        angle_axis(own)
-        canvas.finish(own, "θ", "f(θ)", f"after {step:,} steps", loc="upper center", ncols=2)
+        panel.plot(numbers["angles"], outputs, linewidth=1.3, label="network")
+        panel.set_ylim(-2.2, 2.8)
+        angle_axis(panel)
+        canvas.finish(panel, "θ", "f(θ)", f"after {step:,} steps", loc="upper center", ncols=2)
     for i, k in enumerate(DEGREES):
         ax.semilogx(
             numbers["steps"], np.array(numbers["measured"])[:, i], f"C{i}", label=f"k = {k}"

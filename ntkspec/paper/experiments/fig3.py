@@ -72,15 +72,15 @@ def tables(numbers: Numbers) -> list[Table]:
 def draw(numbers: Numbers) -> canvas.Figure:
     figure, (*sides, ax) = canvas.panels(3)
     angles, seen = np.array(numbers["angles"]), np.array(numbers["seen"])
-    for i, (own, case) in enumerate(zip(sides, numbers["cases"], strict=True)):
+    for i, (panel, case) in enumerate(zip(sides, numbers["cases"], strict=True)):
         name = "with bias" if case["bias"] else "without bias"
-        own.plot(angles, np.cos(3 * angles), color="0.7", linewidth=0.9, label="cos 3θ")
-        own.plot(angles, case["outputs"], f"C{i}", linewidth=1.3, label="network")
-        own.plot(seen, np.cos(3 * seen), "k.", label="points")
-        own.margins(y=0.22)
-        angle_axis(own)
+        panel.plot(angles, np.cos(3 * angles), color="0.7", linewidth=0.9, label="cos 3θ")
+        panel.plot(angles, case["outputs"], f"C{i}", linewidth=1.3, label="network")
+        panel.plot(seen, np.cos(3 * seen), "k.", label="points")
+        panel.margins(y=0.22)
+        angle_axis(panel)
         canvas.finish(
-            own, "θ", "f(θ)", name, loc="upper center", ncols=3, columnspacing=1, handlelength=1.2
+            panel, "θ", "f(θ)", name, loc="upper center", ncols=3, columnspacing=1, handlelength=1.2
         )
         ax.bar(np.arange(len(case["power"])), case["power"], label=name)
     canvas.finish(ax, "frequency k", "mean square of the output", "what was learnt")

@@ -64,9 +64,9 @@ def _squared(outputs: jax.Array, labels: Array) -> jax.Array:
 
 def _one_seed(settings: Settings, digits: Labelled, seed: int) -> Numbers:
     rng, n = np.random.default_rng(seed), settings["n"]
-    own, others, _ = np.split(rng.permutation(len(digits.x)), [n, n + settings["held_out"]])
-    noisy = np.where(rng.random(n) < REDRAWN, rng.integers(CLASSES, size=n), digits.labels[own])
-    seen, held_out = Labelled(digits.x[own], noisy), Labelled(*(a[others] for a in digits))
+    taken, others, _ = np.split(rng.permutation(len(digits.x)), [n, n + settings["held_out"]])
+    noisy = np.where(rng.random(n) < REDRAWN, rng.integers(CLASSES, size=n), digits.labels[taken])
+    seen, held_out = Labelled(digits.x[taken], noisy), Labelled(*(a[others] for a in digits))
     start = _init(seed, settings["channels"])
     f = classifier.forecast((start, _apply), seen, held_out, settings["steps"], RATE_SHARE)
 
