@@ -28,8 +28,8 @@ from ntkspec.networks.two_layer import TwoLayerReLU
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.result import Spectrum
 from ntkspec.spectral.sample_result import Origin, SampleSpectrum
-from ntkspec.spectral.vectors import Columns, Waves
-from ntkspec.theory.dynamics import Descent
+from ntkspec.spectral.vectors import CircleWaves, Columns
+from ntkspec.theory.dynamics import GradientDescent
 from ntkspec.theory.momentum import Momentum
 from ntkspec.theory.schedules import Scheduled
 from ntkspec.training.run import Run, Trajectory
@@ -71,7 +71,7 @@ RECORDS = {
         {"estimate": "log_estimate"},
     ),
     "Columns": Record(Columns, "columns"),
-    "Waves": Record(Waves, "frequencies places"),
+    "Waves": Record(CircleWaves, "frequencies places"),
     "Powers": Record(Powers, "constant linear square higher_odd higher_even"),
     "Origin": Record(Origin, "layouts max_rank directions powers weights_sum"),
     "SampleSpectrum": Record(
@@ -93,7 +93,7 @@ RECORDS = {
     "Monitor": Record(SavedMonitor, "domain x y weights steps power remainder is_literal"),
     "KernelHistory": Record(KernelHistory, "name terms degrees looks"),
     "Look": Record(Look, "step top trace alignment drift rate_over_limit shares eigenvalues"),
-    "Descent": Record(Descent, _DYNAMICS),
+    "Descent": Record(GradientDescent, _DYNAMICS),
     "Momentum": Record(Momentum, _DYNAMICS),
     "Scheduled": Record(Scheduled, f"{_DYNAMICS} rates"),
     "Shrinkage": Record(Shrinkage, "weight_decay tridiagonal norm scale training"),

@@ -18,7 +18,7 @@ from ntkspec.spectral import closed_form, fourier, quadrature, relative, walsh
 from ntkspec.spectral.empirical import empirical_spectrum
 from ntkspec.spectral.estimate import Estimate
 from ntkspec.spectral.operators import is_stax
-from ntkspec.spectral.relative import Request
+from ntkspec.spectral.relative import SphereRequest
 from ntkspec.spectral.result import Spectrum, warn_about
 
 SPHERE_METHODS = ("closed_form", "series", "extended", "quadrature", "gegenbauer")
@@ -120,7 +120,7 @@ def spectrum(
         if isinstance(domain, Hypercube):
             method, estimate = "walsh", walsh.eigenvalues(profile, domain.d, top)
         else:
-            request = Request(method, domain.d, null, float(trace), progress)
+            request = SphereRequest(method, domain.d, null, float(trace), progress)
             method, estimate = _on_sphere(profile, request, nodes)
         # Without negative Taylor coefficients, the eigenvalues of each parity descend.
         outweighing = slice(-2, None) if profile.positive and top > 0 else None
@@ -148,7 +148,7 @@ def _trace(kernel: Profile) -> Scalar:
     return Kernel.of(kernel)(1.0)
 
 
-def _on_sphere(kernel: Profile, request: Request, nodes: int | None) -> tuple[str, Estimate]:
+def _on_sphere(kernel: Profile, request: SphereRequest, nodes: int | None) -> tuple[str, Estimate]:
     method, d, top = request.method, request.d, len(request.null) - 1
     if method in ("auto", "closed_form") and closed_form.applies(kernel):
         return "closed_form", closed_form.eigenvalues(kernel, d, top)

@@ -19,7 +19,7 @@ FIRST_SERIES_SECONDS = 0.5  # Past this, extended precision is usually the cheap
 QUADRATURE_REACH = 1e-14  # Its error in float64 is at least this share of K(1) / √N_k.
 
 
-class Request(NamedTuple):
+class SphereRequest(NamedTuple):
     """What is wanted on a sphere: `null` has an entry for each degree."""
 
     method: str
@@ -40,7 +40,7 @@ class Request(NamedTuple):
         return ~self.null & (estimate.relative_error() > TARGET) & (self.method == "auto")
 
 
-def from_formula(formula: Formula, request: Request) -> tuple[str, Estimate]:
+def from_formula(formula: Formula, request: SphereRequest) -> tuple[str, Estimate]:
     """The method's name and its result, for a kernel that has a formula."""
     estimate = series.eigenvalues(formula, request.d, len(request.null) - 1, request.progress)
     wanted = request.open_degrees(estimate)
@@ -53,7 +53,9 @@ def from_formula(formula: Formula, request: Request) -> tuple[str, Estimate]:
     return _joined(estimate, _in_extended(formula, wanted, bits, request), request)
 
 
-def from_expansion(kernel: Profile, expansion: Expansion, request: Request) -> tuple[str, Estimate]:
+def from_expansion(
+    kernel: Profile, expansion: Expansion, request: SphereRequest
+) -> tuple[str, Estimate]:
     """The same for one that has an expansion."""
     method, d, null, _, progress = request
     seconds = request.seconds if method == "series" else FIRST_SERIES_SECONDS
@@ -86,7 +88,7 @@ def from_expansion(kernel: Profile, expansion: Expansion, request: Request) -> t
     return name, estimate
 
 
-def _bits_down_to(logs: np.ndarray, wanted: np.ndarray, request: Request) -> int:
+def _bits_down_to(logs: np.ndarray, wanted: np.ndarray, request: SphereRequest) -> int:
     """From K(1) to the smallest of the wanted values."""
     log_trace = math.log(request.trace)
     return int(
@@ -95,7 +97,11 @@ def _bits_down_to(logs: np.ndarray, wanted: np.ndarray, request: Request) -> int
 
 
 def _in_extended(
-    kernel: extended.Evaluable, wanted: np.ndarray, bits: int, request: Request, terms: int = 0
+    kernel: extended.Evaluable,
+    wanted: np.ndarray,
+    bits: int,
+    request: SphereRequest,
+    terms: int = 0,
 ) -> Estimate | None:
     """The eigenvalues up to the last wanted one, or None if `auto` cannot afford them."""
     top = len(wanted) - 1 if request.method == "extended" else int(np.flatnonzero(wanted)[-1])
@@ -116,7 +122,9 @@ def _in_extended(
     )
 
 
-def _joined(estimate: Estimate, precise: Estimate | None, request: Request) -> tuple[str, Estimate]:
+def _joined(
+    estimate: Estimate, precise: Estimate | None, request: SphereRequest
+) -> tuple[str, Estimate]:
     if precise is None:
         return "series", estimate
     if request.method == "extended":

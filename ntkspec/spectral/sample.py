@@ -20,7 +20,7 @@ from ntkspec.objective import terms
 from ntkspec.objective.objective import objective_of
 from ntkspec.spectral.operators import NTK, gram_of, require_get
 from ntkspec.spectral.sample_result import Origin, SampleSpectrum, solver_rounding
-from ntkspec.spectral.vectors import Columns, Eigenvectors, Waves
+from ntkspec.spectral.vectors import CircleWaves, Columns, Eigenvectors
 
 DENSE_FOR_TOP = 3000
 
@@ -142,14 +142,14 @@ def _check_positive(gram: Gram, lowest: float, highest: float, error: float) -> 
         warn(defect, SpectrumWarning)
 
 
-def _by_fft(gram: Gram, places: np.ndarray, count: int) -> tuple[np.ndarray, Waves]:
+def _by_fft(gram: Gram, places: np.ndarray, count: int) -> tuple[np.ndarray, CircleWaves]:
     assert gram.profile is not None
     n = gram.points
     k = np.arange(n) - (n - 1) // 2
     half = np.cos(2 * np.pi * np.arange(n // 2 + 1) / n)
     values = fft.irfft(gram.profile.values(half), n)[np.abs(k)]
     order = np.argsort(-values, kind="stable")[:count]
-    return values[order], Waves(k[order], places)
+    return values[order], CircleWaves(k[order], places)
 
 
 def _places_on_grid(gram: Gram, weights: np.ndarray) -> np.ndarray | None:

@@ -31,7 +31,7 @@ class Eigenvectors(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Waves:
+class CircleWaves:
     """The eigenvectors on a grid of the circle.
 
     Attributes:

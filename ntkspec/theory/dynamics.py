@@ -118,7 +118,7 @@ class Flow(Dynamics):
         return _time(self.log_rate + logs, tolerance)
 
 
-class Descent(Dynamics):
+class GradientDescent(Dynamics):
     """Gradient descent: (1 − ηλ)^t."""
 
     stable_below = 2.0

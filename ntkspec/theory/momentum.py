@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ntkspec.boundary import arguments
-from ntkspec.theory.dynamics import Descent, Dynamics, Flow
+from ntkspec.theory.dynamics import Dynamics, Flow, GradientDescent
 
 # Below this log ηλ, the residual's logarithm is linear in it to the last bit, at any useful β.
 LOG_LINEAR_BELOW = -70
@@ -150,7 +150,9 @@ def dynamics_of(
         if beta:
             raise ValueError("flow=True has no momentum: divide the rate by 1 − momentum instead")
         return Flow(learning_rate, scale)
-    return (Momentum if beta else Descent)(learning_rate, scale, beta, nesterov, is_averaged)
+    return (Momentum if beta else GradientDescent)(
+        learning_rate, scale, beta, nesterov, is_averaged
+    )
 
 
 def describe_rule(learning_rate: float, momentum: float, nesterov: bool) -> str:
