@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import ntkspec as ns
+from ntkspec.models import libraries
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [

@@ -1,5 +1,6 @@
 """Conversion of users' arguments to one clean form, or an error that names the cause."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -184,14 +185,21 @@ def sample_weights(weights: object, size: int) -> np.ndarray:
     return array / array.sum()
 
 
-def where_weighted(y: Any, weights: np.ndarray) -> Any:
-    """Targets in which a row of no weight that is NaN or masked has another row's values."""
-    if weights.all() or np.shape(y := detached(y))[:1] != weights.shape:
-        return y
-    values = np.ma.masked_invalid(np.ma.asarray(y))
-    is_missing = np.ma.getmaskarray(values).reshape(len(values), -1).any(axis=1) & (weights == 0)
-    rows = np.where(is_missing, weights.argmax(), np.arange(len(weights)))
-    return np.ma.asarray(y)[rows] if is_missing.any() else y
+def without_missing(name: str, values: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `any_array`, for values with the points first. One of weight 0 may be NaN or masked.
+
+    Returns:
+        The array, with a weighted point's values where some were missing; and where those were.
+    """
+    with contextlib.suppress(TypeError, ValueError):  # Any fault is named below.
+        if not weights.all():
+            array = np.ma.asarray(detached(values))
+            rows = array.reshape(len(weights), -1)
+            is_missing = np.ma.getmaskarray(np.ma.masked_invalid(rows)) & (weights == 0)[:, None]
+            values = np.ma.where(is_missing, rows[weights.argmax()], rows).reshape(array.shape)
+            return any_array(name, values), is_missing.reshape(array.shape)
+    array = any_array(name, values)
+    return array, np.zeros(array.shape, bool)
 
 
 def weights_sum(weights: object, scaled: np.ndarray) -> float:

@@ -54,17 +54,21 @@ class Grid:
         """On a torus, the last line may be the first again, if the target agrees.
 
         If it does not, coordinates are just labels. For `is_literal` points only 1 is 0 again.
+        A target that is NaN is missing, and agrees with any.
         """
-        points, rounding = self.points, ENDS_AGREE_WITHIN * np.abs(target).max()
+        known = np.nan_to_num(target)
+        points, rounding = self.points, ENDS_AGREE_WITHIN * np.abs(known).max()
         for axis, span in enumerate(np.ptp(x, axis=0)):
             first, last = (target[:, points.take(end, axis)] for end in (0, -1))
-            if not span or np.abs(first - last).max() > rounding:
+            if not span or (np.abs(first - last) > rounding).any():
                 continue
             shorter = np.delete(points, -1, axis)
-            without, with_end = target[:, shorter], target[:, points]
+            without, with_end = known[:, shorter], known[:, points]
             if is_literal:
                 is_repeated = math.isclose(span, 1, rel_tol=SPANS_AGREE_WITHIN)
-            elif any(math.isclose(span, own, rel_tol=SPANS_AGREE_WITHIN) for own in USUAL_PERIODS):
+            elif any(
+                math.isclose(span, period, rel_tol=SPANS_AGREE_WITHIN) for period in USUAL_PERIODS
+            ):
                 is_repeated = not _is_sharper(with_end, without, axis + 1)
             else:
                 is_repeated = _is_sharper(without, with_end, axis + 1)
@@ -75,7 +79,7 @@ class Grid:
 
 def _is_sharper(values: np.ndarray, others: np.ndarray, axis: int) -> bool:
     """Whether some values have far fewer waves along an axis, by the sum of their amplitudes."""
-    sums = [np.abs(fft.fft(own, axis=axis, norm="forward")).sum() for own in (values, others)]
+    sums = [np.abs(fft.fft(each, axis=axis, norm="forward")).sum() for each in (values, others)]
     return bool(sums[0] < CONCENTRATED_BELOW * sums[1])
 
 

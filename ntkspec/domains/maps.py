@@ -9,6 +9,7 @@ from scipy import fft, linalg, special
 from ntkspec.boundary import memory
 from ntkspec.domains.bands import OFF_GRID_BY, Bands
 from ntkspec.domains.fitted import SHOWN_AT_LEAST
+from ntkspec.domains.points import ranks_of
 
 SAME_ANGLE_WITHIN = 1e-5  # radians, which allows for float32's rounding of the coordinates
 # Unless a degree is asked for, there are at most this many values of Legendre's functions.
@@ -17,18 +18,11 @@ MOST_DEGREE = 640  # SciPy's functions overflow soon after.
 AREAS_WITHIN = 0.2  # Weights that are this close to the rows' areas are meant as those.
 
 
-def _clusters(angles: np.ndarray) -> np.ndarray:
-    """For each angle, the rank of its value among the distinct ones."""
-    order, ranks = np.argsort(angles), np.empty(len(angles), int)
-    ranks[order] = np.append(0, np.cumsum(np.diff(angles[order]) > SAME_ANGLE_WITHIN))
-    return ranks
-
-
 def columns_around(x: np.ndarray) -> np.ndarray | None:
     """Each point's column, if the directions of these (points, 2) go evenly all the way round."""
     angles = np.arctan2(x[:, 1], x[:, 0])
     angles = (angles - angles[0] + 2 * SAME_ANGLE_WITHIN) % (2 * np.pi)
-    count = _clusters(angles).max() + 1
+    count = ranks_of(angles, SAME_ANGLE_WITHIN).max() + 1
     places = angles * count / (2 * np.pi)
     is_even = count > 2 and np.abs(places - places.round()).max() <= OFF_GRID_BY
     return places.round().astype(int) % count if is_even else None
@@ -52,7 +46,7 @@ class _Cells(NamedTuple):
         """Those of a map whose poles are on that axis, if it has every cell."""
         across = np.delete(x, axis, axis=1)
         polar = np.arctan2(np.hypot(*across.T), x[:, axis])
-        rows, is_inner = _clusters(polar), np.sin(polar) > SAME_ANGLE_WITHIN
+        rows, is_inner = ranks_of(polar, SAME_ANGLE_WITHIN), np.sin(polar) > SAME_ANGLE_WITHIN
         inner = columns_around(across[is_inner]) if is_inner.any() and rows.any() else None
         if inner is None:
             return None
@@ -65,7 +59,7 @@ class _Cells(NamedTuple):
 
     @property
     def is_pole(self) -> np.ndarray:
-        """For each row."""
+        """Whether each row is a pole, as (rows,)."""
         return np.sin(self.polar) <= SAME_ANGLE_WITHIN
 
     def areas(self, weights: np.ndarray) -> np.ndarray | None:
@@ -111,8 +105,8 @@ class Map(Bands):
         by_order = [self._root[:, None] * values[m:, m].T for m in range(most + 1)]
 
         def is_unresolved(top: int) -> bool:
-            own = (waves[:, : top + 1 - m] for m, waves in enumerate(by_order[: top + 1]))
-            return any(linalg.eigvalsh(waves.T @ waves)[0] < SHOWN_AT_LEAST for waves in own)
+            up_to_top = (waves[:, : top + 1 - m] for m, waves in enumerate(by_order[: top + 1]))
+            return any(linalg.eigvalsh(waves.T @ waves)[0] < SHOWN_AT_LEAST for waves in up_to_top)
 
         self.top = bisect.bisect_left(range(most + 1), True, key=is_unresolved) - 1
         self._waves = [by_order[m][:, : self.top + 1 - m] for m in range(self.top + 1)]
@@ -127,7 +121,9 @@ class Map(Bands):
         return None
 
     def split(self, values: np.ndarray) -> tuple[np.ndarray, float]:
-        means = np.array([self._cells.sums(own) for own in values]) / np.maximum(self._counts, 1)
+        means = np.array([self._cells.sums(channel) for channel in values]) / np.maximum(
+            self._counts, 1
+        )
         means[:, self._cells.is_pole] = means[:, self._cells.is_pole, :1]
         along = fft.rfft(means, norm="forward") * self._root[:, None]
         power = np.zeros(self.top + 1)

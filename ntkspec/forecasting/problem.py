@@ -82,7 +82,8 @@ class Problem:
         """That of a kernel, whose outputs start at zero."""
         if y is None:
             raise TypeError("y is missing: a kernel needs targets")
-        y = arguments.where_weighted(y, point_weights := recipe.weights(weights, gram.points))
+        point_weights = recipe.weights(weights, gram.points)
+        y, _ = arguments.without_missing("y", y, point_weights)
         layout = gram.layouts[0].for_targets(y)
         residual = layout.read("y", y).ravel()
         cross, held_out = None, HeldOut.none()

@@ -90,7 +90,7 @@ class Objective:
         """That of a network that has read its inputs, and the user's other arrays."""
         loss = losses.named(recipe.loss, network.layout)
         by_point = recipe.weights(weights, network.points)
-        targets = loss.read(name, arguments.where_weighted(y, by_point))
+        targets = loss.read(name, arguments.without_missing(name, y, by_point)[0])
         return cls(
             (Summand(network, targets, by_point, loss),),
             recipe.for_model(network.model),
@@ -120,7 +120,7 @@ class Objective:
             with terms.naming(name, kind):
                 loss = losses.Squared(network.layout)
                 weights = terms.point_weights(term, network.points)
-                targets = loss.read("y", arguments.where_weighted(term.y, weights))
+                targets = loss.read("y", arguments.without_missing("y", term.y, weights)[0])
                 summands.append(Summand(network, targets, weights, loss))
         if not any(summand.weights.any() for summand in summands):
             raise ValueError(f"every {kind} has the weight 0: {list(given)}")

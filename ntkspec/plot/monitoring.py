@@ -31,7 +31,8 @@ def monitor(
 
     Args:
         result: The monitor.
-        kind: "map" for a heat map, which is grey where the target has nothing; or "curves".
+        kind: "map" for a heat map, which is grey where the target has nothing; or "curves". By
+            default a `Monitor` gets the map.
         degrees: Those to show. By default the map goes up to the target's highest, and the curves
             are those of the target's strongest degree in each of a few ranges.
         ax: The axes. Curves on axes that have some are dashed, so that two monitors can share them.

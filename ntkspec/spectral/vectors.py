@@ -21,7 +21,7 @@ class Eigenvectors(Protocol):
     """Orthonormal vectors with a row per point and output."""
 
     def matrix(self) -> np.ndarray:
-        """A column for each."""
+        """The vectors as columns, (rows, vectors)."""
 
     def project(self, vector: np.ndarray) -> np.ndarray:
         """Their products with a vector, up to sign."""
@@ -31,7 +31,7 @@ class Eigenvectors(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Waves:
+class CircleWaves:
     """The eigenvectors on a grid of the circle.
 
     Attributes:

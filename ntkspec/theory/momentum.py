@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ntkspec.boundary import arguments
-from ntkspec.theory.dynamics import Descent, Dynamics, Flow
+from ntkspec.theory.dynamics import Dynamics, Flow, GradientDescent
 
 # Below this log ηλ, the residual's logarithm is linear in it to the last bit, at any useful β.
 LOG_LINEAR_BELOW = -70
@@ -47,7 +47,7 @@ class Momentum(Dynamics):
 
     @property
     def _kick(self) -> float:
-        """c / s."""
+        """The factor on ηλ in the first step: 1, or 1 + β under Nesterov's rule."""
         return 1 + self.momentum * self.nesterov
 
     def _roots(self, logs: np.ndarray) -> _Roots:
@@ -76,8 +76,8 @@ class Momentum(Dynamics):
             oscillates = roots.discriminant < 0
             sizes, signs = np.empty((2, *t.shape[:-1], len(logs)))
             for chosen, solve in ((oscillates, _by_complex_roots), (~oscillates, _by_real_roots)):
-                own = _Roots(*(field[chosen] for field in roots))
-                sizes[..., chosen], signs[..., chosen] = solve(own, t)
+                of_chosen = _Roots(*(field[chosen] for field in roots))
+                sizes[..., chosen], signs[..., chosen] = solve(of_chosen, t)
             signs[..., roots.is_flipped] *= np.where(t % 2 == 1, -1, 1)
             is_tiny = self.log_rate + logs < LOG_LINEAR_BELOW
             log_time = np.log(self._plain_steps(t))
@@ -150,7 +150,9 @@ def dynamics_of(
         if beta:
             raise ValueError("flow=True has no momentum: divide the rate by 1 − momentum instead")
         return Flow(learning_rate, scale)
-    return (Momentum if beta else Descent)(learning_rate, scale, beta, nesterov, is_averaged)
+    return (Momentum if beta else GradientDescent)(
+        learning_rate, scale, beta, nesterov, is_averaged
+    )
 
 
 def describe_rule(learning_rate: float, momentum: float, nesterov: bool) -> str:

@@ -169,7 +169,7 @@ def test_a_linear_model_is_forecast_as_train_trains_it(reduction, center):
 def test_each_library_at_a_small_target(library, kind):
     case = library(kind)
     y = 1e-6 * np.eye(10)[models.LABELS]
-    shared = {"steps": 40, "test": (case.x[4:], y[4:])}
+    shared = {"steps": 40, "test": (case.x[4:], y[4:]), "center": True}
     f = ns.forecast(case.given, case.x[:4], y[:4], **shared)
     run = ns.train(
         case.given, case.x[:4], y[:4], optimizer=optax.sgd(f.learning_rate), test_every=1, **shared
