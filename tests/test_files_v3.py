@@ -51,7 +51,8 @@ def test_a_forecast_of_minibatches_changes_its_batch_size():
     saved = ns.load(V3 / "forecast-batches.npz")
     whole = saved.at(batch_size=8)
     assert_close(whole.losses, by_optax(optax.sgd(0.1, 0.5))[whole.steps, :2].sum(axis=1))
-    assert_close(whole.at(batch_size=2).losses, saved.losses)
+    with pytest.warns(ns.SpectrumWarning, match="format 3.* only modelled"):
+        assert_close(whole.at(batch_size=2).losses, saved.losses)
     assert saved.batch_size == 2 and saved.losses[-1] > whole.losses[-1]
 
 

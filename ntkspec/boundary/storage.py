@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Each format is written as the last version that changed it; those not listed, as version 1.
 LAST_CHANGED_IN = {"result": FORMAT_VERSION, "checkpoint": 2}
 

@@ -70,6 +70,7 @@ def _forecast_2(old: Fields) -> dict[str, Any]:
             krylov=scaled,
             rtol=rule["rtol"],
             weights_sum=1.0,
+            features=None,
             density=None,
             is_summed=False,
         ),
@@ -91,6 +92,7 @@ _STEPS: dict[int, dict[str, Callable[[Fields], dict[str, Any]]]] = {
         "Monitor": lambda _: {"is_literal": True},
         "Forecast": _forecast_2,
     },
+    3: {"Solution": lambda _: {"features": None}},
 }
 
 

@@ -11,7 +11,8 @@ from typing import Any
 from ntkspec.boundary.layout import Layout
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
-from ntkspec.forecasting.density import Density
+from ntkspec.forecasting.features import Features
+from ntkspec.forecasting.format_3 import Density
 from ntkspec.forecasting.krylov import HeldOut, Krylov, Shrinkage
 from ntkspec.forecasting.result import Forecast
 from ntkspec.forecasting.solution import Solution
@@ -97,6 +98,7 @@ RECORDS = {
     "Momentum": Record(Momentum, _DYNAMICS),
     "Scheduled": Record(Scheduled, f"{_DYNAMICS} rates"),
     "Shrinkage": Record(Shrinkage, "weight_decay tridiagonal norm scale training"),
+    "Features": Record(Features, "terms held_out held_out_weights eigenvalues missed limits"),
     "Density": Record(
         Density, "eigenvalues counts held_out shares meets_lasting meets_moving lasting"
     ),
@@ -108,7 +110,7 @@ RECORDS = {
         "tridiagonal norm largest rounding entry_error held_out held_out_products terms shrinkage",
     ),
     "Solution": Record(
-        Solution, "name layouts krylov rtol is_kernel weights_sum density is_summed"
+        Solution, "name layouts krylov rtol is_kernel weights_sum features density is_summed"
     ),
     "Forecast": Record(
         Forecast,

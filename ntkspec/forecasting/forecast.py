@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.backend import hardware, placement
@@ -15,10 +14,10 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import progress_bar
 from ntkspec.forecasting import search
 from ntkspec.forecasting.adam import INSTEAD, checked_preconditioner, refuse_recipe_of_adam
-from ntkspec.forecasting.density import Surveyor
-from ntkspec.forecasting.noise import Noise
+from ntkspec.forecasting.features import Features
+from ntkspec.forecasting.minibatches import Minibatches
 from ntkspec.forecasting.nonlinearity import RealNetwork
-from ntkspec.forecasting.problem import Problem
+from ntkspec.forecasting.problem import LeastSquares
 from ntkspec.forecasting.result import Forecast
 from ntkspec.forecasting.solution import SUMMED, Solution, batches_of
 from ntkspec.forecasting.solver import Solver
@@ -87,7 +86,8 @@ def forecast(
             for your own loop, and to go on from a trained model. Momentum starts from rest.
         loss: Only "squared".
         batch_size: The points of each term in a step; all by default. The losses are then those
-            that are expected over the epochs' orders, and take some hundreds of further products.
+            that are expected over the epochs' orders. They take up to about 1,000 further products,
+            and runs of the linearised network on many orders.
         get: "ntk" or "nngp", for a `kernel_fn`.
         adam_state: The optax state of Adam after some real steps, or a `torch.optim.Adam`. Its
             preconditioner is frozen, which makes a rough forecast of Adam. The rate, b1, b2 and eps
@@ -144,11 +144,11 @@ def forecast(
                 network, x, y, options, weights=weights, reduction=reduction, center=center
             )
             preconditioner = checked_preconditioner(adam, objective) if adam else None
-            problem = Problem.of_objective(objective, test, preconditioner, mesh)
+            problem = LeastSquares.of_objective(objective, test, preconditioner, mesh)
         elif adam or not recipe.center:
             raise ValueError("adam_state and center=False need a finite network, and not a kernel")
         else:
-            problem = Problem.of_kernel(
+            problem = LeastSquares.of_kernel(
                 gram_of(network, x, get, options), y, weights, test, recipe, mesh
             )
         size = batches_of(batch_size, problem.layouts)
@@ -161,19 +161,15 @@ def forecast(
                 raise ValueError(SUMMED)
 
         with progress_bar(None, "forecast", " products", progress) as bar:
-            solver, noise = Solver(problem, weight_decay, options.seed, bar), None
-            limit = full_limit = solver.limit(dynamics)
+            solver, features = Solver(problem, weight_decay, options.seed, bar), None
+            limit = solver.limit(dynamics)
             if size is not None:
-                given = problem.gram, problem.weights, problem.held_out.weights, solver.largest
-                start = np.sqrt(problem.weights) * problem.residual
-                density = Surveyor(*given, bar).density(problem.layouts, start)
-                noise = Noise.of(density, problem.layouts, size, weight_decay)
-                limit = noise.limit(dynamics, full_limit)
+                features = Features.of(problem, solver.largest, bool(weight_decay), bar)
+                limit = Minibatches(features, size, weight_decay).limit(dynamics, limit)
             if learning_rate is None and limit < math.inf:
                 dynamics = rule_of(limit / 2, like, last_step)
-            mean = dynamics if noise is None else noise.of_the_mean(dynamics, full_limit)
-            krylov, bases = solver.solve(mean, last_step, rtol)
-        real = RealNetwork(problem.real, bases, np.sqrt(problem.weights)) if problem.real else None
+            krylov, bases = solver.solve(dynamics, last_step, rtol)
+        real = RealNetwork(problem.real, bases, problem) if problem.real else None
         solution = Solution(
             name=problem.gram.name,
             layouts=problem.layouts,
@@ -182,8 +178,9 @@ def forecast(
             is_kernel=real is None,
             weights_sum=arguments.weights_sum(weights, problem.point_weights),
             real=real,
-            density=None if noise is None else noise.density,
+            features=features,
             is_summed=is_summed,
+            progress=progress,
         )
         result = Forecast.of(solution, dynamics, last_step, size)
         if real is not None:

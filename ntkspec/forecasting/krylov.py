@@ -33,7 +33,7 @@ SMALLEST_SHARE = 1e-40  # of the largest eigenvalue. It stands for 0, at which q
 
 
 class Curves(NamedTuple):
-    """Losses at some steps, and their absolute errors from too few products and rounding.
+    """Losses at some steps, and their absolute errors from the solver and from rounding.
 
     Each has a row for the training loss, one for the held-out loss, and one for each term's.
     """
@@ -81,9 +81,9 @@ class Shrinkage(NamedTuple):
     """What weight decay adds. A direction's coefficients are those of b, of s, and last of −θ.
 
     Attributes:
-        weight_decay: γ.
-        tridiagonal: T from s.
-        norm: ‖s‖.
+        weight_decay: The factor γ of the parameters in the gradient.
+        tridiagonal: Lanczos' matrix T, from the start s.
+        norm: The length of s.
         scale: The length of θ's direction, over that of θ. It makes its image as long as others'.
         training: The `reduced` training loss.
     """
@@ -111,8 +111,8 @@ class Krylov:
     """All that a forecast keeps of its products.
 
     Attributes:
-        tridiagonal: T.
-        norm: ‖b‖.
+        tridiagonal: Lanczos' matrix T, from the start b.
+        norm: The length of b.
         largest: H's largest eigenvalue.
         rounding: The relative precision of a product.
         entry_error: How far the kernel's own error can move an eigenvalue.
@@ -135,16 +135,16 @@ class Krylov:
     @property
     def tridiagonals(self) -> list[Tridiagonal]:
         """That from b, and any from s."""
-        return [own.tridiagonal for own in (self, self.shrinkage) if own is not None]
+        return [part.tridiagonal for part in (self, self.shrinkage) if part is not None]
 
     @property
     def products(self) -> int:
         """The number of directions that they have."""
-        return sum(len(own.diagonal) for own in self.tridiagonals)
+        return sum(len(matrix.diagonal) for matrix in self.tridiagonals)
 
     @property
     def weight_decay(self) -> float:
-        """γ."""
+        """The weight decay γ; 0 without any."""
         return 0.0 if self.shrinkage is None else self.shrinkage.weight_decay
 
     @property
@@ -159,21 +159,21 @@ class Krylov:
 
     @functools.cached_property
     def _eigenpairs(self) -> _Eigenpairs:
-        return [own.eigenpairs() for own in self.tridiagonals]
+        return [matrix.eigenpairs() for matrix in self.tridiagonals]
 
     @functools.cached_property
     def _rivals(self) -> list[_Eigenpairs]:
         """The eigenpairs of two other answers, which agree with T's once it has converged."""
 
-        def fewer(own: Tridiagonal) -> Tridiagonal:
-            return own.first(max(1, int(COMPARISON_SHARE * len(own.diagonal)) - 1))
+        def fewer(matrix: Tridiagonal) -> Tridiagonal:
+            return matrix.first(max(1, int(COMPARISON_SHARE * len(matrix.diagonal)) - 1))
 
-        if not any(own.off_diagonal[-1] for own in self.tridiagonals):
+        if not any(matrix.off_diagonal[-1] for matrix in self.tridiagonals):
             return []
         return [
             [
-                (rival(own) if own.off_diagonal[-1] else own).eigenpairs()
-                for own in self.tridiagonals
+                (rival(matrix) if matrix.off_diagonal[-1] else matrix).eigenpairs()
+                for matrix in self.tridiagonals
             ]
             for rival in (fewer, Tridiagonal.through_zero)
         ]
@@ -185,7 +185,7 @@ class Krylov:
 
     def _path(self, eigenpairs: _Eigenpairs, dynamics: Dynamics, steps: np.ndarray) -> _Path:
         lowest, decay = max(SMALLEST_SHARE * self._unit, TINY), self.weight_decay
-        values = [np.maximum(np.minimum(own, self.largest), lowest) for own, _ in eigenpairs]
+        values = [np.maximum(np.minimum(ritz, self.largest), lowest) for ritz, _ in eigenpairs]
 
         def filter_at(values: np.ndarray) -> np.ndarray:
             return dynamics.learnt(np.log(values + decay), steps) / (values + decay)
@@ -214,7 +214,7 @@ class Krylov:
         return self._path(self._eigenpairs, dynamics, steps).coefficients
 
     def test_outputs(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
-        """(steps, held-out rows)."""
+        """The held-out outputs, (steps, held-out rows)."""
         return self.held_out.offsets + self.coefficients(dynamics, steps) @ self.held_out_products
 
     def test_losses(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
@@ -223,14 +223,14 @@ class Krylov:
 
     def term_losses(self, dynamics: Dynamics, steps: np.ndarray) -> np.ndarray:
         """Each term's training loss, (terms, steps)."""
-        own = self._path(self._eigenpairs, dynamics, steps)
-        return np.array([_losses(each, own.coefficients) for each in self.terms] or [own.losses])
+        path = self._path(self._eigenpairs, dynamics, steps)
+        return np.array([_losses(each, path.coefficients) for each in self.terms] or [path.losses])
 
     def curves(self, dynamics: Dynamics, steps: np.ndarray) -> Curves:
         """All the losses, with their errors, at steps that rise by a ratio."""
-        own = self._path(self._eigenpairs, dynamics, steps)
+        path = self._path(self._eigenpairs, dynamics, steps)
         triangles = [self._reduced_held_out, *self.terms]
-        losses = np.array([own.losses, *(_losses(each, own.coefficients) for each in triangles)])
+        losses = np.array([path.losses, *(_losses(each, path.coefficients) for each in triangles)])
 
         def moved_by(distance: np.ndarray) -> np.ndarray:
             """The most that each loss changes if the outputs move that far."""
@@ -238,10 +238,10 @@ class Krylov:
 
         def gap_to(eigenpairs: _Eigenpairs) -> np.ndarray:
             other = self._path(eigenpairs, dynamics, steps)
-            change = other.coefficients - own.coefficients
+            change = other.coefficients - path.coefficients
             apart = [np.linalg.norm(change @ each[:, :-1].T, axis=1) for each in triangles]
             gaps = moved_by(np.array([0 * steps, *apart]))
-            gaps[0] = np.abs(other.losses - own.losses)
+            gaps[0] = np.abs(other.losses - path.losses)
             return gaps
 
         solver = MARGIN * np.max([0 * losses, *map(gap_to, self._rivals)], axis=0)
@@ -252,9 +252,9 @@ class Krylov:
         relative = ROUNDINGS * self.rounding
         size = max(1.0, np.linalg.norm(triangles[0][:, :-1] / self._unit, axis=0).max())
         error = relative * size * self.largest + self.entry_error
-        distance = np.linalg.norm(error * own.coefficients, axis=1)
+        distance = np.linalg.norm(error * path.coefficients, axis=1)
         distance += ROUNDINGS * EPS * np.sqrt(2 * losses.max())
-        shifted = [(own - relative * self.largest, vectors) for own, vectors in self._eigenpairs]
+        shifted = [(ritz - relative * self.largest, vectors) for ritz, vectors in self._eigenpairs]
         rounding = moved_by(distance) + gap_to(shifted)
         if not self.held_out.layouts:
             rounding[1] = 0

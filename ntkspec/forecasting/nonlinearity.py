@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ntkspec.forecasting.krylov import Krylov
+from ntkspec.forecasting.problem import LeastSquares
 from ntkspec.linalg.lanczos import Rows
 from ntkspec.networks.tangent_gram import TangentGram
 
@@ -25,30 +26,31 @@ class RealNetwork:
     Attributes:
         gram: Its kernel.
         bases: The directions of each of a `Krylov`'s tridiagonal matrices.
-        root: √w, for each row.
+        problem: What is forecast.
     """
 
     gram: TangentGram
     bases: list[Rows]
-    root: np.ndarray
+    problem: LeastSquares
 
     def distance(self, krylov: Krylov, coefficients: np.ndarray) -> float:
         """‖√w (Δf − J Δθ)‖ / ‖b‖ at the parameters that these coefficients stand for."""
         if not coefficients.any():
             return 0.0
-        values, linear, shrunk = np.zeros_like(self.root), np.zeros_like(self.root), 0.0
+        root = np.sqrt(self.problem.weights)
+        values, linear, shrunk = np.zeros_like(root), np.zeros_like(root), 0.0
         size = krylov.norm
         for basis, tridiagonal in zip(self.bases, krylov.tridiagonals, strict=True):
-            own, coefficients = np.split(coefficients, [len(tridiagonal.diagonal)])
-            values += basis.combined(np.append(own, 0))
-            linear += basis.combined(tridiagonal.extended() @ own)
+            in_basis, coefficients = np.split(coefficients, [len(tridiagonal.diagonal)])
+            values += basis.combined(np.append(in_basis, 0))
+            linear += basis.combined(tridiagonal.extended() @ in_basis)
         if krylov.shrinkage is not None:
             shrunk = float(coefficients[0] * krylov.shrinkage.scale)
             linear -= shrunk * krylov.shrinkage.norm * self.bases[1].first
             size = size or krylov.shrinkage.norm
-        change = self.gram.real_change(self.root * values, shrunk)
+        change = self.gram.real_change(root * values, shrunk)
         with np.errstate(all="ignore"):
-            distance = float(np.linalg.norm(self.root * change - linear) / size)
+            distance = float(np.linalg.norm(root * change - linear) / size)
         return math.inf if math.isnan(distance) else distance
 
     def first_far(self, krylov: Krylov, coefficients: np.ndarray, losses: np.ndarray) -> int | None:

@@ -1,4 +1,4 @@
-"""`Problem`: what is forecast, as vectors over a kernel's rows."""
+"""`LeastSquares`: what is forecast, as vectors over a kernel's rows."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from ntkspec.objective.objective import Objective, Recipe
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class LeastSquares:
     """Descent on ½ Σ weights · r² under a kernel.
 
     Attributes:
@@ -39,20 +39,20 @@ class Problem:
 
     @property
     def weights(self) -> np.ndarray:
-        """That of each row."""
+        """The weight of each row."""
         return by_row(self.point_weights, self.layouts)
 
     def along_parameters(self) -> tuple[np.ndarray, np.ndarray]:
         """J θ at the points, and at the held-out ones. A kernel has no parameters to shrink."""
         if self.real is None:
             return 0 * self.residual, 0 * self.held_out.targets
-        own, *held_out = self.real.along_parameters()
-        return own, np.concatenate([np.zeros(0), *held_out])
+        at_points, *held_out = self.real.along_parameters()
+        return at_points, np.concatenate([np.zeros(0), *held_out])
 
     @classmethod
     def of_objective(
         cls, objective: Objective, test: object, preconditioner: Leaves | None, mesh: Mesh | None
-    ) -> "Problem":
+    ) -> "LeastSquares":
         """That of a finite network's linearisation."""
         objective.require_squarable()
         others = objective.held_out(test)
@@ -77,7 +77,7 @@ class Problem:
     @classmethod
     def of_kernel(
         cls, gram: Gram, y: object, weights: object, test: object, recipe: Recipe, mesh: Mesh | None
-    ) -> "Problem":
+    ) -> "LeastSquares":
         """That of a kernel, whose outputs start at zero."""
         if y is None:
             raise TypeError("y is missing: a kernel needs targets")

@@ -19,10 +19,9 @@ from ntkspec.forecasting.solution import Solution, batches_of
 from ntkspec.forecasting.solver import MOST_PRODUCTS
 from ntkspec.theory.dynamics import Dynamics
 from ntkspec.theory.momentum import describe_rule, dynamics_of
-from ntkspec.theory.schedules import Scheduled, rule_of
+from ntkspec.theory.schedules import Scheduled, require_followable, rule_of
 
 ROUNDING_SHOWS_ABOVE = 0.1  # of a loss. The estimate is usually far above the true error.
-HIDDEN_BY_NOISE = 0.05  # of a loss. With minibatches, the solver's error matters only above it.
 KEPT: Any = arguments.Default("as it is")
 ADAM_NOTE = (
     "Rough: Adam's preconditioner is frozen, its momentum starts from rest, and any weight decay "
@@ -40,9 +39,10 @@ class Forecast(Tabular):
         losses: The training loss at those steps, as `train` would give it. With minibatches it is
             the expected loss on all the points, and so are the others.
         test_losses: The held-out loss. Empty without `test=`.
-        errors: An estimate of the solver's absolute error, in any of the losses.
+        errors: An estimate of the solver's absolute error, in any of the losses. With minibatches
+            it includes that of sampling their orders, and of any truncation of the kernel.
         best_step: The step with the lowest held-out loss, among all up to the last; None without
-            `test=`.
+            `test=`. With minibatches it is among up to 400 steps, spaced by ratio.
         term_losses: With terms, each one's part of `losses` by its name, weight included.
         batch_size: That of the minibatches; None for the full batch.
     """
@@ -69,22 +69,25 @@ class Forecast(Tabular):
         """
         krylov, real = solution.krylov, solution.real
         solution.require_stable(dynamics, batch_size)
-        added = None if batch_size is None else solution.added(dynamics, last_step, batch_size)
-        mean = solution.of_the_mean(dynamics, batch_size)
-        best = search.best_step(krylov, mean, last_step, None if added is None else added[1])
-        steps = search.reported_steps(last_step, best)
-        curves = krylov.curves(mean, steps)
-        if added is not None:
-            curves = curves._replace(losses=curves.losses + added[: len(curves.losses), steps])
+        if batch_size is None:
+            best = search.best_step(krylov, dynamics, last_step)
+            steps = search.reported_steps(last_step, best)
+            curves = krylov.curves(dynamics, steps)
+        else:
+            require_followable(last_step, "the noise of minibatches")
+            steps, best, curves = solution.minibatches(batch_size).curves(
+                krylov, dynamics, last_step
+            )
         if not np.isfinite(curves).all():
             raise ValueError(
                 f"the kernel's largest eigenvalue is {krylov.largest:.0e} and the target's size "
                 f"{krylov.norm:.0e}, whose ratio float64 cannot hold: scale one of them"
             )
-        rtol = solution.rtol if added is None else max(solution.rtol, HIDDEN_BY_NOISE)
-        _warn_of_errors(curves, steps, rtol, krylov.products)
+        if batch_size is None:
+            _warn_of_products(curves, steps, solution.rtol, krylov.products)
+        _warn_of_rounding(curves, steps)
         if real and (
-            far := real.first_far(krylov, krylov.coefficients(mean, steps), curves.floored[0])
+            far := real.first_far(krylov, krylov.coefficients(dynamics, steps), curves.floored[0])
         ):
             warn(_far_from_lazy(steps[far], best), TrainingWarning)
         return cls(
@@ -101,10 +104,6 @@ class Forecast(Tabular):
             solution=solution,
             batch_size=batch_size,
         )
-
-    @property
-    def _of_the_mean(self) -> Dynamics:
-        return self.solution.of_the_mean(self.dynamics, self.batch_size)
 
     @property
     def learning_rate(self) -> float:
@@ -137,18 +136,21 @@ class Forecast(Tabular):
         It is the distance between their training outputs, at the parameters that the forecast
         reaches, over the norm of what there was to learn. That is a sign of the gap to a real run,
         and no bound on it; it can exceed 1. It costs a pass over the points for each step. It is 0
-        for a kernel, and NaN under a new rule for a forecast from a file.
+        for a kernel, and NaN under a new rule for a forecast from a file. With minibatches, the
+        parameters are those that the full batch reaches under the same rule.
         """
         if self.saved_nonlinearity is not None:
             return self.saved_nonlinearity
         krylov, real = self.solution.krylov, self.solution.real
         if real is None:
             return np.full(len(self.steps), 0.0 if self.solution.is_kernel else np.nan)
-        coefficients = krylov.coefficients(self._of_the_mean, self.steps)
-        return np.array([real.distance(krylov, own) for own in coefficients])
+        coefficients = krylov.coefficients(self.dynamics, self.steps)
+        return np.array([real.distance(krylov, at_step) for at_step in coefficients])
 
     def predict(self, step: ArrayLike | None = None) -> Any:
         """The held-out outputs after any step up to the last; by default, `best_step`.
+
+        With minibatches they are the mean of its runs, which each call takes again.
 
         Returns:
             An array of the held-out targets' shape, one-hot for labels. For several steps, their
@@ -158,8 +160,13 @@ class Forecast(Tabular):
             raise ValueError("predict gives the held-out outputs: pass test=(x, y) to forecast")
         step = self.best_step if step is None else step
         steps = arguments.integers("step", np.ravel(step), 0, self.steps[-1])
-        outputs = self.solution.krylov.test_outputs(self._of_the_mean, steps)
-        return restore(outputs.reshape(*np.shape(step), -1), self.solution.krylov.held_out.layouts)
+        krylov = self.solution.krylov
+        if self.batch_size is None:
+            outputs = krylov.test_outputs(self.dynamics, steps)
+        else:
+            batches = self.solution.minibatches(self.batch_size)
+            outputs = batches.test_outputs(krylov, self.dynamics, int(self.steps[-1]), steps)
+        return restore(outputs.reshape(*np.shape(step), -1), krylov.held_out.layouts)
 
     def at(
         self,
@@ -174,7 +181,8 @@ class Forecast(Tabular):
 
         The products suffice while steps · rate / (1 − momentum) does not grow much. Beyond that,
         `errors` grows and a warning says from which step. Minibatches need products of their own.
-        A forecast of the full batch lacks those, and makes them once, if it has its network.
+        A forecast of the full batch lacks those, and makes them once, if it has its network. Each
+        rule with minibatches is also run on many orders.
 
         Args:
             learning_rate: A number, or an optax schedule.
@@ -192,8 +200,8 @@ class Forecast(Tabular):
         last = arguments.integer(
             "steps", self.steps[-1] if steps is None else steps, 0, search.MAX_STEPS
         )
-        own = self.dynamics if isinstance(self.dynamics, Scheduled) else self.learning_rate
-        dynamics = rule_of(own if learning_rate is None else learning_rate, like, last)
+        rate = self.dynamics if isinstance(self.dynamics, Scheduled) else self.learning_rate
+        dynamics = rule_of(rate if learning_rate is None else learning_rate, like, last)
         size = (
             self.batch_size if batch_size is KEPT else batches_of(batch_size, self.solution.layouts)
         )
@@ -234,7 +242,7 @@ class Forecast(Tabular):
         return Table.of_columns(title, columns, note, also=[best])
 
 
-def _warn_of_errors(curves: Curves, steps: np.ndarray, rtol: float, products: int) -> None:
+def _warn_of_products(curves: Curves, steps: np.ndarray, rtol: float, products: int) -> None:
     if (unmet := curves.lack_products(rtol)).any():
         warn(
             f"from step {steps[unmet][0]:,}, the forecast's {products:,} products leave an error "
@@ -242,6 +250,9 @@ def _warn_of_errors(curves: Curves, steps: np.ndarray, rtol: float, products: in
             f"as its own rule needs, up to {MOST_PRODUCTS:,}",
             SpectrumWarning,
         )
+
+
+def _warn_of_rounding(curves: Curves, steps: np.ndarray) -> None:
     if (rounded := (curves.rounding_errors > ROUNDING_SHOWS_ABOVE * curves.floored).any(0)).any():
         warn(
             f"from step {steps[rounded][0]:,}, the kernel's rounding may be over "

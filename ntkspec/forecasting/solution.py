@@ -10,15 +10,13 @@ import numpy as np
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import progress_bar, rescaling
 from ntkspec.boundary.layout import Layout
-from ntkspec.forecasting.density import Density, Surveyor
+from ntkspec.forecasting.features import Features
+from ntkspec.forecasting.format_3 import Density, ModelledMinibatches
 from ntkspec.forecasting.krylov import Krylov
-from ntkspec.forecasting.noise import Noise
+from ntkspec.forecasting.minibatches import Minibatches
 from ntkspec.forecasting.nonlinearity import RealNetwork
-from ntkspec.theory.dynamics import Dynamics, spread_steps
-from ntkspec.theory.schedules import require_followable
+from ntkspec.theory.dynamics import Dynamics
 
-# The loss of the mean residual, which feeds the noise, is interpolated between this many steps.
-MEAN_STEPS = 2000
 SUMMED = "a forecast of minibatches is for reduction='mean': multiply the rate by the batch size"
 
 
@@ -34,8 +32,10 @@ class Solution:
         is_kernel: Whether there is no network behind it.
         weights_sum: What the user's weights were divided by.
         real: That network, unless a file has lost it.
-        density: What minibatches need, if it has been measured.
+        features: What minibatches are run on, if they have been measured.
+        density: What a file of format 3 has in their place.
         is_summed: Whether the loss is a sum over the points, and not their mean.
+        progress: Whether long work shows a bar, as in `forecast`.
     """
 
     name: str
@@ -45,45 +45,41 @@ class Solution:
     is_kernel: bool
     weights_sum: float
     real: RealNetwork | None = None
+    features: Features | None = None
     density: Density | None = None
     is_summed: bool = False
+    progress: bool | None = None
 
     @functools.cached_property
-    def _with_density(self) -> "Solution":
+    def _with_features(self) -> "Solution":
         if self.real is None:
             raise ValueError(
                 "this forecast has no network to measure the noise of batches on: pass a "
                 "batch_size to ns.forecast itself"
             )
-        given = self.real.gram, self.real.root**2, self.krylov.held_out.weights, self.krylov.largest
-        with progress_bar(None, "forecast", " products", None) as bar:
-            return dataclasses.replace(
-                self,
-                density=Surveyor(*given, bar).density(
-                    self.layouts, self.krylov.norm * self.real.bases[0].first
-                ),
-            )
+        largest, decays = self.krylov.largest, bool(self.krylov.weight_decay)
+        with progress_bar(None, "forecast", " products", self.progress) as bar:
+            features = Features.of(self.real.problem, largest, decays, bar)
+        return dataclasses.replace(self, features=features)
 
     def for_minibatches(self) -> "Solution":
-        """The same with its `density`."""
+        """The same with what `minibatches` needs."""
         if self.is_summed:
             raise ValueError(SUMMED)
-        return self._with_density if self.density is None else self
+        return self._with_features if self.features is None and self.density is None else self
 
-    def _noise(self, batch_size: int) -> Noise:
+    def minibatches(self, batch_size: int) -> Minibatches | ModelledMinibatches:
+        """What gives the limit, the curves and the outputs at that batch size."""
+        if self.features is not None:
+            return Minibatches(self.features, batch_size, self.krylov.weight_decay, self.progress)
         assert self.density is not None
-        return Noise.of(self.density, self.layouts, batch_size, self.krylov.weight_decay)
+        points = np.array([layout.points for layout in self.layouts])
+        return ModelledMinibatches(self.density, points, batch_size, self.krylov.weight_decay)
 
     def limit(self, dynamics: Dynamics, batch_size: int | None) -> float:
         """The largest stable rate."""
         limit = dynamics.limit(self.krylov.log_top)
-        return limit if batch_size is None else self._noise(batch_size).limit(dynamics, limit)
-
-    def of_the_mean(self, dynamics: Dynamics, batch_size: int | None) -> Dynamics:
-        """The rule that the expected outputs follow."""
-        if batch_size is None:
-            return dynamics
-        return self._noise(batch_size).of_the_mean(dynamics, dynamics.limit(self.krylov.log_top))
+        return limit if batch_size is None else self.minibatches(batch_size).limit(dynamics, limit)
 
     def require_stable(self, dynamics: Dynamics, batch_size: int | None) -> None:
         """Refuses a rate that is not below it."""
@@ -96,15 +92,6 @@ class Solution:
                 f"this kernel needs less than {limit:.4g}.{note}"
             )
         dynamics.require_stable(self.krylov.log_top, "this kernel", note)
-
-    def added(self, dynamics: Dynamics, last_step: int, batch_size: int) -> np.ndarray:
-        """What noise adds at every step to the training loss, the held-out one and each term's."""
-        require_followable(last_step, "the noise of minibatches")
-        known = np.union1d(spread_steps(last_step + 1, MEAN_STEPS), 0)
-        means = self.krylov.term_losses(self.of_the_mean(dynamics, batch_size), known)
-        at_all = np.array([np.interp(np.arange(last_step + 1), known, own) for own in means])
-        held_out, *terms = self._noise(batch_size).losses(dynamics, at_all)
-        return np.array([sum(terms), held_out, *terms])
 
 
 def batches_of(batch_size: object, layouts: Sequence[Layout]) -> int | None:

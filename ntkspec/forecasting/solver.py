@@ -10,7 +10,7 @@ from tqdm import tqdm
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.forecasting import search
 from ntkspec.forecasting.krylov import ROUNDINGS, HeldOut, Krylov, Shrinkage, reduced
-from ntkspec.forecasting.problem import Problem
+from ntkspec.forecasting.problem import LeastSquares
 from ntkspec.kernels.gram import Gram
 from ntkspec.linalg.lanczos import Lanczos, Rows, extreme_eigenvalues
 from ntkspec.linalg.operator import Operator, Weighted
@@ -22,7 +22,7 @@ FIRST_CHECK = 8
 CHECK_GROWTH = 1.1
 
 
-class Watched(Operator):
+class _Watched(Operator):
     """A kernel whose products are counted and checked. `kept` gets their held-out rows."""
 
     def __init__(self, gram: Gram, bar: tqdm, kept: Rows | None = None) -> None:
@@ -43,14 +43,14 @@ class Watched(Operator):
 class _Source:
     """Lanczos' method from one vector over the rows, with its products' held-out rows."""
 
-    def __init__(self, problem: Problem, values: np.ndarray, bar: tqdm) -> None:
+    def __init__(self, problem: LeastSquares, values: np.ndarray, bar: tqdm) -> None:
         self.start, self.kept = (
             np.sqrt(problem.weights) * values,
             Rows(len(problem.held_out.targets)),
         )
         self.norm = float(linalg.norm(self.start))
         self.lanczos = Lanczos(
-            Weighted(Watched(problem.gram, bar, self.kept), problem.weights),
+            Weighted(_Watched(problem.gram, bar, self.kept), problem.weights),
             self.start / self.norm if self.norm else np.eye(1, self.start.size)[0],
         )
 
@@ -73,17 +73,17 @@ class Solver:
         largest: H's largest eigenvalue, from a random start, since the target may miss its vector.
     """
 
-    def __init__(self, problem: Problem, weight_decay: float, seed: int, bar: tqdm) -> None:
+    def __init__(self, problem: LeastSquares, weight_decay: float, seed: int, bar: tqdm) -> None:
         self.problem, self.weight_decay, self.bar = problem, weight_decay, bar
         self._entry_error = problem.gram.entry_error(problem.point_weights)
-        operator = Weighted(Watched(problem.gram, bar), problem.weights)
+        operator = Weighted(_Watched(problem.gram, bar), problem.weights)
         lowest, largest, *_ = extreme_eigenvalues(operator, seed)
         self.largest = max(largest, 0.0)
         self._require_positive(lowest)
         self._sources = [_Source(problem, problem.residual, bar)]
         if weight_decay:
-            own, self._shrinking_held_out = problem.along_parameters()
-            self._sources.append(_Source(problem, own, bar))
+            initial, self._shrinking_held_out = problem.along_parameters()
+            self._sources.append(_Source(problem, initial, bar))
 
     def _require_positive(self, lowest: float) -> None:
         noise = max(ROUNDINGS * self.problem.gram.rounding * self.largest, 2 * self._entry_error)
@@ -136,18 +136,18 @@ class Solver:
 
     def _of_all_losses(self) -> Krylov:
         wanted, layouts = self._sources[0].start, self.problem.layouts
-        held_out, terms, shrinkage = [own.kept.matrix() for own in self._sources], [], None
+        held_out, terms, shrinkage = [source.kept.matrix() for source in self._sources], [], None
         if self.weight_decay or len(layouts) > 1:
             images = np.vstack([source.images() for source in self._sources])
             if self.weight_decay:
-                own = self._sources[1]
-                scale = (self.largest or 1) / (own.norm or 1)
-                images = np.vstack([images, -scale * own.start])
+                initial = self._sources[1]
+                scale = (self.largest or 1) / (initial.norm or 1)
+                images = np.vstack([images, -scale * initial.start])
                 held_out.append(-scale * self._shrinking_held_out)
                 shrinkage = Shrinkage(
                     self.weight_decay,
-                    own.lanczos.tridiagonal,
-                    own.norm,
+                    initial.lanczos.tridiagonal,
+                    initial.norm,
                     scale,
                     reduced(images, wanted),
                 )

@@ -1,4 +1,6 @@
-"""What minibatches add to the expected losses, and the rate from which that grows without end.
+"""Minibatches for a forecast from a file of format 3, which holds a `Density` and no `Features`.
+
+Nothing can be run on a density, so the noise is modelled, and `errors` does not cover the model.
 
 A batch's gradient is the whole one plus noise, whose variance in a mode is in proportion to the
 loss. So each mode's variance follows a linear recursion, and the modes meet only through the loss.
@@ -8,7 +10,6 @@ noise from the slow modes alone, so what feeds on itself is counted as for draws
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,23 +21,49 @@ from scipy import optimize, special
 from ntkspec.backend import hardware
 from ntkspec.backend.arrays import Array
 from ntkspec.backend.precision import float64
-from ntkspec.boundary.layout import Layout
-from ntkspec.forecasting.density import Density
-from ntkspec.theory.dynamics import Dynamics
+from ntkspec.boundary.feedback import SpectrumWarning, warn
+from ntkspec.forecasting import search
+from ntkspec.forecasting.krylov import Curves, Krylov
+from ntkspec.theory.dynamics import Dynamics, spread_steps
 from ntkspec.theory.schedules import MODES_AT_ONCE, STEPS_AT_ONCE, padded
 
 BOOSTS_TRIED = 32  # rates, between which the others are interpolated
+# The loss of the mean residual, which feeds the noise, is interpolated between this many steps.
+MEAN_STEPS = 2000
+
+
+class Density(NamedTuple):
+    """Nodes of the spectrum, each as one mode v. `shares` and the next two are (terms, nodes).
+
+    Attributes:
+        eigenvalues: Those of H.
+        counts: How many modes each stands for.
+        held_out: ‖√w K √w v‖² at the held-out points.
+        shares: ‖v‖² within the term.
+        meets_lasting: The term's points times Σ v² ρ, where ρ is each row's share of the lasting
+            residual: what is left of the targets once the leading modes are learnt.
+        meets_moving: The same for any other residual, which is spread as noise is.
+        lasting: Each term's loss of the lasting residual.
+    """
+
+    eigenvalues: np.ndarray
+    counts: np.ndarray
+    held_out: np.ndarray
+    shares: np.ndarray
+    meets_lasting: np.ndarray
+    meets_moving: np.ndarray
+    lasting: np.ndarray
 
 
 class _Draws(NamedTuple):
     """For some steps; all but the rates have a column for each term.
 
     Attributes:
-        rates: η.
+        rates: The learning rates.
         sizes: The points in the batch.
         left: The epoch's points that were left before it.
         mean_losses: The loss of the mean residual.
-        boosts: As `Noise.boosts` gives them.
+        boosts: As `ModelledMinibatches._boosts` gives them.
     """
 
     rates: Array
@@ -47,20 +74,40 @@ class _Draws(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Noise:
-    """That of batches of `batch_size` from terms of those `points`, as `train` draws them."""
+class ModelledMinibatches:
+    """Batches of `batch_size` from terms of those `points`, with the methods of `Minibatches`."""
 
     density: Density
     points: np.ndarray
     batch_size: int
     weight_decay: float
 
-    @classmethod
-    def of(
-        cls, density: Density, layouts: Sequence[Layout], batch_size: int, weight_decay: float
-    ) -> "Noise":
-        """For terms of those layouts."""
-        return cls(density, np.array([own.points for own in layouts]), batch_size, weight_decay)
+    def curves(
+        self, krylov: Krylov, dynamics: Dynamics, last_step: int
+    ) -> tuple[np.ndarray, int | None, Curves]:
+        """The steps to report, the best among them, and the modelled losses at those."""
+        warn(
+            "this forecast comes from a file of format 3, so the noise of its minibatches is only "
+            "modelled: the losses can be a third too low, and `errors` leaves that out. Call "
+            "ns.forecast again for losses within `errors`",
+            SpectrumWarning,
+        )
+        mean = self._of_the_mean(krylov, dynamics)
+        known = np.union1d(spread_steps(last_step + 1, MEAN_STEPS), 0)
+        every = np.arange(last_step + 1)
+        means = [np.interp(every, known, losses) for losses in krylov.term_losses(mean, known)]
+        held_out, *terms = self._added_losses(dynamics, np.array(means))
+        best = search.best_step(krylov, mean, last_step, held_out)
+        steps = search.reported_steps(last_step, best)
+        curves = krylov.curves(mean, steps)
+        added = np.array([sum(terms), held_out, *terms])[: len(curves.losses), steps]
+        return steps, best, curves._replace(losses=curves.losses + added)
+
+    def test_outputs(
+        self, krylov: Krylov, dynamics: Dynamics, last_step: int, steps: np.ndarray
+    ) -> np.ndarray:
+        """The expected held-out outputs, (steps, held-out rows)."""
+        return krylov.test_outputs(self._of_the_mean(krylov, dynamics), steps)
 
     def _batches(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The `sizes` and `left` of those steps."""
@@ -68,33 +115,34 @@ class Noise:
         left = self.points - (steps[:, None] % in_an_epoch[None]) * self.batch_size
         return np.minimum(left, self.batch_size), left
 
-    def boosts(self, rates: np.ndarray, momentum: float) -> np.ndarray:
+    def _boosts(self, rates: np.ndarray, momentum: float) -> np.ndarray:
         """A point's residual when it is drawn, over its mean in time, as (rates, terms).
 
         It is drawn once in an epoch, and so mostly when its own last step has faded.
         """
-        own, tried = self.density, np.linspace(0, rates.max(), BOOSTS_TRIED)
+        density, tried = self.density, np.linspace(0, rates.max(), BOOSTS_TRIED)
         boosts = []
-        for points, shares in zip(self.points, own.shares * own.counts, strict=True):
+        for points, shares in zip(self.points, density.shares * density.counts, strict=True):
             other_steps = max(points / self.batch_size - 1, 0)
-            in_an_epoch = np.outer(tried / (1 - momentum), other_steps * own.eigenvalues)
+            in_an_epoch = np.outer(tried / (1 - momentum), other_steps * density.eigenvalues)
             faded = (1 - special.exprel(-in_an_epoch)) @ shares / (shares.sum() or 1)
             boosts.append(np.interp(rates, tried, 1 + faded))
         return np.column_stack(boosts)
 
-    def of_the_mean(self, dynamics: Dynamics, full_batch_limit: float) -> Dynamics:
-        """The rule that the mean residual follows, whose rates are raised by the `boosts`."""
+    def _of_the_mean(self, krylov: Krylov, dynamics: Dynamics) -> Dynamics:
+        """The rule that the mean residual follows, whose rates are raised by the `_boosts`."""
+        full_batch_limit = dynamics.limit(krylov.log_top)
         traces = self.density.shares @ (self.density.counts * self.density.eigenvalues)
 
         def raised(rates: np.ndarray) -> np.ndarray:
-            boost = 1 + (self.boosts(rates, dynamics.momentum) - 1) @ traces / (traces.sum() or 1)
+            boost = 1 + (self._boosts(rates, dynamics.momentum) - 1) @ traces / (traces.sum() or 1)
             return np.minimum(rates * boost, (rates + full_batch_limit) / 2)
 
         return dynamics.with_rates(raised)
 
     def limit(self, dynamics: Dynamics, full_batch_limit: float) -> float:
         """The rate at which the batches return as much variance as the steps take away."""
-        own, beta, nesterov = self.density, dynamics.momentum, dynamics.nesterov
+        density, beta, nesterov = self.density, dynamics.momentum, dynamics.nesterov
         whole, last = np.divmod(self.points, self.batch_size)
         in_an_epoch = whole / self.batch_size + (last > 0) / np.maximum(last, 1)
         variances = np.where(self.points > self.batch_size, in_an_epoch / (whole + (last > 0)), 0)
@@ -102,15 +150,19 @@ class Noise:
 
         def growth(rate: float) -> float:
             """Above 0 if noise grows. s, a and b are those of `theory/momentum.py`."""
-            s = rate * (own.eigenvalues + self.weight_decay)
+            s = rate * (density.eigenvalues + self.weight_decay)
             b = beta * (1 - s) if nesterov else beta
             a = 1 + b - s
             response = ((now**2 + before**2) * (1 + b) + 2 * now * before * a) / (
                 (1 - b) * (1 + a + b)
             )
-            settled = response * np.divide((rate * own.eigenvalues) ** 2, s, out=0 * s, where=s > 0)
-            settled /= 1 + settled * (variances @ own.shares**2)
-            loop = (own.shares * own.counts * settled) @ (variances[:, None] * own.meets_moving).T
+            settled = response * np.divide(
+                (rate * density.eigenvalues) ** 2, s, out=0 * s, where=s > 0
+            )
+            settled /= 1 + settled * (variances @ density.shares**2)
+            loop = (density.shares * density.counts * settled) @ (
+                variances[:, None] * density.meets_moving
+            ).T
             return float(np.abs(np.linalg.eigvals(loop)).max()) - 1
 
         highest = full_batch_limit * (1 - 1e-9)
@@ -118,8 +170,8 @@ class Noise:
             return full_batch_limit
         return highest * optimize.brentq(lambda share: growth(share * highest), 0, 1, xtol=1e-14)
 
-    def losses(self, dynamics: Dynamics, mean_losses: np.ndarray) -> np.ndarray:
-        """What it adds to the held-out loss and to each term's, from the mean's of each term.
+    def _added_losses(self, dynamics: Dynamics, mean_losses: np.ndarray) -> np.ndarray:
+        """What noise adds to the held-out loss and to each term's, from the mean's of each term.
 
         Those are (terms, steps + 1), and the result has one more row, which comes first.
         """
@@ -127,8 +179,8 @@ class Noise:
         density = jax.tree.map(lambda array: padded(array, MODES_AT_ONCE), self.density)
         density = density._replace(lasting=self.density.lasting)
         rates, means = (
-            padded(own, STEPS_AT_ONCE)
-            for own in (dynamics.rates_until(last_step), mean_losses[:, :-1])
+            padded(array, STEPS_AT_ONCE)
+            for array in (dynamics.rates_until(last_step), mean_losses[:, :-1])
         )
         state: Any = np.zeros((3, 3, len(self.points) + 1, len(density.counts)))
         found = [np.zeros((1, len(self.points) + 1))]
@@ -139,7 +191,7 @@ class Noise:
                     rates[steps],
                     *self._batches(steps),
                     means.T[steps],
-                    self.boosts(rates[steps], dynamics.momentum),
+                    self._boosts(rates[steps], dynamics.momentum),
                 )
                 state, added = _follow(state, draws, density, *settings)
                 found.append(np.asarray(added))
