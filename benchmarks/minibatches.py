@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,8 @@ from benchmarks.rates import digits
 
 POINTS, HELD_OUT, EPOCHS = 256, 256, 20
 SHARES = (0.2, 0.5, 0.8)  # of the largest rate
-LINEAR_RUNS, NETWORK_RUNS = 2000, 8
+LINEAR_RUNS, NETWORK_RUNS = 2000, 16
+STANDARD_ERRORS = 3  # of the runs' mean, which a gap may have beside `errors`
 SKIPPED = 0.05  # of the run, at its start
 LABEL_NOISE = 0.5
 RULES = ((1, 0.0), (8, 0.0), (8, 0.9), (64, 0.9))  # batch size and momentum
@@ -39,20 +39,31 @@ def _network(width: int) -> tuple[Any, np.ndarray, np.ndarray]:
     return (init(jax.random.key(0)), apply), x, np.eye(CLASSES)[labels]
 
 
+def _linearised(width: int) -> tuple[Any, np.ndarray, np.ndarray]:
+    (start, apply), x, y = _network(width)
+
+    def tangent(change: Any, x: Any) -> jax.Array:
+        origin = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), start, change)
+        return jax.jvp(lambda params: apply(params, x), (origin,), (change,))[1]
+
+    return (jax.tree.map(jnp.zeros_like, start), tangent), x, y
+
+
 PROBLEMS: dict[str, tuple[Callable[[], Any], int]] = {
     "linear, 32 features": (functools.partial(_linear, 32, 1), LINEAR_RUNS),
     "linear, 32 features, 3 outputs": (functools.partial(_linear, 32, 3), LINEAR_RUNS),
     "linear, 512 features": (functools.partial(_linear, 512, 1), LINEAR_RUNS),
+    "64-256-10 on digits, linearised": (functools.partial(_linearised, 256), NETWORK_RUNS),
     "64-256-10 on digits": (functools.partial(_network, 256), NETWORK_RUNS),
 }
 
 
 def gaps(name: str) -> list[Row]:
-    """The forecast over the simulated mean, less 1, where that is furthest from 0."""
-    warnings.simplefilter("ignore", ns.TrainingWarning)
+    """The forecast over the simulated mean, less 1, where that is furthest from 0; and `errors`."""
+    warnings.simplefilter("ignore")
     make, runs = PROBLEMS[name]
     (start, apply), x, y = make()
-    (x, x_test), (y, y_test) = (np.split(own[: POINTS + HELD_OUT], [POINTS]) for own in (x, y))
+    (x, x_test), (y, y_test) = (np.split(a[: POINTS + HELD_OUT], [POINTS]) for a in (x, y))
 
     def loss(params: Any, x: Any, y: Any) -> jax.Array:
         return optax.l2_loss(apply(params, x) - apply(start, x), y).sum(axis=1).mean()
@@ -85,27 +96,32 @@ def gaps(name: str) -> list[Row]:
         return np.array(found)
 
     def row(size: int, momentum: float) -> Row:
-        steps, started = EPOCHS * POINTS // size, time.perf_counter()
+        steps = EPOCHS * POINTS // size
         rule = {"steps": steps, "batch_size": size, "momentum": momentum}
-        f = ns.forecast((start, apply), x, y, test=(x_test, y_test), **rule)
-        cells = {"model": name, "batch": size, "momentum": f"{momentum:g}"}
-        cost = time.perf_counter() - started
+        default = ns.forecast((start, apply), x, y, test=(x_test, y_test), center=True, **rule)
+        cells, beyond = {"model": name, "batch": size, "momentum": f"{momentum:g}"}, []
         for share in SHARES:
-            own = f.at(share * f.max_learning_rate)
-            is_late = own.steps >= SKIPPED * steps
-            losses = simulated(own, own.steps[is_late])
-            apart = own.test_losses[is_late] / losses.mean(axis=1) - 1
-            worst = np.abs(apart).argmax()
-            error = losses[worst].std(ddof=1) / losses[worst].mean() / np.sqrt(runs)
-            cells[f"at {share}"] = f"{apart[worst]:+z.0%} ± {error:.0%}"
-        return {**cells, "s": cost}
+            with warnings.catch_warnings(record=True) as warned:
+                warnings.simplefilter("always", ns.SpectrumWarning)
+                f = default.at(share * default.max_learning_rate)
+            is_late = f.steps >= SKIPPED * steps
+            losses = simulated(f, f.steps[is_late])
+            mean = losses.mean(axis=1)
+            apart, errors = f.test_losses[is_late] / mean - 1, f.errors[is_late] / mean
+            unsure = losses.std(axis=1, ddof=1) / mean / np.sqrt(runs)
+            worst, mark = np.abs(apart).argmax(), "†" if warned else ""
+            cells[f"at {share}"] = (
+                f"{apart[worst]:+z.0%} ± {unsure[worst]:.0%} ({errors[worst]:.0%}){mark}"
+            )
+            beyond += list(np.abs(apart) > errors + STANDARD_ERRORS * unsure)
+        return {**cells, "steps beyond": f"{sum(beyond)} of {len(beyond)}"}
 
     return [row(*rule) for rule in RULES]
 
 
 GROUPS = {
     "minibatches": (
-        "The worst gap in the held-out loss, at shares of the largest rate",
+        "The worst gap in the held-out loss (and `errors` there), at shares of the largest rate",
         [(gaps, name) for name in PROBLEMS],
     )
 }

@@ -191,9 +191,9 @@ def test_newer_damaged_and_foreign_files(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="damaged"):
         ns.load(path)
     with monkeypatch.context() as patch:
-        patch.setitem(storage.LAST_CHANGED_IN, "result", 4)
+        patch.setitem(storage.LAST_CHANGED_IN, "result", 5)
         ns.save(ns.load(V1 / "spectrum.npz"), path)
-    with pytest.raises(ValueError, match="version 4.*upgrade"):
+    with pytest.raises(ValueError, match="version 5.*upgrade"):
         ns.load(path)
 
 

@@ -200,7 +200,7 @@ class Minibatches:
             warn(
                 f"at step {steps[is_rough][0]:,}, the forecast's error first passes "
                 f"{ROUGH_ABOVE:.0%} of the loss: see `errors`. Its runs differ widely{cause}. A "
-                "lower rate or a larger batch has less noise",
+                "lower rate or a larger batch has less noise, and fewer steps allow more runs",
                 SpectrumWarning,
             )
 

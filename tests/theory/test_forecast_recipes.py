@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import ntkspec as ns
+from ntkspec.forecasting import features
 
 RNG = np.random.default_rng(0)
 POINTS, STEPS = 96, 400
@@ -22,12 +23,15 @@ def loss(w, x, y):
     return ((x @ w - y) ** 2).sum(axis=-1).mean(axis=-1) / 2
 
 
-def shuffled_runs(rates, batch_size, momentum=0.0, nesterov=False, weight_decay=0.0, runs=400):
-    """The mean training and held-out losses at every step."""
+def shuffled_runs(
+    rates, steps, batch_size, momentum=0.0, nesterov=False, weight_decay=0.0, runs=1000
+):
+    """Each run's training and held-out losses at those steps, (2, steps, runs)."""
     rng, w = np.random.default_rng(1), np.tile(START, (runs, 1, 1))
     velocity, left, losses = 0 * w, np.zeros((runs, 0), int), []
-    for rate in [*rates, 0]:
-        losses.append([loss(w, X, Y).mean(), loss(w, HELD_OUT, Y_HELD_OUT).mean()])
+    for step, rate in enumerate([*rates, 0]):
+        if step in steps:
+            losses.append([loss(w, X, Y), loss(w, HELD_OUT, Y_HELD_OUT)])
         left = left if left.size else rng.random((runs, POINTS)).argsort()
         batch, left = np.hsplit(left, [batch_size])
         slope = (
@@ -35,7 +39,14 @@ def shuffled_runs(rates, batch_size, momentum=0.0, nesterov=False, weight_decay=
         )
         velocity = momentum * velocity + slope
         w = w - rate * (slope + momentum * velocity if nesterov else velocity)
-    return np.transpose(losses)
+    return np.swapaxes(losses, 0, 1)
+
+
+def assert_within_errors(found, errors, runs):
+    """The runs are along the last axis. Their mean's error joins the forecast's."""
+    unsure = 4 * np.std(runs, axis=-1) / np.sqrt(np.shape(runs)[-1])
+    allowed = np.hypot(np.broadcast_to(errors, unsure.shape), unsure)
+    np.testing.assert_array_less(np.abs(found - np.mean(runs, axis=-1)), allowed)
 
 
 @pytest.mark.parametrize(
@@ -70,8 +81,9 @@ def test_weight_decay_lowers_the_limit_and_is_a_kernels_ridge():
 @pytest.mark.parametrize(
     ("batch_size", "share", "rule"),
     [
-        (4, 0.5, {}),
-        (7, 0.7, {"momentum": 0.9}),
+        pytest.param(4, 0.5, {}, marks=pytest.mark.long),
+        (13, 0.7, {"momentum": 0.9}),
+        pytest.param(7, 0.7, {"momentum": 0.9}, marks=pytest.mark.long),
         (8, 0.5, {"momentum": 0.5, "nesterov": True, "weight_decay": 0.02}),
     ],
 )
@@ -80,22 +92,35 @@ def test_minibatches_give_the_mean_of_shuffled_runs(batch_size, share, rule):
     steady = share * f.max_learning_rate
     for rate in (steady, optax.cosine_decay_schedule(steady, STEPS)):
         rates = np.array(rate(np.arange(STEPS))) if callable(rate) else np.full(STEPS, rate)
-        own, mean = f.at(rate), shuffled_runs(rates, batch_size, **rule)
-        late = own.steps >= STEPS // 20
-        found = np.array([own.losses, own.test_losses])[:, late]
-        np.testing.assert_allclose(found, mean[:, own.steps[late]], rtol=0.2)
+        g = f.at(rate)
+        runs = shuffled_runs(rates, g.steps, batch_size, **rule)
+        assert_within_errors([g.losses, g.test_losses], g.errors, runs)
+        assert (g.errors < 0.2 * np.maximum(g.losses, g.test_losses)).all()
     quiet = f.at(steady, batch_size=None)
     assert quiet.batch_size is None and quiet.test_losses[-1] < 0.7 * f.at(steady).test_losses[-1]
 
 
+@pytest.mark.parametrize(("batch_size", "momentum"), [(4, 0.0), (13, 0.9)])
+def test_errors_cover_a_truncated_kernel(monkeypatch, batch_size, momentum):
+    monkeypatch.setattr(features, "MOST_DIRECTIONS", 32)
+    rule = {"batch_size": batch_size, "momentum": momentum}
+    f = ns.forecast(MODEL, **{**DATA, "steps": 100}, **rule, learning_rate=0.1, center=False)
+    assert f.solution.features.missed.all()
+    runs = shuffled_runs([0.1] * 100, f.steps, **rule)
+    assert_within_errors([f.losses, f.test_losses], f.errors, runs)
+
+
 def test_the_expected_loss_grows_just_above_the_limit_of_a_batch_size():
-    f = ns.forecast(MODEL, **DATA, batch_size=6, momentum=0.9)
+    f = ns.forecast(MODEL, **DATA, batch_size=6, momentum=0.9, center=True)
     limit = f.max_learning_rate
     assert (
         f.learning_rate == pytest.approx(limit / 2)
         and limit < 0.2 * f.at(batch_size=POINTS).max_learning_rate
     )
-    below, above = (shuffled_runs([s * limit] * 1500, 6, 0.9, runs=50)[0] for s in (0.8, 1.4))
+    below, above = (
+        shuffled_runs([s * limit] * 1500, [0, 1500], 6, 0.9, runs=50)[0].mean(axis=1)
+        for s in (0.8, 1.4)
+    )
     assert below[-1] < below[0] < above[-1] / 100
     with pytest.raises(ValueError, match=f"in batches of 6, .* less than {limit:.4g}"):
         f.at(1.01 * limit)
@@ -111,18 +136,25 @@ def test_weight_decay_alone_keeps_a_linear_model_linear():
     assert ns.forecast(MODEL, X, 0 * Y, steps=50, weight_decay=0.1).nonlinearity.max() < 1e-10
 
 
-def test_terms_have_their_own_batches():
-    terms = {"many": ns.Term(MODEL[1], X, Y), "few": ns.Term(MODEL[1], HELD_OUT[:5], weight=0.5)}
-    f = ns.forecast(START, terms, steps=120, batch_size=6)
-    settings = {"optimizer": optax.sgd(f.learning_rate), "steps": 120, "batch_size": 6}
+def test_terms_have_their_own_batches_and_weights():
+    weights = np.linspace(0.2, 1.8, POINTS) / POINTS
+    terms = {
+        "many": ns.Term(MODEL[1], X, Y, weight=weights * POINTS),
+        "some": ns.Term(MODEL[1], HELD_OUT[:9], weight=0.2),
+        "few": ns.Term(MODEL[1], HELD_OUT[9:14], weight=0.5),
+    }
+    settings = {"steps": 120, "batch_size": 6, "center": False}
+    f = ns.forecast(START, terms, **settings)
+    settings["optimizer"] = optax.sgd(f.learning_rate)
     ends = np.array([ns.train(START, terms, **settings, seed=seed).params for seed in range(40)])
-    wanted = loss(ends, X, Y).mean(), loss(ends, HELD_OUT[:5], 0).mean() / 2
-    assert [own[-1] for own in f.term_losses.values()] == pytest.approx(wanted, rel=0.2)
+    many = ((X @ ends - Y) ** 2).sum(axis=-1) @ weights / 2
+    runs = many, 0.2 * loss(ends, HELD_OUT[:9], 0), 0.5 * loss(ends, HELD_OUT[9:14], 0)
+    assert_within_errors([losses[-1] for losses in f.term_losses.values()], f.errors[-1], runs)
     np.testing.assert_allclose(sum(f.term_losses.values()), f.losses)
 
 
 def test_a_saved_forecast_changes_its_rule_without_products(tmp_path):
-    rule = {"learning_rate": WARM_UP, "weight_decay": 0.01}
+    rule = {"learning_rate": WARM_UP, "weight_decay": 0.01, "center": True}
     f = ns.forecast(MODEL, **DATA, **rule).at(batch_size=8)
     ns.save(f, tmp_path / "f.npz")
     again = ns.load(tmp_path / "f.npz")
@@ -138,7 +170,7 @@ def test_a_saved_forecast_changes_its_rule_without_products(tmp_path):
 def test_a_kernels_forecast_needs_its_batch_size_from_the_start():
     f = ns.forecast(X @ X.T, None, Y, steps=STEPS, batch_size=8)
     assert f.max_learning_rate == pytest.approx(
-        ns.forecast(MODEL, **DATA, batch_size=8).max_learning_rate, rel=0.05
+        ns.forecast(MODEL, **DATA, batch_size=8, center=True).max_learning_rate, rel=0.05
     )
     assert pickle.loads(pickle.dumps(f)).at(batch_size=4).losses[-1] > f.losses[-1]
     with pytest.raises(ValueError, match="pass a batch_size"):
