@@ -180,9 +180,8 @@ def forecast(
             real=real,
             features=features,
             is_summed=is_summed,
-            progress=progress,
         )
-        result = Forecast.of(solution, dynamics, last_step, size)
+        result = Forecast.of(solution, dynamics, last_step, size, progress)
         if real is not None:
             real.gram.release()
         return result

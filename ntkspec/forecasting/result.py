@@ -61,7 +61,12 @@ class Forecast(Tabular):
 
     @classmethod
     def of(
-        cls, solution: Solution, dynamics: Dynamics, last_step: int, batch_size: int | None
+        cls,
+        solution: Solution,
+        dynamics: Dynamics,
+        last_step: int,
+        batch_size: int | None,
+        progress: bool | None = None,
     ) -> "Forecast":
         """The curves of one rule, with a warning for each reason to distrust them.
 
@@ -75,9 +80,8 @@ class Forecast(Tabular):
             curves = krylov.curves(dynamics, steps)
         else:
             require_followable(last_step, "the noise of minibatches")
-            steps, best, curves = solution.minibatches(batch_size).curves(
-                krylov, dynamics, last_step
-            )
+            batches = solution.minibatches(batch_size, progress)
+            steps, best, curves = batches.curves(krylov, dynamics, last_step)
         if not np.isfinite(curves).all():
             raise ValueError(
                 f"the kernel's largest eigenvalue is {krylov.largest:.0e} and the target's size "

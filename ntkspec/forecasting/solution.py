@@ -35,7 +35,6 @@ class Solution:
         features: What minibatches are run on, if they have been measured.
         density: What a file of format 3 has in their place.
         is_summed: Whether the loss is a sum over the points, and not their mean.
-        progress: Whether long work shows a bar, as in `forecast`.
     """
 
     name: str
@@ -48,7 +47,6 @@ class Solution:
     features: Features | None = None
     density: Density | None = None
     is_summed: bool = False
-    progress: bool | None = None
 
     @functools.cached_property
     def _with_features(self) -> "Solution":
@@ -58,7 +56,7 @@ class Solution:
                 "batch_size to ns.forecast itself"
             )
         largest, decays = self.krylov.largest, bool(self.krylov.weight_decay)
-        with progress_bar(None, "forecast", " products", self.progress) as bar:
+        with progress_bar(None, "forecast", " products", None) as bar:
             features = Features.of(self.real.problem, largest, decays, bar)
         return dataclasses.replace(self, features=features)
 
@@ -68,10 +66,12 @@ class Solution:
             raise ValueError(SUMMED)
         return self._with_features if self.features is None and self.density is None else self
 
-    def minibatches(self, batch_size: int) -> Minibatches | ModelledMinibatches:
+    def minibatches(
+        self, batch_size: int, progress: bool | None = None
+    ) -> Minibatches | ModelledMinibatches:
         """What gives the limit, the curves and the outputs at that batch size."""
         if self.features is not None:
-            return Minibatches(self.features, batch_size, self.krylov.weight_decay, self.progress)
+            return Minibatches(self.features, batch_size, self.krylov.weight_decay, progress)
         assert self.density is not None
         points = np.array([layout.points for layout in self.layouts])
         return ModelledMinibatches(self.density, points, batch_size, self.krylov.weight_decay)

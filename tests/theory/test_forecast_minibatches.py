@@ -122,10 +122,11 @@ def test_predict_gives_the_expected_outputs_and_not_those_of_the_full_batch():
 def test_splitting_finds_the_rare_orders_that_carry_the_loss():
     """Without noise in the labels, the expected loss falls far more slowly than a typical one."""
     rows, held_out = (np.column_stack([r[:, :2], r[:, 0]]) for r in problem(6, 2))
-    f = forecast(rows, held_out, steps=60, learning_rate=1e-3, batch_size=1)
+    f = forecast(rows, held_out, steps=180, learning_rate=1e-3, batch_size=1)
     with warnings.catch_warnings(action="ignore", category=ns.SpectrumWarning):
         f = f.at(0.8 * f.max_learning_rate)
-    assert abs(f.losses[-1] - expected(rows, held_out, f)[0][0, -1]) <= f.errors[-1]
+    exact = expected(rows, held_out, f)[0][0, -1]
+    assert abs(f.losses[-1] - exact) <= f.errors[-1] and exact / 2 < f.losses[-1] < 2 * exact
 
 
 def test_too_few_runs_warn(monkeypatch):
