@@ -193,11 +193,11 @@ def without_missing(name: str, values: Any, weights: np.ndarray) -> tuple[np.nda
     """
     with contextlib.suppress(TypeError, ValueError):  # Any fault is named below.
         if not weights.all():
-            array = np.ma.asarray(detached(values))
-            rows = array.reshape(len(weights), -1)
+            masked = np.ma.asarray(detached(values))
+            rows = masked.reshape(len(weights), -1)
             is_missing = np.ma.getmaskarray(np.ma.masked_invalid(rows)) & (weights == 0)[:, None]
-            values = np.ma.where(is_missing, rows[weights.argmax()], rows).reshape(array.shape)
-            return any_array(name, values), is_missing.reshape(array.shape)
+            values = np.ma.where(is_missing, rows[weights.argmax()], rows).reshape(masked.shape)
+            return any_array(name, values), is_missing.reshape(masked.shape)
     array = any_array(name, values)
     return array, np.zeros(array.shape, bool)
 

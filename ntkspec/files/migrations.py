@@ -71,6 +71,7 @@ def _forecast_2(old: Fields) -> dict[str, Any]:
             krylov=scaled,
             rtol=rule["rtol"],
             weights_sum=1.0,
+            features=None,
             density=None,
             is_summed=False,
         ),
@@ -98,6 +99,7 @@ _STEPS: dict[int, dict[str, Callable[[Fields], dict[str, Any]]]] = {
             {} if old["activation"] == "leaky_relu" else {"negative_slope": DEFAULT_SLOPE}
         ),
         "Trajectory": lambda _: {"measured": None},
+        "Solution": lambda _: {"features": None},
     },
 }
 

@@ -19,7 +19,7 @@ from ntkspec.models.pytorch.bridge import InJax
 from ntkspec.models.pytorch.copies import Anatomy, WorkingCopy
 
 
-class Snapshot:
+class ModuleState:
     """A user's module as it was when it was first needed. The terms of a loss share one."""
 
     def __init__(self, given: nn.Module) -> None:
@@ -55,7 +55,7 @@ class TorchModule(Model):
 
     def __init__(self, given: nn.Module) -> None:
         super().__init__(given, type(_unwrapped(given)).__name__)
-        self.snapshot = Snapshot(given)
+        self.snapshot = ModuleState(given)
 
     def init(self, key: jax.Array, example: PyTree, options: Options) -> PyTree:
         return self.snapshot.variables
@@ -73,7 +73,7 @@ class TorchModule(Model):
     def starting_at(self, params: PyTree) -> Self:
         if not isinstance(params, nn.Module):
             raise TypeError(f"params is a {type(params).__name__}: pass the module itself")
-        snapshot = Snapshot(params)
+        snapshot = ModuleState(params)
         other = super().starting_at(snapshot.variables)
         other.snapshot = snapshot
         return other
@@ -106,7 +106,9 @@ class PyTorch(Library):
         return not trained.isdisjoint(map(id, given))
 
     def in_inference_mode(self, params: PyTree) -> PyTree:
-        return Snapshot(params).anatomy.module.eval() if isinstance(params, nn.Module) else params
+        return (
+            ModuleState(params).anatomy.module.eval() if isinstance(params, nn.Module) else params
+        )
 
     def read_adam(self, state: object, params: object) -> ForeignAdam | None:
         if isinstance(state, torch.optim.Optimizer) or isinstance(params, nn.Module):
