@@ -39,7 +39,7 @@ class KernelGauge:
         is_cheap = is_small or gram.matrix_cost <= sketch.PROBES
         is_whole = is_cheap and gram.size <= MOST_ROWS_WHOLE
         self._probes = None if is_whole else sketch.probes_for(gram.size, self._centred, self._seed)
-        self._first: tuple[sketch.ModuleState, float] | None = None
+        self._first: tuple[sketch.Snapshot, float] | None = None
         self._squares = programs.reusable(squares_in_waves)
 
     def _centred(self, block: np.ndarray) -> np.ndarray:
@@ -52,7 +52,7 @@ class KernelGauge:
 
     def read(self, gram: TangentGram) -> KernelStatistics:
         """The first kernel that is read is the one that later ones drift from."""
-        now: sketch.ModuleState
+        now: sketch.Snapshot
         if self._probes is None:
             now = sketch.Whole(gram.matrix())
         else:
@@ -67,7 +67,7 @@ class KernelGauge:
         self._first = first, first_norm
         return reading
 
-    def _eigenvalues(self, now: sketch.ModuleState, gram: TangentGram) -> np.ndarray:
+    def _eigenvalues(self, now: sketch.Snapshot, gram: TangentGram) -> np.ndarray:
         if self._equalizer is None:
             return np.zeros(0)
 
