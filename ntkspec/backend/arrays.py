@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,6 @@ from array_api_compat import array_namespace, device
 
 # On the host or on a device, and perhaps traced.
 Array: TypeAlias = jax.Array | np.ndarray
-# One of the two throughout a call.
-SameArray = TypeVar("SameArray", jax.Array, np.ndarray)
 # That of any framework, used through the array API. They share no type.
 AnyArray: TypeAlias = Any
 # A number that may be traced.
@@ -22,11 +19,6 @@ Scalar: TypeAlias = float | jax.Array
 PyTree: TypeAlias = Any
 # A pytree's arrays, in the order of `jax.tree.leaves`.
 Leaves: TypeAlias = Sequence[AnyArray]
-
-
-def library_of(array: Array) -> ModuleType:
-    """NumPy or jax.numpy, whichever leaves the array where it is."""
-    return jnp if isinstance(array, jax.Array) else np
 
 
 def placed_like(other: AnyArray, values: np.ndarray) -> AnyArray:

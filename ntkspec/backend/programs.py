@@ -65,11 +65,6 @@ def _is_on_host(constant: object) -> bool:
     return not isinstance(constant, jax.Array) and not is_traced(constant)
 
 
-def closes_over_traced(trace: core.ClosedJaxpr) -> bool:
-    """Whether a jaxpr depends on an argument of an enclosing jit, vmap or grad."""
-    return is_traced(*trace.consts)
-
-
 def without_traced(trace: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, list[jax.Array]]:
     """A jaxpr whose first arguments are the traced values that it closed over; and those."""
     traced = {i: constant for i, constant in enumerate(trace.consts) if is_traced(constant)}

@@ -82,7 +82,11 @@ class Tabular:
     """Gives a result its `repr` and its notebook display, from its `table`."""
 
     def table(self) -> Table:
-        """The result as a table."""
+        """The table that it prints as.
+
+        Returns:
+            A `Table`, with all its rows. Printing leaves out the middle of a long one.
+        """
         raise NotImplementedError
 
     def __repr__(self) -> str:

@@ -44,11 +44,6 @@ class Decomposition(Tabular):
     method: str
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row per degree, with its power and error.
-        """
         rows = list(zip(self.degrees, self.power, self.errors, strict=True))
         return Table(f"Power by degree ({self.method})", ("degree", "power", "error"), rows)
 

@@ -1,9 +1,10 @@
 """Unit vectors as users bring them, and the cosines between them."""
 
 import numpy as np
+from array_api_compat import array_namespace
 from scipy import special
 
-from ntkspec.backend.arrays import SameArray, library_of
+from ntkspec.backend.arrays import AnyArray
 from ntkspec.backend.precision import EPS
 from ntkspec.boundary.arguments import real_array, require_unmasked
 
@@ -59,12 +60,12 @@ def directions_of(x: np.ndarray) -> np.ndarray:
     return x / np.where(lengths > 0, lengths, 1)
 
 
-def cosines(x1: SameArray, x2: SameArray) -> SameArray:
+def cosines(x1: AnyArray, x2: AnyArray) -> AnyArray:
     """Products of unit rows, exactly ±1 for equal and opposite ones.
 
     ReLU kernels have square-root ends, which would turn a cosine's last bit into an error of 1e-8.
     """
-    t, xp = x1 @ x2.T, library_of(x1)
+    t, xp = x1 @ x2.T, array_namespace(x1)
     edge = 1 - (4 + np.sqrt(x1.shape[1])) * EPS
     return xp.where(abs(t) > edge, xp.sign(t), t)
 

@@ -215,11 +215,6 @@ class Forecast(Tabular):
         return self.of(solution, dynamics, last, size)
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row for each of a few steps, the best among them, with its losses.
-        """
         columns = {"step": self.steps, "loss": self.losses}
         notes = [
             f"Stable below the rate {self.max_learning_rate:.4g}. The loss has a factor ½: "

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from scipy import special
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Scalar
-from ntkspec.backend.precision import float64
+from ntkspec.backend.precision import float64, is_traced
 from ntkspec.kernels import duals, functions, kinks, mehler, traits
 from ntkspec.kernels.formula import (
     ALL_POWERS,
@@ -30,28 +30,47 @@ from ntkspec.kernels.traits import PROBES, Probed
 
 STRETCH = 4.0  # on the steps of differences, to see how far those are off
 
+_MakeLayer: TypeAlias = Callable[[Scalar], Layer]
 
-class _Known(NamedTuple):
-    function: Elementwise
-    on_host: Elementwise
-    powers: Powers
+
+@dataclass(frozen=True)
+class Activation:
+    """What a kernel needs to know of an activation. Equal ones share compiled code.
+
+    Attributes:
+        identity: Its name, or its program; None if that closes over a traced value.
+        function: φ, for JAX.
+        on_host: φ for NumPy, by which a user's function is known to be a named one.
+        powers: Those of E φ(u)φ(v), as a series in the correlation.
+        dual: The name of that expectation's closed form, if it has one.
+        layer: Makes its neural-tangents layer from the negative slope, if it has one.
+        negative_slope: Of a kinked activation.
+        hermite: Its Hermite coefficients, if they are known and `dual` is not.
+        kinks: Where it is not smooth, if it is integrated numerically.
+        has_ntk: Whether E φ′² is finite.
+        sketch: A hash of its values, which tells when a callback has changed its behaviour.
+        coarser: The same with longer steps, if its slope is taken by differences near kinks.
+    """
+
+    identity: Hashable
+    function: Elementwise = field(compare=False)
+    on_host: Elementwise | None = field(default=None, compare=False)
+    powers: Powers = ALL_POWERS
     dual: str | None = None
-    layer: Callable[[], Layer] | None = None
-    negative_slope: float = 0.0
+    layer: _MakeLayer | None = field(default=None, compare=False)
+    negative_slope: Scalar = field(default=0.0, compare=False)
     hermite: mehler.Hermite | None = None
     kinks: tuple[float, ...] = ()
+    has_ntk: bool = True
+    sketch: int = 0
+    coarser: "Activation | None" = None
+
+    def compiled(self, jitted: Callable[..., Any]) -> Callable[..., Any]:
+        """An activation that closes over a traced value must not enter jit's cache."""
+        return jitted if self.identity else jitted.__wrapped__  # type: ignore[attr-defined]
 
 
-def _expanded(
-    function: Elementwise,
-    hermite: mehler.Hermite,
-    powers: Powers,
-    layer: Callable[[], Layer] | None = None,
-) -> _Known:
-    return _Known(function, hermite.function, powers, layer=layer, hermite=hermite)
-
-
-def _rectified_square() -> Layer:
+def _rectified_square(_: Scalar) -> Layer:
     """neural-tangents' `RectifiedMonomial` divides 0 by 0 for equal inputs, and is noise nearby."""
     xp = SimpleNamespace(sqrt=functions.safe_root, arctan2=jnp.arctan2, pi=np.pi)
 
@@ -73,64 +92,39 @@ def _selu(u: np.ndarray) -> np.ndarray:
     return 1.0507009873554805 * _elu(u, alpha=1.6732632423543772)
 
 
-_KNOWN = {
-    "relu": _Known(jax.nn.relu, lambda u: np.maximum(u, 0), EVEN_AND_LINEAR, "kinked", stax.Relu),
-    "abs": _Known(jnp.abs, np.abs, EVEN_POWERS, "kinked", stax.Abs, negative_slope=-1.0),
-    "erf": _Known(jax.scipy.special.erf, special.erf, ODD_POWERS, "erf", stax.Erf),
-    "gelu": _Known(
-        functools.partial(jax.nn.gelu, approximate=False),
-        lambda u: u * special.ndtr(u),
-        EVEN_AND_LINEAR,
-        "gelu",
-        stax.Gelu,
+def _kinked(name: str, function: Elementwise, slope: Scalar, layer: _MakeLayer) -> Activation:
+    def on_host(u: np.ndarray) -> np.ndarray:
+        return np.maximum(u, slope * u)
+
+    powers = EVEN_POWERS if name == "abs" else EVEN_AND_LINEAR
+    return Activation(name, function, on_host, powers, "kinked", layer, slope)
+
+
+def _expanded(
+    name: str, function: Elementwise, hermite: mehler.Hermite, powers: Powers
+) -> Activation:
+    return Activation(name, function, hermite.function, powers, hermite=hermite)
+
+
+_gelu = functools.partial(jax.nn.gelu, approximate=False)
+_relu2 = _expanded("relu2", lambda u: jax.nn.relu(u) ** 2, mehler.RELU2, ODD_AND_QUADRATIC)
+_KNOWN = (
+    _kinked("relu", jax.nn.relu, 0.0, lambda _: stax.Relu()),
+    _kinked("abs", jnp.abs, -1.0, lambda _: stax.Abs()),
+    Activation("erf", jax.scipy.special.erf, special.erf, ODD_POWERS, "erf", lambda _: stax.Erf()),
+    Activation(
+        "gelu", _gelu, lambda u: u * special.ndtr(u), EVEN_AND_LINEAR, "gelu", lambda _: stax.Gelu()
     ),
-    "sin": _Known(jnp.sin, np.sin, ODD_POWERS, "sin", stax.Sin),
-    "tanh": _expanded(jnp.tanh, mehler.TANH, ODD_POWERS),
-    "sigmoid": _expanded(jax.nn.sigmoid, mehler.SIGMOID, ODD_AND_CONSTANT),
-    "silu": _expanded(jax.nn.silu, mehler.SILU, EVEN_AND_LINEAR),
-    "softplus": _expanded(jax.nn.softplus, mehler.SOFTPLUS, EVEN_AND_LINEAR),
-    "relu2": _expanded(
-        lambda u: jax.nn.relu(u) ** 2, mehler.RELU2, ODD_AND_QUADRATIC, _rectified_square
-    ),
-    "elu": _Known(jax.nn.elu, _elu, ALL_POWERS, kinks=(0.0,)),
-    "selu": _Known(jax.nn.selu, _selu, ALL_POWERS, kinks=(0.0,)),
-}
-NAMES = ("relu", "leaky_relu", *list(_KNOWN)[1:])
-
-
-@dataclass(frozen=True)
-class Activation:
-    """What a kernel needs to know of an activation. Equal ones share compiled code.
-
-    Attributes:
-        identity: Its name, or its program; None if that closes over a traced value.
-        function: φ, for JAX.
-        powers: Those of E φ(u)φ(v), as a series in the correlation.
-        dual: The name of that expectation's closed form, if it has one.
-        layer: Makes its neural-tangents layer from the negative slope, if it has one.
-        negative_slope: Of a kinked activation.
-        hermite: Its Hermite coefficients, if they are known and `dual` is not.
-        kinks: Where it is not smooth, if it is integrated numerically.
-        has_ntk: Whether E φ′² is finite.
-        sketch: A hash of its values, which tells when a callback has changed its behaviour.
-        coarser: The same with longer steps, if its slope is taken by differences near kinks.
-    """
-
-    identity: Hashable
-    function: Elementwise = field(compare=False)
-    powers: Powers = ALL_POWERS
-    dual: str | None = None
-    layer: Callable[[Scalar], Layer] | None = field(default=None, compare=False)
-    negative_slope: Scalar = field(default=0.0, compare=False)
-    hermite: mehler.Hermite | None = None
-    kinks: tuple[float, ...] = ()
-    has_ntk: bool = True
-    sketch: int = 0
-    coarser: "Activation | None" = None
-
-    def compiled(self, jitted: Callable[..., Any]) -> Callable[..., Any]:
-        """An activation that closes over a traced value must not enter jit's cache."""
-        return jitted if self.identity else jitted.__wrapped__  # type: ignore[attr-defined]
+    Activation("sin", jnp.sin, np.sin, ODD_POWERS, "sin", lambda _: stax.Sin()),
+    _expanded("tanh", jnp.tanh, mehler.TANH, ODD_POWERS),
+    _expanded("sigmoid", jax.nn.sigmoid, mehler.SIGMOID, ODD_AND_CONSTANT),
+    _expanded("silu", jax.nn.silu, mehler.SILU, EVEN_AND_LINEAR),
+    _expanded("softplus", jax.nn.softplus, mehler.SOFTPLUS, EVEN_AND_LINEAR),
+    replace(_relu2, layer=_rectified_square),
+    Activation("elu", jax.nn.elu, _elu, kinks=(0.0,)),
+    Activation("selu", jax.nn.selu, _selu, kinks=(0.0,)),
+)
+NAMES = ("relu", "leaky_relu", *(str(known.identity) for known in _KNOWN[1:]))
 
 
 def function_of(activation: str | Elementwise, negative_slope: Scalar) -> Elementwise:
@@ -153,7 +147,7 @@ def lookup(activation: str | Elementwise, negative_slope: Scalar) -> Activation:
     function = function_of(activation, negative_slope)
     with float64():
         trace, _ = programs.trace_of(functools.partial(functions.with_slope, function), PROBES)
-        if programs.closes_over_traced(trace):
+        if is_traced(*trace.consts):
             return Activation(identity=None, function=function)
         with jax.ensure_compile_time_eval():
             probed = Probed.of(function)
@@ -195,34 +189,13 @@ def _kinks(activation: Activation, has_exact_slopes: bool) -> tuple[float, ...]:
 
 def _named(name: str, negative_slope: Scalar) -> Activation:
     if name == "leaky_relu":
-        return Activation(
-            identity=name,
-            function=functools.partial(jax.nn.leaky_relu, negative_slope=negative_slope),
-            powers=EVEN_AND_LINEAR,
-            dual="kinked",
-            layer=stax.LeakyRelu,
-            negative_slope=negative_slope,
-        )
-    known = _KNOWN[name]
-    make = known.layer
-    return Activation(
-        identity=name,
-        function=known.function,
-        powers=known.powers,
-        dual=known.dual,
-        layer=None if make is None else lambda slope: make(),
-        negative_slope=known.negative_slope,
-        hermite=known.hermite,
-        kinks=known.kinks,
-    )
+        function = functools.partial(jax.nn.leaky_relu, negative_slope=negative_slope)
+        return _kinked(name, function, negative_slope, stax.LeakyRelu)
+    return next(known for known in _KNOWN if known.identity == name)
 
 
 def _recognised(probed: Probed) -> Activation | None:
     """The named activation with these values and slopes, if there is one."""
-    for name, known in _KNOWN.items():
-        if probed.equals(known.on_host):
-            return _named(name, 0.0)
     leak = float(f"{probed.values[0] / PROBES[0]:.15g}")
-    if 0 < leak < 1 and probed.equals(lambda u: np.maximum(u, leak * u)):
-        return _named("leaky_relu", leak)
-    return None
+    candidates = (*_KNOWN, _named("leaky_relu", leak)) if 0 < leak < 1 else _KNOWN
+    return next((each for each in candidates if each.on_host and probed.equals(each.on_host)), None)

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from array_api_compat import array_namespace
 
-from ntkspec.backend.arrays import Array, SameArray, library_of
+from ntkspec.backend.arrays import AnyArray, Array
 
 # A user's function of each entry, written for arrays of some library or for Python's floats.
 Elementwise: TypeAlias = Callable[[Any], Any]
@@ -19,10 +20,10 @@ DIFFERENCE_STEP = 2.0**-13
 STEP_PER_DISTANCE, SHORTEST_STEP = 2.0**-10, 2.0**-24
 
 
-def in_blocks(function: Elementwise, t: SameArray, sizes: tuple[int, ...]) -> SameArray:
+def in_blocks(function: Elementwise, t: AnyArray, sizes: tuple[int, ...]) -> AnyArray:
     """Applies a jitted function to a vector in blocks of a fixed size, so that few are compiled."""
-    size, xp = sizes[-1] if t.size >= sizes[-1] else sizes[0], library_of(t)
-    padded = xp.pad(xp.asarray(t, float), (0, -t.size % size)).reshape(-1, size)
+    size, xp = sizes[-1] if t.size >= sizes[-1] else sizes[0], array_namespace(t)
+    padded = xp.pad(xp.asarray(t, dtype=float), (0, -t.size % size)).reshape(-1, size)
     results = [function(block) for block in padded]
     return xp.concatenate([xp.asarray(result) for result in results])[: t.size]
 

@@ -7,8 +7,9 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from array_api_compat import array_namespace
 
-from ntkspec.backend.arrays import Array, SameArray, library_of
+from ntkspec.backend.arrays import AnyArray, Array
 from ntkspec.backend.precision import float64
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.domains import gegenbauer
@@ -76,9 +77,9 @@ class Profile:
     def __repr__(self) -> str:
         return f"Kernel({self.name})"
 
-    def values(self, t: SameArray) -> SameArray:
+    def values(self, t: AnyArray) -> AnyArray:
         """K at float64 cosines that are known to lie in [−1, 1]; for a JAX array, on its device."""
-        xp = library_of(t)
+        xp = array_namespace(t)
         flat = xp.ravel(t)
         if not flat.size:
             return xp.zeros(t.shape)

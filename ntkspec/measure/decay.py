@@ -11,7 +11,7 @@ from ntkspec.domains import Domain
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
 from ntkspec.measure.decay_result import Decay
-from ntkspec.measure.decay_trial import Request, Trial
+from ntkspec.measure.decay_trial import Trial
 from ntkspec.models.model import Options
 from ntkspec.models.trainable import Filter
 from ntkspec.training import lanes
@@ -78,11 +78,11 @@ def measure_decay(
         >>> bool(d.gaps["total"].max() < 0.02)
         True
     """
-    request = Request(
-        network=network,
-        domain=domain,
-        degrees=degrees,
-        options=Options(width=width, seed=seed, dtype=dtype, trainable=trainable),
+    trial = Trial(
+        network,
+        domain,
+        degrees,
+        Options(width=width, seed=seed, dtype=dtype, trainable=trainable),
         learning_rate=learning_rate,
         steps=steps,
         n=n,
@@ -96,14 +96,13 @@ def measure_decay(
         nesterov=nesterov,
     )
     if devices is None:
-        return measure_together([request], progress)[0]
-    trial = Trial(request)  # Each run takes all the devices, so they go one after another.
+        return measure_together([trial], progress)[0]
+    # Each run takes all the devices, so they go one after another.
     return trial.result([training.run(progress=progress) for training in trial.trainings])
 
 
-def measure_together(requests: Sequence[Request], progress: bool | None = None) -> list[Decay]:
+def measure_together(trials: Sequence[Trial], progress: bool | None = None) -> list[Decay]:
     """Several measurements on the default device. Runs of one shape go side by side."""
-    trials = [Trial(request) for request in requests]
     trainings, runs = [training for trial in trials for training in trial.trainings], {}
     total = sum(training.plan.steps for training in trainings)
     with (

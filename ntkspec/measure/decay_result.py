@@ -83,11 +83,6 @@ class Decay(Tabular):
         return np.where(below.any(axis=0), self.steps[below.argmax(axis=0)], np.nan)
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row per degree, with its steps to 5% and its gaps.
-        """
         counts = [
             [f"> {self.steps[-1]}" if np.isnan(t) else int(t) for t in self._first_below(c, 0.05)]
             for c in (self.predicted, self.measured)

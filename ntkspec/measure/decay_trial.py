@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -48,89 +47,75 @@ FEWEST_DEFAULT_STEPS = 34
 ENTRIES_AT_ONCE = 2**22
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
-    """The arguments of `measure_decay`, unchecked."""
-
-    network: object
-    domain: Domain
-    degrees: ArrayLike
-    options: Options
-    learning_rate: float | None = None
-    steps: int | None = None
-    n: int | None = None
-    amplitude: float | None = None
-    shared: bool | None = None
-    split: bool = False
-    kernel: Kernel | TorusKernel | None = None
-    devices: Sequence[jax.Device] | None = None
-    precision: str = FULL
-    momentum: float | None = None
-    nesterov: bool = False
-
-
 class Trial:
-    """A request that is ready to run.
+    """A measurement that is ready to run, from the arguments of `measure_decay`.
 
     Attributes:
         trainings: Its runs, each on one group of the degrees.
     """
 
-    def __init__(self, request: Request) -> None:
-        self.domain = request.domain
-        require_domain(self.domain)
-        self.degrees = _distinct(request.degrees, self.domain)
-        n = None if request.n is None else arguments.integer("n", request.n, 1)
-        self.x, self.w = self.domain.design(self.degrees, n, request.options.seed)
+    def __init__(
+        self,
+        network: object,
+        domain: Domain,
+        degrees: ArrayLike,
+        options: Options,
+        *,
+        learning_rate: float | None = None,
+        steps: int | None = None,
+        n: int | None = None,
+        amplitude: float | None = None,
+        shared: bool | None = None,
+        split: bool = False,
+        kernel: Kernel | TorusKernel | None = None,
+        devices: Sequence[jax.Device] | None = None,
+        precision: str = FULL,
+        momentum: float | None = None,
+        nesterov: bool = False,
+    ) -> None:
+        require_domain(domain)
+        self.domain, self.degrees = domain, _distinct(degrees, domain)
+        n = None if n is None else arguments.integer("n", n, 1)
+        self.x, self.w = self.domain.design(self.degrees, n, options.seed)
         harmonics = np.array([self.domain.harmonic(k, self.x) for k in self.degrees])
         self.targets = _orthonormal(harmonics, self.w)
-        require_traceable(model := libraries.adopt(request.network))
-        self.network = build(model, self.x, request.options)
+        require_traceable(model := libraries.adopt(network))
+        self.network = build(model, self.x, options)
         self.network.require_one_output("measure_decay")
-        amplitude = request.amplitude
         amplitude = AMPLITUDES[self.network.dtype.name] if amplitude is None else amplitude
         self.amplitude = arguments.number("amplitude", amplitude)
 
-        kernel = self._kernel(request)
-        self.values, self.dynamics = self._prediction(kernel, request)
-        steps = request.steps
+        # On a torus, only a network behind features has a kernel whose eigenfunctions are waves.
+        has_harmonics = model.embeds or not isinstance(domain, Torus)
+        if kernel is None and options.trainable is None and has_harmonics:
+            kernel = model.kernel(self.x.shape[1])
+        rule = dynamics_of(1.0 if learning_rate is None else learning_rate, momentum, nesterov)
+        self.values, self.dynamics = self._prediction(kernel, rule, learning_rate)
         plan = OptaxPlan(
             optimizer=_optimizer(self.dynamics),
             steps=_enough_steps(self.dynamics, self.values) if steps is None else steps,
-            precision=request.precision,
+            precision=precision,
         )
         size = 64 * plan.steps * len(self.degrees)
         memory.require(size, f"steps={plan.steps}", "take fewer")
         self.steps = np.arange(plan.steps + 1)
-        training = functools.partial(self._training, plan=plan, devices=request.devices)
+        training = functools.partial(self._training, plan=plan, devices=devices)
 
-        shared = request.shared
         if shared is None:
             shared = training(self.targets).engine.name != "circle" or self.network.model.embeds
         runs = 1 if arguments.flag("shared", shared) else len(self.degrees)
         self.groups = np.array_split(np.arange(len(self.degrees)), runs)
         self.trainings = [training(self.targets[group]) for group in self.groups]
         self.sampled = self.linearized = None
-        if arguments.flag("split", request.split):
+        if arguments.flag("split", split):
             if kernel is not None:
                 self.sampled = self._linear_curves(gram_of(kernel, self.x))
             self.linearized = self._linear_curves(TangentGram([self.network]))
 
-    def _kernel(self, request: Request) -> Kernel | TorusKernel | None:
-        model = self.network.model
-        if request.kernel is not None or request.options.trainable is not None:
-            return request.kernel
-        # On a torus, only a network behind features has a kernel whose eigenfunctions are waves.
-        if isinstance(self.domain, Torus) and not model.embeds:
-            return None
-        return model.kernel(self.x.shape[1])
-
     def _prediction(
-        self, kernel: Kernel | TorusKernel | None, request: Request
+        self, kernel: Kernel | TorusKernel | None, dynamics: Dynamics, rate: float | None
     ) -> tuple[np.ndarray, Dynamics]:
         """λ_k at the degrees, and descent at a rate that all of the kernel's eigenvalues allow."""
-        rate = request.learning_rate
-        dynamics = dynamics_of(1.0 if rate is None else rate, request.momentum, request.nesterov)
         if kernel is None:  # The targets' Rayleigh quotients stand for λ_k.
             operator = Weighted(TangentGram([self.network]), self.w)
             vectors = (np.sqrt(self.w) * self.targets).T

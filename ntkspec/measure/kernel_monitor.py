@@ -273,11 +273,6 @@ class KernelMonitor(Tabular):
         return {"step": last.step} | {k: v for k, v in numbers.items() if not math.isnan(v)}
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row for each of a few records, the first and the last among them.
-        """
         count, columns = len(self._history.looks), {"step": self.steps, **self.series()}
         return Table.of_columns(f"Kernel of {self._history.name}, with {count:,} records", columns)
 

@@ -185,11 +185,6 @@ class Monitor(Tabular):
         return {"step": self._steps[-1], "loss": loss, **by_degree}
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row for each degree that the target has.
-        """
         title = f"Monitor on {self.domain}, with {len(self._steps):,} records"
         note = f"The {len(self._points):,} points are followed in degrees 0 to {self.degrees[-1]}."
         if self._target_remainder > EMPTY_BELOW * self.target_power.sum():

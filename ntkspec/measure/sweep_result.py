@@ -71,11 +71,6 @@ class Sweep(Tabular):
         return Exponent(mean, mean - float(reach), mean + float(reach), self.degrees[used])
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row per degree. Its median steps are left blank unless every run converged.
-        """
         rows = [
             (k, None if np.isnan(steps).any() else round(np.median(steps)), *counts)
             for k, steps, *counts in zip(

@@ -70,9 +70,8 @@ def no_odd_harmonics(network: ns.TwoLayerReLU | ns.MLP, d: int) -> Check:
     sphere = ns.Sphere(d)
     x, w = sphere.grid(2 * 8**d)
     y = sphere.harmonic(3, x)
-    run = ns.train(
-        network, x, y, width=256, optimizer=optax.sgd(2.0), steps=50, weights=w, center=False
-    )
+    descent = optax.sgd(2.0)
+    run = ns.train(network, x, y, width=256, optimizer=descent, steps=50, weights=w, center=False)
     power = ns.decompose(sphere, x, run.predict(x), 7, weights=w).power
     share = np.sqrt(power[3::2].sum() / power.sum())
     rounding = 1e4 * float(np.finfo(jax.tree.leaves(run.params)[0].dtype).eps)

@@ -1,12 +1,13 @@
 """What every experiment is given, and the few things that several of them share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 import ntkspec as ns
 from ntkspec.boundary import storage
@@ -26,6 +27,12 @@ class Context:
     seed: int
     checkpoints: Path
     devices: Sequence[jax.Device] | None = None
+
+    def descend(
+        self, network: object, x: np.ndarray, y: np.ndarray, rate: float, **options: Any
+    ) -> ns.Run:
+        """`ns.train` from its seed, under plain gradient descent."""
+        return ns.train(network, x, y, optimizer=optax.sgd(rate), seed=self.seed, **options)
 
     def each_seed(self, settings: Settings, run: Callable[[int], Numbers]) -> list[Numbers]:
         """The numbers of `settings["repeats"]` seeds. Each is saved at once, and not run again."""
@@ -53,6 +60,14 @@ def on_circle(angles: np.ndarray) -> np.ndarray:
 def angle_axis(ax: canvas.Axes) -> None:
     """Ticks from −π to π."""
     ax.set_xticks(np.linspace(-np.pi, np.pi, 5), ["−π", "−π/2", "0", "π/2", "π"])
+
+
+def draw_shares(ax: canvas.Axes, curves: Numbers, labels: Iterable[str], theory: str) -> None:
+    """The "measured" shares of some targets against the "steps", and the "predicted" dashed."""
+    for i, (label, curve) in enumerate(zip(labels, np.transpose(curves["measured"]), strict=True)):
+        ax.semilogx(curves["steps"], curve, f"C{i}", label=label)
+    ax.plot(curves["steps"], curves["predicted"], "k--", linewidth=0.8)
+    canvas.finish(ax, f"step t   (dashed: {theory})", "share of the target left")
 
 
 def log_slope(x: np.ndarray, y: np.ndarray) -> float:

@@ -66,11 +66,6 @@ class Asymptotics(Tabular):
             return np.exp(logs)
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row per parity, with its exponent and constant.
-        """
         rows = list(zip(("even", "odd"), self.exponents, self.constants, strict=True))
         title = f"Decay of {self.name} on {self.domain}"
         return Table(title, ("degrees", "exponent", "constant"), rows)

@@ -13,7 +13,7 @@ from ntkspec.kernels.torus import Encoding
 from ntkspec.spectral import quadrature
 from ntkspec.spectral.estimate import Estimate
 
-# Moves of a grid, in cells. For every alias m within ALIASES_COVERED in each coordinate, the mean
+# Moves of a grid, in cells. For every alias m within `ALIASES_COVERED` in each coordinate, the mean
 # of 1 − cos 2π m·s over them is at least LEAST_TURN; for nearly all of those beyond, too.
 SHIFTS = np.array([[0.648, 0.271], [0.114, 0.555], [0.699, 0.282]])
 ALIASES_COVERED, LEAST_TURN = 16, 0.13

@@ -156,11 +156,6 @@ class Spectrum(Tabular):
         return np.select([self.null, self.resolved], ["null", "resolved"], "unresolved")
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row per degree, with its eigenvalue, error, multiplicity and state.
-        """
         size, sign, _ = self.log_estimate
         bounds, errors, counts = self.log_errors, self.relative_errors, self.log_multiplicities
         rows = []

@@ -169,11 +169,6 @@ class SampleSpectrum(Tabular):
         return np.sqrt(by_row(self.weights, layouts)) * columns(y, layouts).T
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row per eigenpair, with its residual.
-        """
         rows = list(zip(itertools.count(1), self.eigenvalues, self.residuals))
         title = f"{self.name} on {len(self.weights):,} points ({self.method})"
         note = rescaling(self.origin.weights_sum).strip()

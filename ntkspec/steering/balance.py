@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from array_api_compat import array_namespace
 from numpy.typing import DTypeLike
 
-from ntkspec.backend.arrays import AnyArray, Leaves, PyTree, SameArray, library_of
+from ntkspec.backend.arrays import AnyArray, Leaves, PyTree
 from ntkspec.backend.precision import working_in
 from ntkspec.boundary.layout import Name
 from ntkspec.models import inputs
@@ -134,9 +135,9 @@ def _jostled(x: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: moved(leaf) if is_inexact(leaf) else leaf, x)
 
 
-def _weights(jacobian: Jacobian, means: SameArray, nearby: Callable[[], SameArray]) -> SameArray:
+def _weights(jacobian: Jacobian, means: AnyArray, nearby: Callable[[], AnyArray]) -> AnyArray:
     """A gradient within rounding of zero counts as none. One that is not finite gives NaN."""
-    xp = library_of(means)
+    xp = array_namespace(means)
     is_finite = xp.isfinite(means)
     total = xp.where(is_finite, means, 0).sum()
     is_moved = means > jacobian.networks[0].rounding ** 2 * total

@@ -126,7 +126,7 @@ class CurvatureEstimator:
         if adam is not None and adam.doubt:
             warn(f"this curvature is for plain Adam, and {adam.doubt}", TrainingWarning)
         gram, terms = self.gram.at(trained).with_state(fixed, preconditioner), self._objective.terms
-        outputs = gram.outputs(gram.trained) - self.offsets
+        outputs = gram.linearisation.outputs(gram.trained) - self.offsets
         gram.linearisation.require_finite(outputs)
         matrix = GaussNewtonMatrix(gram, terms, outputs)
         ends = extreme_eigenvalues(

@@ -176,7 +176,7 @@ class Gauge:
 
     def eigenvalues(self, trained: Leaves) -> np.ndarray:
         """At those parameters, and averaged over the channels."""
-        trained = self._linearisation.put(trained)
+        trained = self._linearisation.jacobian.put(trained)
         squares = sum(self._squares_of_a_change(trained) for _ in range(self._samples))
         return self._waves.by_degree(np.divide(squares, self._samples))[: self._degrees]
 

@@ -145,11 +145,6 @@ class Equalizer(Tabular):
         return array.reshape(points, -1)
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row per degree, with its eigenvalue and gain.
-        """
         columns = np.asarray(self.eigenvalues), np.asarray(self.gains)
         rows = list(zip(self.degrees, *columns, strict=True))
         title = f"Equalizer on {self.domain}, at strength {float(self.strength):g}"

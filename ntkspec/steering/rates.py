@@ -118,11 +118,6 @@ class Curvature(Tabular):
         return min(ADVISED_SHARE * largest, SHARE_WITH_LAST_BATCH * with_last)
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row for each of some batch sizes, with its largest and its advised rate.
-        """
         rules: dict[str, float | None] = {"": None}
         if self.adam_momentum is None:
             rules[f", momentum {SHOWN_MOMENTUM}"] = SHOWN_MOMENTUM

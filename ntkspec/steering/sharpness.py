@@ -36,7 +36,7 @@ class Sharpness:
         return equalised / plain if min(plain, equalised) > 0 else 1.0
 
     def _top(self, equalizer: Equalizer, strength: np.ndarray, trained: Leaves) -> float:
-        dtype, placed = self._network.dtype, self._linearisation.put(trained)
+        dtype, placed = self._network.dtype, self._linearisation.jacobian.put(trained)
 
         def times(direction: np.ndarray) -> np.ndarray:
             change = self._linearisation.jvp(placed, rows.like(trained, direction))

@@ -1,24 +1,26 @@
 """A finite network's empirical tangent kernel, in bounded memory."""
 
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from array_api_compat import array_namespace
 from jax.sharding import Mesh
 
 from ntkspec.backend import placement
-from ntkspec.backend.arrays import AnyArray, Leaves, PyTree, to_device, to_host
+from ntkspec.backend.arrays import AnyArray, Leaves, PyTree
 from ntkspec.backend.precision import training_dtype
 from ntkspec.boundary import memory
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.domains.points import near_unit
 from ntkspec.kernels.gram import Gram
-from ntkspec.linalg.operator import Operator, cut
+from ntkspec.linalg.operator import cut
 from ntkspec.models import inputs
+from ntkspec.tangents import diagonal
 from ntkspec.tangents import rows as algebra
-from ntkspec.tangents.linearisation import Linearisation, Parameters
+from ntkspec.tangents.jacobian import Jacobian
+from ntkspec.tangents.linearisation import Linearisation
 from ntkspec.tangents.network import Network
 from ntkspec.tangents.rows import JacobianRows
 
@@ -28,6 +30,13 @@ MOST_FACTOR_ROWS = 4096
 # With room for fewer rows of the Jacobian than this, products with the kernel are faster.
 FEWEST_ROWS = 64
 FLOPS_IN_A_PRODUCT = 6  # at least, for each parameter and point
+
+
+class _Parameters(NamedTuple):
+    """Where J is taken, and the diagonal of a preconditioner P if there is one."""
+
+    trained: Leaves
+    preconditioner: Leaves | None = None
 
 
 class _Part(NamedTuple):
@@ -71,9 +80,9 @@ class TangentGram(Gram):
         """Leaves out compiled code and devices, so that a forecast can be pickled."""
         return TangentGram, self._arguments
 
-    def _put(self, trained: Leaves, preconditioner: Leaves | None) -> Parameters:
-        put = self.linearisation.put
-        return Parameters(put(trained), None if preconditioner is None else put(preconditioner))
+    def _put(self, trained: Leaves, preconditioner: Leaves | None) -> _Parameters:
+        put = self.linearisation.jacobian.put
+        return _Parameters(put(trained), None if preconditioner is None else put(preconditioner))
 
     def at(self, trained: Leaves, points: Sequence[PyTree] | None = None) -> "TangentGram":
         """The same at other parameters, or on as many other points too. It compiles nothing."""
@@ -100,10 +109,6 @@ class TangentGram(Gram):
             linearisation=self.linearisation.using(self.linearisation.jacobian.with_fixed(fixed)),
             _parameters=self._put(self.trained, preconditioner),
         )
-
-    def outputs(self, trained: Leaves) -> np.ndarray:
-        """f, at any parameters."""
-        return self.linearisation.outputs(trained)
 
     def jvp(self, direction: Leaves) -> np.ndarray:
         """J · direction."""
@@ -148,12 +153,16 @@ class TangentGram(Gram):
         return both[: self.size], both[self.size :]
 
     def _products(self, block: np.ndarray, others: list[Linearisation]) -> np.ndarray:
-        times = functools.partial(self.linearisation.kernel_times, self._parameters, others=others)
-        return np.column_stack(list(map(times, block.T)))
+        jacobian, *beyond = (each.jacobian for each in (self.linearisation, *others))
+        times = functools.partial(self.linearisation.run, _kernel_times, jacobian, beyond)
+        return np.column_stack([times(self._parameters, column) for column in block.T])
 
     def real_change(self, values: np.ndarray, shrinkage: float = 0.0) -> np.ndarray:
         """The real outputs' change under the step P Jᵀ · values − shrinkage · θ."""
-        return self.linearisation.real_change(self._parameters, values, shrinkage)
+        run, jacobian = self.linearisation.run, self.linearisation.jacobian
+        change = run(_real_change, jacobian, self._parameters, values, shrinkage)
+        jacobian.release()
+        return change
 
     def along_parameters(self) -> list[np.ndarray]:
         """J θ, at the own points and at the held-out ones if there are any."""
@@ -167,8 +176,14 @@ class TangentGram(Gram):
             each.jacobian.release()
 
     def squares(self, position: int, cotangents: np.ndarray) -> np.ndarray:
-        """uᵀ J P Jᵀ u in one network, as in `Linearisation.squares`."""
-        return self.linearisation.squares(position, self._parameters, cotangents)
+        """uᵀ J P Jᵀ u in one network, for `cotangents` u of the shape (points, k, outputs).
+
+        It is taken within each point if they do not interact, as (points, k); and else as (1, k).
+        """
+        network, part = self.networks[position], self.linearisation.jacobian.part(position)
+        function = diagonal.squares_by_point if network.is_pointwise else diagonal.squares_by_probe
+        (trained, preconditioner), u = self._parameters, cotangents.astype(network.dtype)
+        return self.linearisation.run(function, part, trained, u, preconditioner)
 
     @functools.cached_property
     def _row_shapes(self) -> list[JacobianRows]:
@@ -261,36 +276,26 @@ class TangentGram(Gram):
         return super().matrix(out)
 
 
-class NormalMatrix(Operator):
-    """Jᵀ W J, for a weight on each row of a `gram`. It has the eigenvalues of √W K √W.
+def _direction(jacobian: Jacobian, at: _Parameters, values: AnyArray) -> Leaves:
+    """P Jᵀ · values."""
+    gradient = jacobian.vjp(at.trained, values)
+    if at.preconditioner is None:
+        return gradient
+    return [leaf * scale for leaf, scale in zip(gradient, at.preconditioner, strict=True)]
 
-    Its own rows are the parameters, in the order of `flattened`.
-    """
 
-    def __init__(self, gram: TangentGram, weights: np.ndarray) -> None:
-        self._gram, self._weights = gram, weights
-        self.size, self.rounding = gram.networks[0].variables.size, gram.rounding
+def _kernel_times(
+    jacobian: Jacobian, others: list[Jacobian], at: _Parameters, values: AnyArray
+) -> AnyArray:
+    """In one program, so that both passes share their activations."""
+    direction = _direction(jacobian, at, values)
+    changes = [each.jvp(at.trained, direction) for each in (jacobian, *others)]
+    return array_namespace(*changes).concat(changes)
 
-    def matmat(self, block: np.ndarray) -> np.ndarray:
-        gram = self._gram
-        changes = (gram.jvp(algebra.like(gram.networks[0].trained, column)) for column in block.T)
-        return np.column_stack([algebra.flattened(gram.vjp(self._weights * u)) for u in changes])
 
-    def matrix(self) -> np.ndarray:
-        return (
-            self._summed(lambda a: np.array(to_host(a), float))
-            if self._gram.has_rows
-            else super().matrix()
-        )
-
-    def room_on_device(self) -> float:
-        return self._gram.room_on_device()
-
-    def device_matrix(self) -> AnyArray:
-        return self._summed(to_device)
-
-    def _summed(self, placed: Callable[[AnyArray], AnyArray]) -> AnyArray:
-        gram, weights = self._gram, self._weights.astype(self._gram.sum_dtype)
-        compute = functools.partial(gram.linearisation.jacobian.compute, algebra.normal_matrix)
-        parts = (placed(compute(gram.rows(part), weights[part])) for part in gram.parts)
-        return functools.reduce(operator.iadd, parts)
+def _real_change(
+    jacobian: Jacobian, at: _Parameters, values: AnyArray, shrinkage: AnyArray
+) -> AnyArray:
+    pairs = zip(at.trained, _direction(jacobian, at, values), strict=True)
+    moved = [leaf + (change - shrinkage * leaf) for leaf, change in pairs]
+    return jacobian.outputs(moved) - jacobian.outputs(at.trained)

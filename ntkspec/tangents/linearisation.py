@@ -3,11 +3,10 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
-from array_api_compat import array_namespace
 from jax.sharding import Mesh
 
 from ntkspec.backend import placement
@@ -18,13 +17,6 @@ from ntkspec.tangents.building import framework_of
 from ntkspec.tangents.jacobian import Jacobian
 from ntkspec.tangents.network import Network
 from ntkspec.tangents.rows import flattened
-
-
-class Parameters(NamedTuple):
-    """Where J is taken, and the diagonal of a preconditioner P if there is one."""
-
-    trained: Leaves
-    preconditioner: Leaves | None = None
 
 
 class Linearisation:
@@ -42,7 +34,8 @@ class Linearisation:
         self.jacobian = framework_of(networks[0].model).jacobian.of(networks, mesh)
         self._compiled = functools.cache(self.jacobian.compiled)
 
-    def _run(self, function: Callable[..., PyTree], jacobian: Jacobian, *arrays: PyTree) -> Any:
+    def run(self, function: Callable[..., PyTree], jacobian: Jacobian, *arrays: PyTree) -> Any:
+        """`function(jacobian, *arrays)`, which is compiled once, for its Jacobian or a part."""
         results = placement.gather(self._compiled(function)(jacobian, *arrays))
         return jax.tree.map(lambda array: array.astype(np.result_type(array, float)), results)
 
@@ -52,48 +45,21 @@ class Linearisation:
         other.jacobian = jacobian
         return other
 
-    def put(self, leaves: Leaves) -> Leaves:
-        """Parameters in the form in which many calls take them fastest."""
-        return self.jacobian.put(leaves)
-
     def outputs(self, trained: Leaves) -> np.ndarray:
         """f, as a vector over the rows."""
-        return self._run(type(self.jacobian).outputs, self.jacobian, trained)
+        return self.run(type(self.jacobian).outputs, self.jacobian, trained)
 
     def jvp(self, trained: Leaves, direction: Leaves) -> np.ndarray:
         """J · direction: how the outputs move, to first order."""
-        return self._run(type(self.jacobian).jvp, self.jacobian, trained, direction)
+        return self.run(type(self.jacobian).jvp, self.jacobian, trained, direction)
 
     def vjp(self, trained: Leaves, values: np.ndarray) -> list[np.ndarray]:
         """Jᵀ · values: the direction in which ⟨values, f⟩ rises fastest."""
-        return self._run(type(self.jacobian).vjp, self.jacobian, trained, values)
-
-    def kernel_times(
-        self, at: Parameters, values: np.ndarray, others: Sequence[Self] = ()
-    ) -> np.ndarray:
-        """J P Jᵀ · values, at its own points and then at those of the `others`."""
-        jacobians = [other.jacobian for other in others]
-        return self._run(_kernel_times, self.jacobian, jacobians, at, values)
-
-    def real_change(self, at: Parameters, values: np.ndarray, shrinkage: float) -> np.ndarray:
-        """The real outputs' change under the step P Jᵀ · values − shrinkage · θ."""
-        change = self._run(_real_change, self.jacobian, at, values, shrinkage)
-        self.jacobian.release()
-        return change
-
-    def squares(self, position: int, at: Parameters, cotangents: np.ndarray) -> np.ndarray:
-        """uᵀ J P Jᵀ u in one network, for `cotangents` u of the shape (points, k, outputs).
-
-        It is taken within each point if they do not interact, as (points, k); and else as (1, k).
-        """
-        network, part = self.networks[position], self.jacobian.part(position)
-        function = diagonal.squares_by_point if network.is_pointwise else diagonal.squares_by_probe
-        cotangents = cotangents.astype(network.dtype)
-        return self._run(function, part, at.trained, cotangents, at.preconditioner)
+        return self.run(type(self.jacobian).vjp, self.jacobian, trained, values)
 
     def mean_diagonals(self, trained: Leaves) -> np.ndarray:
         """For each network, the mean of ‖∇f‖² over its rows, as in `diagonal.mean_diagonals`."""
-        return self._run(self._mean_diagonals, self.jacobian, trained)
+        return self.run(self._mean_diagonals, self.jacobian, trained)
 
     @functools.cached_property
     def _mean_diagonals(self) -> Callable[[Jacobian, Leaves], AnyArray]:
@@ -144,28 +110,3 @@ def not_finite(term: Name | None) -> str:
     if term is None:
         return "the network's outputs are not finite, as happens with a token beyond its embedding"
     return f"the outputs of term {term!r} are not finite"
-
-
-def _direction(jacobian: Jacobian, at: Parameters, values: AnyArray) -> Leaves:
-    """P Jᵀ · values."""
-    gradient = jacobian.vjp(at.trained, values)
-    if at.preconditioner is None:
-        return gradient
-    return [leaf * scale for leaf, scale in zip(gradient, at.preconditioner, strict=True)]
-
-
-def _kernel_times(
-    jacobian: Jacobian, others: list[Jacobian], at: Parameters, values: AnyArray
-) -> AnyArray:
-    """In one program, so that both passes share their activations."""
-    direction = _direction(jacobian, at, values)
-    changes = [each.jvp(at.trained, direction) for each in (jacobian, *others)]
-    return array_namespace(*changes).concat(changes)
-
-
-def _real_change(
-    jacobian: Jacobian, at: Parameters, values: AnyArray, shrinkage: AnyArray
-) -> AnyArray:
-    pairs = zip(at.trained, _direction(jacobian, at, values), strict=True)
-    moved = [leaf + (change - shrinkage * leaf) for leaf, change in pairs]
-    return jacobian.outputs(moved) - jacobian.outputs(at.trained)

@@ -37,11 +37,6 @@ class Evidence(Tabular):
         return self.data_fit + self.occam + self.constant
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            One row, with the three terms and their sum.
-        """
         row = (self.total, self.data_fit, self.occam, self.constant)
         return Table(
             f"Log evidence for {self.name}", ("total", "data fit", "Occam", "constant"), [row]

@@ -45,11 +45,6 @@ class LearningCurve(Tabular):
     errors: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            A row per sample size, with its test error.
-        """
         name, last = ("error", self.errors) if self.errors.size else ("kappa", self.kappa)
         rows = list(zip(self.n, self.test_mse, last, strict=True))
         return Table(f"Learning curve of {self.name}", ("n", "test MSE", name), rows)

@@ -19,7 +19,7 @@ ROUNDINGS_OF_NOISE = 10
 AT_CHANCE_FROM = 0.85  # of the loss of the best constant output
 FLAT_BELOW = 0.01  # of the outputs' spread over the points at the start
 # A classifier at chance was thrown there if its loss spiked so far, or has risen so far for good.
-SPIKE = 4
+THROWN_BY = 4
 RELAPSE = 1.25
 FEWEST_BATCHES = 10  # whose mean loss can show a rise
 NO_GRADIENT = " If no rate helps, the gradient is not finite, like that of a root or a norm at 0."
@@ -87,7 +87,7 @@ def collapse(run: Run, objective: Objective, plan: Plan) -> str | None:
     start = max(run.losses[0], chance)
     shows_trend = tenth >= FEWEST_BATCHES or not plan.has_minibatches(objective)
     has_relapsed = shows_trend and means[-1] > RELAPSE * min(start, means.min())
-    was_thrown = has_relapsed or run.losses.max() > SPIKE * start
+    was_thrown = has_relapsed or run.losses.max() > THROWN_BY * start
     if not ((was_thrown and term.loss.classifies(term.y)) or _is_flat(run)):
         return None
     return (

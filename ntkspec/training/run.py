@@ -137,11 +137,6 @@ class Run(Tabular):
         return self.trajectory.nonlinearity()
 
     def table(self) -> Table:
-        """The table that it prints as.
-
-        Returns:
-            One row, with the status, the steps and the losses.
-        """
         cells = {
             "status": self.status,
             "steps": self.steps,

@@ -1,11 +1,10 @@
 """Cao et al. (2021): the order in which degrees are learnt on S⁹."""
 
 import numpy as np
-import optax
 
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
-from ntkspec.paper.context import Context, Numbers, Settings, probed_residuals, settled
+from ntkspec.paper.context import Context, Numbers, Settings, draw_shares, probed_residuals, settled
 from ntkspec.plot import canvas
 from ntkspec.theory.dynamics import spread_steps
 
@@ -28,28 +27,15 @@ def differences(settings: Settings) -> list[str]:
 def measure(settings: Settings, context: Context) -> Numbers:
     sphere, net, n = ns.Sphere(9), ns.MLP(1), settings["n"]
     x, poles = sphere.sample(n, context.seed), sphere.sample(3, context.seed + 1)
-    parts = np.array(
-        [
-            sphere.harmonic(k, x, p) / sphere.harmonic(k, [p], p)
-            for k, p in zip(DEGREES, poles, strict=True)
-        ]
-    )
+    zonal = zip(DEGREES, poles, strict=True)
+    parts = np.array([sphere.harmonic(k, x, p) / sphere.harmonic(k, [p], p) for k, p in zonal])
     sample = ns.sample_spectrum(net.ntk, x)
     rate, t = ns.max_learning_rate(sample) / 2, np.arange(settings["steps"] + 1)
     kept, cases = spread_steps(len(t), 80), []
     for amplitudes in np.array([[1, 1, 1], [1, 3, 5]]):
         # On random points the parts overlap, so each is read off by least squares.
         y, probes = amplitudes @ parts, n * np.linalg.pinv(parts.T * amplitudes)
-        run = ns.train(
-            net,
-            x,
-            y,
-            width=settings["width"],
-            optimizer=optax.sgd(rate),
-            steps=t[-1],
-            probes=probes,
-            seed=context.seed,
-        )
+        run = context.descend(net, x, y, rate, width=settings["width"], steps=t[-1], probes=probes)
         theory = probed_residuals(sample, y, probes, ns.predict_residual(sample, rate, t))
         cases.append(
             {
@@ -75,15 +61,7 @@ def tables(numbers: Numbers) -> list[Table]:
 def draw(numbers: Numbers) -> canvas.Figure:
     figure, axes = canvas.panels(2)
     for ax, case in zip(axes, numbers["cases"], strict=True):
-        for i, k in enumerate(DEGREES):
-            ax.semilogx(
-                numbers["steps"], np.array(case["measured"])[:, i], f"C{i}", label=f"k = {k}"
-            )
-            ax.plot(numbers["steps"], np.array(case["predicted"])[:, i], "k--", linewidth=0.8)
-        canvas.finish(
-            ax,
-            "step t   (dashed: Eq. 5)",
-            "share of the target left",
-            f"amplitudes {tuple(case['amplitudes'])}",
-        )
+        labels = [f"k = {k}" for k in DEGREES]
+        draw_shares(ax, case | {"steps": numbers["steps"]}, labels, "Eq. 5")
+        ax.set_title(f"amplitudes {tuple(case['amplitudes'])}", fontsize="medium")
     return figure

@@ -1,7 +1,6 @@
 """Basri et al. (2020): learning times where the density is not uniform."""
 
 import numpy as np
-import optax
 
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
@@ -10,6 +9,7 @@ from ntkspec.paper.context import (
     Context,
     Numbers,
     Settings,
+    draw_shares,
     on_circle,
     probed_residuals,
     settled,
@@ -47,16 +47,7 @@ def measure(settings: Settings, context: Context) -> Numbers:
     sample = ns.sample_spectrum(net.ntk, x)
     rate, t = ns.max_learning_rate(sample) / 2, np.arange(40 * settings["degree"] ** 2)
     theory = probed_residuals(sample, y, probes, ns.predict_residual(sample, rate, t))
-    run = ns.train(
-        net,
-        x,
-        y,
-        width=settings["width"],
-        optimizer=optax.sgd(rate),
-        steps=t[-1],
-        probes=probes,
-        seed=context.seed,
-    )
+    run = context.descend(net, x, y, rate, width=settings["width"], steps=t[-1], probes=probes)
     kept = spread_steps(len(t), 100)
     return {
         "steps": kept,
@@ -70,29 +61,13 @@ def measure(settings: Settings, context: Context) -> Numbers:
 def tables(numbers: Numbers) -> list[Table]:
     both = (numbers["predicted_steps"], numbers["measured_steps"])
     ratios = [[t and f"{t / steps[0]:.2f}" for t in steps] for steps in both]
-    columns = (
-        "density",
-        "predicted steps",
-        "measured steps",
-        "published ratio",
-        "predicted",
-        "measured",
-    )
-    return [
-        Table(
-            "Local learning times",
-            columns,
-            list(zip(DENSITIES, *both, PUBLISHED, *ratios, strict=True)),
-        )
-    ]
+    counts = ("density", "predicted steps", "measured steps")
+    columns = (*counts, "published ratio", "predicted", "measured")
+    rows = list(zip(DENSITIES, *both, PUBLISHED, *ratios, strict=True))
+    return [Table("Local learning times", columns, rows)]
 
 
 def draw(numbers: Numbers) -> canvas.Figure:
     figure, (ax,) = canvas.panels(1)
-    for i, density in enumerate(DENSITIES):
-        ax.semilogx(
-            numbers["steps"], np.array(numbers["measured"])[:, i], label=f"density {density}"
-        )
-        ax.plot(numbers["steps"], np.array(numbers["predicted"])[:, i], "k--", linewidth=0.8)
-    canvas.finish(ax, "step t   (dashed: Eq. 5)", "share of the target left")
+    draw_shares(ax, numbers, [f"density {density}" for density in DENSITIES], "Eq. 5")
     return figure

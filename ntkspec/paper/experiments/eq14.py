@@ -30,17 +30,10 @@ def measure(settings: Settings, context: Context) -> Numbers:
 
 
 def tables(numbers: Numbers) -> list[Table]:
-    rows = list(
-        zip(*(numbers[key] for key in ("degrees", "paper", "spectrum", "sample")), strict=True)
-    )
+    by_degree = zip(*(numbers[k] for k in ("degrees", "paper", "spectrum", "sample")), strict=True)
+    rows = [row for row in by_degree if row[0] in (1, 2, 5, 10, 20, 30)]
     columns = ("k", "paper's form", "from the spectrum", "from the sample")
-    return [
-        Table(
-            "The bound for cos kθ",
-            columns,
-            [row for row in rows if row[0] in (1, 2, 5, 10, 20, 30)],
-        )
-    ]
+    return [Table("The bound for cos kθ", columns, rows)]
 
 
 def draw(numbers: Numbers) -> canvas.Figure:

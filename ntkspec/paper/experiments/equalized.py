@@ -1,11 +1,18 @@
 """The paper's law undone: decay on the circle under the equalised loss."""
 
 import numpy as np
-import optax
 
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
-from ntkspec.paper.context import LAZY_W_STD, Context, Numbers, Settings, log_slope, settled
+from ntkspec.paper.context import (
+    LAZY_W_STD,
+    Context,
+    Numbers,
+    Settings,
+    draw_shares,
+    log_slope,
+    settled,
+)
 from ntkspec.plot import canvas
 from ntkspec.theory.dynamics import spread_steps
 
@@ -42,16 +49,15 @@ def measure(settings: Settings, context: Context) -> Numbers:
         rate = fastest / speeds.max()
         factors = 1 - rate * speeds[degrees]
         predicted_steps = np.ceil(np.log(TOLERANCE) / np.log(factors))
-        run = ns.train(
+        run = context.descend(
             net,
             x,
             waves.sum(axis=0),
+            rate,
             width=settings["width"],
-            optimizer=optax.sgd(rate),
             steps=int(MORE_STEPS * predicted_steps.max()),
             equalize=e,
             probes=waves,
-            seed=context.seed,
         )
         predicted = factors ** np.arange(run.steps + 1)[:, None]
         measured_steps = settled(run.projections, TOLERANCE)
@@ -106,9 +112,6 @@ def _two_decimals(exponent: float | None) -> str | None:
 def draw(numbers: Numbers) -> canvas.Figure:
     figure, axes = canvas.panels(len(numbers["cases"]))
     for ax, case in zip(axes, numbers["cases"], strict=True):
-        for k, curve in zip(numbers["degrees"], np.transpose(case["measured"]), strict=True):
-            ax.semilogx(case["steps"], curve, label=f"k = {k}")
-        ax.plot(case["steps"], case["predicted"], "k--", linewidth=0.8)
-        canvas.finish(ax, "step t   (dashed: predicted)", "share of the target left")
+        draw_shares(ax, case, [f"k = {k}" for k in numbers["degrees"]], "predicted")
         ax.set_title(f"strength {case['strength']:g}", fontsize="medium")
     return figure

@@ -1,7 +1,6 @@
 """Figure 1, right: sin 6θ, with a gap in the data."""
 
 import numpy as np
-import optax
 
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
@@ -27,16 +26,7 @@ def measure(settings: Settings, context: Context) -> Numbers:
     angles, net = np.linspace(-np.pi, np.pi, 361), ns.TwoLayerReLU(w_std=LAZY_W_STD)
     x, y = on_circle(seen), np.sin(6 * seen)
     rate = ns.max_learning_rate(ns.sample_spectrum(net.ntk, x)) / 2
-    run = ns.train(
-        net,
-        x,
-        y,
-        width=settings["width"],
-        optimizer=optax.sgd(rate),
-        steps=200_000,
-        tolerance=0.002,
-        seed=context.seed,
-    )
+    run = context.descend(net, x, y, rate, width=settings["width"], steps=200_000, tolerance=0.002)
     theory = net.ntk.gram(on_circle(angles), x) @ np.linalg.solve(net.ntk.gram(x), y)
     return {
         "seen": seen,

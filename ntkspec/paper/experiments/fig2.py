@@ -1,11 +1,18 @@
 """Figure 2: a deep network learns sin 4θ before sin 14θ."""
 
 import numpy as np
-import optax
 
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
-from ntkspec.paper.context import Context, Numbers, Settings, angle_axis, on_circle, settled
+from ntkspec.paper.context import (
+    Context,
+    Numbers,
+    Settings,
+    angle_axis,
+    draw_shares,
+    on_circle,
+    settled,
+)
 from ntkspec.plot import canvas
 from ntkspec.theory.dynamics import spread_steps
 
@@ -31,16 +38,15 @@ def measure(settings: Settings, context: Context) -> Numbers:
     spectrum = ns.spectrum(net.ntk, ns.Sphere(1), 14)
     rate = ns.max_learning_rate(spectrum) / 2
     predicted = ns.steps_to_learn(spectrum, rate, 0.5)[DEGREES]
-    run = ns.train(
+    run = context.descend(
         net,
         on_circle(angles),
         waves.sum(axis=0),
+        rate,
         width=256,
-        optimizer=optax.sgd(rate),
         steps=int(20 * predicted[1]),
         tolerance=0.03,
         probes=n * np.eye(n),
-        seed=context.seed,
     )
     left = run.projections @ waves.T * 2 / n
     moments = [min(int(4 * predicted[0]), run.steps), run.steps]
@@ -75,10 +81,5 @@ def draw(numbers: Numbers) -> canvas.Figure:
         panel.set_ylim(-2.2, 2.8)
         angle_axis(panel)
         canvas.finish(panel, "θ", "f(θ)", f"after {step:,} steps", loc="upper center", ncols=2)
-    for i, k in enumerate(DEGREES):
-        ax.semilogx(
-            numbers["steps"], np.array(numbers["measured"])[:, i], f"C{i}", label=f"k = {k}"
-        )
-        ax.plot(numbers["steps"], np.array(numbers["predicted"])[:, i], f"C{i}--", linewidth=1)
-    canvas.finish(ax, "step t   (dashed: infinite width)", "share of the target left")
+    draw_shares(ax, numbers, [f"k = {k}" for k in DEGREES], "infinite width")
     return figure

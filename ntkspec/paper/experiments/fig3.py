@@ -1,7 +1,6 @@
 """Figure 3: cos 3θ on a small sample, without bias and with it."""
 
 import numpy as np
-import optax
 
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
@@ -29,15 +28,14 @@ def measure(settings: Settings, context: Context) -> Numbers:
     circle, cases = ns.Sphere(1), []
     seen, angles = (np.linspace(-np.pi, np.pi, n, endpoint=False) for n in (settings["n"], 360))
     for bias in (False, True):
-        run = ns.train(
+        run = context.descend(
             ns.TwoLayerReLU(bias, LAZY_W_STD),
             on_circle(seen),
             np.cos(3 * seen),
+            5.0,
             width=settings["width"],
-            optimizer=optax.sgd(5.0),
             steps=100_000,
             tolerance=0.01,
-            seed=context.seed,
         )
         outputs = run.predict(on_circle(angles))
         power = ns.decompose(circle, on_circle(angles), outputs, 40).power

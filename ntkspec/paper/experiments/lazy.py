@@ -7,7 +7,7 @@ import numpy as np
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
 from ntkspec.measure.decay import measure_together
-from ntkspec.measure.decay_trial import Request
+from ntkspec.measure.decay_trial import Trial
 from ntkspec.models.model import Options
 from ntkspec.paper.context import Context, Numbers, Settings, log_slope
 from ntkspec.plot import canvas
@@ -50,8 +50,8 @@ def measure(settings: Settings, context: Context) -> Numbers:
     widths, amplitudes = settings["widths"], settings["amplitudes"]
     gaps = np.empty((len(widths), len(amplitudes), settings["repeats"], len(CAUSES)))
     for i, width in enumerate(widths):
-        requests = [
-            Request(
+        trials = [
+            Trial(
                 network=ns.TwoLayerReLU(),
                 domain=ns.Sphere(1),
                 degrees=[2, 3, 4, 5, 8, 12],
@@ -67,7 +67,7 @@ def measure(settings: Settings, context: Context) -> Numbers:
         ]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ns.TrainingWarning)  # Leaving the regime is the point.
-            decays = measure_together(requests)
+            decays = measure_together(trials)
         gaps[i].flat = [decay.gaps[cause].max() for decay in decays for cause in CAUSES]
     means = dict(zip(CAUSES, np.moveaxis(gaps.mean(axis=2), -1, 0), strict=True))
     slope = log_slope(widths, means["finite_width"][:, 0])

@@ -27,9 +27,10 @@ class Dense(Engine):
         return add_up(one_block, trained, (x, arrays))
 
     def outputs(self, trained: Leaves, fixed: Leaves, x: PyTree, y: Array) -> jax.Array:
-        return add_up(lambda block, _: (self.network.apply(trained, fixed, block), []), [], (x, y))[
-            0
-        ]
+        def without_gradient(points: PyTree, _: Array) -> Pass:
+            return self.network.apply(trained, fixed, points), []
+
+        return add_up(without_gradient, [], (x, y))[0]
 
 
 ENGINE = Dense

@@ -1,17 +1,19 @@
 """One step of damped Gauss–Newton: min ½ ‖r + √w J δ‖² + ½ μ ‖δ‖², solved by Cholesky."""
 
 import abc
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from ntkspec.backend.arrays import Leaves
+from ntkspec.backend.arrays import AnyArray, Leaves, to_device, to_host
 from ntkspec.linalg.factorising import Shifted
 from ntkspec.linalg.operator import Operator, Weighted
-from ntkspec.tangents.gram import NormalMatrix, TangentGram
-from ntkspec.tangents.rows import flattened, like
+from ntkspec.tangents.gram import TangentGram
+from ntkspec.tangents.rows import flattened, like, normal_matrix
 from ntkspec.training.newton.residuals import Residuals, loss_of
 
 MOST_CORRECTIONS = 6
@@ -76,6 +78,39 @@ class KernelSystem(LinearSystem):
 
     def least_shift(self, diagonal: np.ndarray) -> np.ndarray:
         return np.full_like(diagonal, self._gram.rounding * diagonal.sum())
+
+
+class NormalMatrix(Operator):
+    """Jᵀ W J, for a weight on each row of a `gram`. It has the eigenvalues of √W K √W.
+
+    Its own rows are the parameters, in the order of `flattened`.
+    """
+
+    def __init__(self, gram: TangentGram, weights: np.ndarray) -> None:
+        self._gram, self._weights = gram, weights
+        self.size, self.rounding = gram.networks[0].variables.size, gram.rounding
+
+    def matmat(self, block: np.ndarray) -> np.ndarray:
+        gram = self._gram
+        changes = (gram.jvp(like(gram.networks[0].trained, column)) for column in block.T)
+        return np.column_stack([flattened(gram.vjp(self._weights * u)) for u in changes])
+
+    def matrix(self) -> np.ndarray:
+        if not self._gram.has_rows:
+            return super().matrix()
+        return self._summed(lambda block: np.array(to_host(block), float))
+
+    def room_on_device(self) -> float:
+        return self._gram.room_on_device()
+
+    def device_matrix(self) -> AnyArray:
+        return self._summed(to_device)
+
+    def _summed(self, placed: Callable[[AnyArray], AnyArray]) -> AnyArray:
+        gram, weights = self._gram, self._weights.astype(self._gram.sum_dtype)
+        compute = functools.partial(gram.linearisation.jacobian.compute, normal_matrix)
+        parts = (placed(compute(gram.rows(part), weights[part])) for part in gram.parts)
+        return functools.reduce(operator.iadd, parts)
 
 
 class NormalEquations(LinearSystem):

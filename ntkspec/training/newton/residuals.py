@@ -34,7 +34,7 @@ class Residuals:
 
     def at(self, trained: Leaves) -> np.ndarray:
         """√weights · (f − targets)."""
-        return np.sqrt(self.weights) * (self.gram.outputs(trained) - self.targets)
+        return np.sqrt(self.weights) * (self.gram.linearisation.outputs(trained) - self.targets)
 
     def term_losses(self, trained: Leaves) -> np.ndarray:
         """Each term's part of the loss."""
