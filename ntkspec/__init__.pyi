@@ -17,11 +17,11 @@ from .measure.decay import measure_decay as measure_decay
 from .measure.decay_result import Decay as Decay
 from .measure.kernel_monitor import KernelMonitor as KernelMonitor
 from .measure.monitor import Monitor as Monitor
-from .measure.sweep_result import Sweep as Sweep
+from .measure.sweeps import Sweep as Sweep
 from .measure.sweeps import sweep as sweep
 from .networks.fourier_features import FourierFeatures as FourierFeatures
 from .networks.mlp import MLP as MLP
-from .networks.standard import standard_mlp as standard_mlp
+from .networks.mlp import standard_mlp as standard_mlp
 from .networks.two_layer import TwoLayerReLU as TwoLayerReLU
 from .objective.terms import Term as Term
 from .spectral.asymptotic import Asymptotics as Asymptotics

@@ -15,26 +15,23 @@ from ntkspec.forecasting.features import Features
 from ntkspec.forecasting.format_3 import Density
 from ntkspec.forecasting.krylov import HeldOut, Krylov, Shrinkage
 from ntkspec.forecasting.result import Forecast
-from ntkspec.forecasting.solution import Solution
+from ntkspec.forecasting.solver import Solution
 from ntkspec.kernels.formula import Powers
 from ntkspec.linalg.lanczos import Tridiagonal
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.kernel_monitor import KernelHistory, Look
 from ntkspec.measure.monitor import SavedMonitor
-from ntkspec.measure.sweep_result import Sweep
+from ntkspec.measure.sweeps import Sweep
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
 from ntkspec.networks.two_layer import TwoLayerReLU
-from ntkspec.spectral.estimate import Estimate
-from ntkspec.spectral.result import Spectrum
-from ntkspec.spectral.sample_result import Origin, SampleSpectrum
-from ntkspec.spectral.vectors import CircleWaves, Columns
+from ntkspec.spectral.result import Estimate, Spectrum
+from ntkspec.spectral.sample_result import CircleWaves, Columns, Origin, SampleSpectrum
 from ntkspec.tangents.network import Variables
 from ntkspec.theory.dynamics import GradientDescent
 from ntkspec.theory.momentum import Momentum
 from ntkspec.theory.schedules import Scheduled
-from ntkspec.training.run import Run
-from ntkspec.training.trajectory import Trajectory
+from ntkspec.training.run import Run, Trajectory
 
 
 @dataclass(frozen=True)

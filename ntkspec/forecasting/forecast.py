@@ -11,17 +11,14 @@ from ntkspec.backend import placement
 from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import progress_bar
-from ntkspec.forecasting import search
 from ntkspec.forecasting.adam import INSTEAD, checked_preconditioner, refuse_recipe_of_adam
 from ntkspec.forecasting.features import Features
+from ntkspec.forecasting.krylov import MAX_STEPS
 from ntkspec.forecasting.minibatches import Minibatches
-from ntkspec.forecasting.nonlinearity import RealNetwork
-from ntkspec.forecasting.problem import LeastSquares
+from ntkspec.forecasting.problem import LeastSquares, RealNetwork
 from ntkspec.forecasting.result import Forecast
-from ntkspec.forecasting.solution import SUMMED, Solution, batches_of
-from ntkspec.forecasting.solver import Solver
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter
+from ntkspec.forecasting.solver import SUMMED, Solution, Solver, batches_of
+from ntkspec.models.model import Filter, Options
 from ntkspec.objective.objective import Recipe, objective_of
 from ntkspec.objective.terms import Term
 from ntkspec.spectral.operators import gram_of, is_finite, require_get
@@ -125,7 +122,7 @@ def forecast(
         )
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     recipe = Recipe(reduction=reduction, center=center)
-    last_step = arguments.integer("steps", steps, 0, search.MAX_STEPS)
+    last_step = arguments.integer("steps", steps, 0, MAX_STEPS)
     rtol = arguments.number("rtol", rtol, below=1)
     weight_decay = arguments.number("weight_decay", weight_decay, zero=True)
     like = dynamics_of(1.0, momentum, nesterov, is_averaged=adam is not None)

@@ -22,8 +22,7 @@ from ntkspec.backend import hardware
 from ntkspec.backend.arrays import Array
 from ntkspec.backend.precision import float64
 from ntkspec.boundary.feedback import SpectrumWarning, warn
-from ntkspec.forecasting import search
-from ntkspec.forecasting.krylov import Curves, Krylov
+from ntkspec.forecasting.krylov import Curves, Krylov, reported_steps
 from ntkspec.theory.dynamics import Dynamics, spread_steps
 from ntkspec.theory.schedules import MODES_AT_ONCE, STEPS_AT_ONCE, padded
 
@@ -97,8 +96,8 @@ class ModelledMinibatches:
         every = np.arange(last_step + 1)
         means = [np.interp(every, known, losses) for losses in krylov.term_losses(mean, known)]
         held_out, *terms = self._added_losses(dynamics, np.array(means))
-        best = search.best_step(krylov, mean, last_step, held_out)
-        steps = search.reported_steps(last_step, best)
+        best = krylov.best_step(mean, last_step, held_out)
+        steps = reported_steps(last_step, best)
         curves = krylov.curves(mean, steps)
         added = np.array([sum(terms), held_out, *terms])[: len(curves.losses), steps]
         return steps, best, curves._replace(losses=curves.losses + added)

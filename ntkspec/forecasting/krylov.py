@@ -9,6 +9,7 @@ the same steps again from s = √w J θ.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -19,7 +20,7 @@ from scipy import ndimage
 from ntkspec.backend.precision import EPS, TINY
 from ntkspec.boundary.layout import Layout
 from ntkspec.linalg.lanczos import Tridiagonal
-from ntkspec.theory.dynamics import Dynamics, log_of
+from ntkspec.theory.dynamics import Dynamics, log_of, spread_steps
 
 # The solver's error is `MARGIN` times what changes with a share of the products, or with the
 # Gauss–Radau rule. Under momentum those curves cross by chance, so neighbouring steps count too.
@@ -30,6 +31,13 @@ NEIGHBOURING_STEPS = 2
 LOSS_FLOOR = 1e-9
 ROUNDINGS = 16  # in one product, with its orthogonalisation
 SMALLEST_SHARE = 1e-40  # of the largest eigenvalue. It stands for 0, at which q_t is a limit.
+
+MAX_STEPS = 10**12
+REPORTED_STEPS = 110
+SEARCHED_STEPS = 1000
+# Swings under momentum β die out within this many steps over 1 − β. Each of those is searched.
+SWINGS_LAST = 20
+MOST_SWINGING_STEPS = 200_000
 
 
 class Curves(NamedTuple):
@@ -259,3 +267,36 @@ class Krylov:
         if not self.held_out.layouts:
             rounding[1] = 0
         return Curves(losses, solver, rounding)
+
+    def best_step(
+        self, dynamics: Dynamics, last_step: int, added: np.ndarray | None = None
+    ) -> int | None:
+        """That of the lowest held-out loss: from many steps, and then ever finer ones.
+
+        `added` is what noise adds to that loss at every step.
+        """
+        if not self.held_out.layouts:
+            return None
+        swinging = min(last_step, SWINGS_LAST / (1 - dynamics.momentum), MOST_SWINGING_STEPS)
+        spread = spread_steps(last_step + 1, SEARCHED_STEPS)
+        steps = np.unique(np.r_[np.arange(int(swinging)), reported_steps(last_step), spread])
+        while True:
+            parts = np.array_split(steps, math.ceil(len(steps) / SEARCHED_STEPS))
+            losses = np.concatenate([self.test_losses(dynamics, part) for part in parts])
+            best = int(np.argmin(losses if added is None else losses + added[steps]))
+            low, high = steps[max(best - 1, 0)], steps[min(best + 1, len(steps) - 1)]
+            if steps[best] - low <= 1 and high - steps[best] <= 1:
+                return int(steps[best])
+            between = np.linspace(low, high, REPORTED_STEPS).round().astype(np.int64)
+            steps = np.union1d(between, steps[best])
+
+    def first_unmet(self, dynamics: Dynamics, last_step: int, rtol: float) -> int | None:
+        """The first of the reported steps for which there are too few products."""
+        steps = reported_steps(last_step, self.best_step(dynamics, last_step))
+        unmet = steps[self.curves(dynamics, steps).lack_products(rtol)]
+        return int(unmet[0]) if unmet.size else None
+
+
+def reported_steps(last_step: int, best_step: int | None = None) -> np.ndarray:
+    """Step 0, about 100 by ratio up to the last, and the best."""
+    return np.union1d(spread_steps(last_step + 1, REPORTED_STEPS), [0, best_step or 0])

@@ -17,10 +17,9 @@ from scipy import ndimage
 
 from ntkspec.backend.precision import TINY
 from ntkspec.boundary.feedback import SpectrumWarning, progress_bar, warn
-from ntkspec.forecasting import search
 from ntkspec.forecasting.ensemble import STEPS_BETWEEN_SPLITS, Ensemble, Sampling
 from ntkspec.forecasting.features import Features
-from ntkspec.forecasting.krylov import NEIGHBOURING_STEPS, Curves, Krylov
+from ntkspec.forecasting.krylov import NEIGHBOURING_STEPS, Curves, Krylov, reported_steps
 from ntkspec.theory.dynamics import Dynamics, spread_steps
 from ntkspec.theory.momentum import dynamics_of
 
@@ -146,7 +145,7 @@ class Minibatches:
     ) -> tuple[np.ndarray, int | None, Curves]:
         """The steps to report, the best among them, and the expected losses at those."""
         searched = spread_steps(last_step + 1, SEARCHED_STEPS)
-        searched = np.union1d(searched, search.reported_steps(last_step))
+        searched = np.union1d(searched, reported_steps(last_step))
 
         def read(runs: Ensemble) -> np.ndarray:
             """In the order of `Curves`."""
@@ -160,7 +159,7 @@ class Minibatches:
         best = None
         if krylov.held_out.layouts:
             best = int(searched[by_gain.mean(axis=(0, 1))[1].argmin()])
-        steps = search.reported_steps(last_step, best)
+        steps = reported_steps(last_step, best)
         by_gain = by_gain[..., np.searchsorted(searched, steps)]
 
         losses, full_batch = by_gain.mean(axis=(0, 1)), krylov.curves(dynamics, steps)

@@ -13,11 +13,9 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, TrainingWarning, rescaling, warn
 from ntkspec.boundary.layout import Name, by_term, restore
 from ntkspec.boundary.tables import Table, Tabular
-from ntkspec.forecasting import search
 from ntkspec.forecasting.adam import refuse_recipe_of_adam
-from ntkspec.forecasting.krylov import Curves
-from ntkspec.forecasting.solution import Solution, batches_of
-from ntkspec.forecasting.solver import MOST_PRODUCTS
+from ntkspec.forecasting.krylov import MAX_STEPS, Curves, reported_steps
+from ntkspec.forecasting.solver import MOST_PRODUCTS, Solution, batches_of
 from ntkspec.theory.dynamics import Dynamics
 from ntkspec.theory.momentum import describe_rule, dynamics_of
 from ntkspec.theory.schedules import Scheduled, require_followable, rule_of
@@ -75,8 +73,8 @@ class Forecast(Tabular):
         krylov, real = solution.krylov, solution.real
         solution.require_stable(dynamics, batch_size)
         if batch_size is None:
-            best = search.best_step(krylov, dynamics, last_step)
-            steps = search.reported_steps(last_step, best)
+            best = krylov.best_step(dynamics, last_step)
+            steps = reported_steps(last_step, best)
             curves = krylov.curves(dynamics, steps)
         else:
             require_followable(last_step, "the noise of minibatches")
@@ -201,9 +199,7 @@ class Forecast(Tabular):
             self.dynamics.nesterov if nesterov is None else nesterov,
             is_averaged=self.dynamics.is_averaged,
         )
-        last = arguments.integer(
-            "steps", self.steps[-1] if steps is None else steps, 0, search.MAX_STEPS
-        )
+        last = arguments.integer("steps", self.steps[-1] if steps is None else steps, 0, MAX_STEPS)
         rate = self.dynamics if isinstance(self.dynamics, Scheduled) else self.learning_rate
         dynamics = rule_of(rate if learning_rate is None else learning_rate, like, last)
         size = (

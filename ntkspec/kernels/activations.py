@@ -14,7 +14,7 @@ from scipy import special
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Scalar
 from ntkspec.backend.precision import float64, is_traced
-from ntkspec.kernels import duals, functions, kinks, mehler, traits
+from ntkspec.kernels import functions, mehler, recursion, traits
 from ntkspec.kernels.formula import (
     ALL_POWERS,
     EVEN_AND_LINEAR,
@@ -77,7 +77,7 @@ def _rectified_square(_: Scalar) -> Layer:
     def kernel_fn(k: Covariances, **kwargs: object) -> Covariances:
         q = jnp.outer(functions.safe_root(k.cov1), functions.safe_root(k.cov2))
         rho = functions.clipped(k.nngp / jnp.where(q > 0, q, 1))
-        values, slopes = duals.rectified_square(q, rho, xp)
+        values, slopes = recursion.rectified_square(q, rho, xp)
         cov1, cov2 = 1.5 * k.cov1**2, 1.5 * k.cov2**2
         return k.replace(cov1=cov1, cov2=cov2, nngp=values, ntk=k.ntk * slopes, is_gaussian=False)
 
@@ -179,12 +179,12 @@ def _described(activation: Activation, probed: Probed, given: Elementwise) -> Ac
             activation, function=functions.as_callback(given, found), coarser=coarser
         )
     sample = functools.partial(traits.sample, activation.function)
-    return replace(activation, has_ntk=kinks.has_integrable_slope(sample, found, not is_callback))
+    return replace(activation, has_ntk=traits.has_integrable_slope(sample, found, not is_callback))
 
 
 @functools.lru_cache(maxsize=16)
 def _kinks(activation: Activation, has_exact_slopes: bool) -> tuple[float, ...]:
-    return kinks.find(lambda u: traits.sample(activation.function, u)[: 1 + has_exact_slopes])
+    return traits.find(lambda u: traits.sample(activation.function, u)[: 1 + has_exact_slopes])
 
 
 def _named(name: str, negative_slope: Scalar) -> Activation:

@@ -6,7 +6,7 @@ For a layer's inputs u and v, with the covariance Σ and the tangent kernel Θ, 
     Θ′ = w_var · (E φ(u)φ(v) + E φ′(u)φ′(v) · Θ) + b_gain
 
 and a skip connection adds Σ and Θ to those. The two moments come from a closed form in
-`recursion.py`, from Hermite series in `expansion.py`, and from quadrature in `numerical.py`.
+`recursion.py`, from Hermite series in `mehler.py`, and from quadrature in `numerical.py`.
 """
 
 from dataclasses import dataclass, field

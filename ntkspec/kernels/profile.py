@@ -14,8 +14,8 @@ from ntkspec.backend.precision import float64
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.domains import gegenbauer
 from ntkspec.kernels import functions
-from ntkspec.kernels.expansion import Expansion
 from ntkspec.kernels.formula import ALL_POWERS, Formula, Powers
+from ntkspec.kernels.mehler import Expansion
 
 # Noise is measured on panels this short, so that a kernel is a polynomial on each.
 NOISE_PANEL = 2e-4

@@ -15,8 +15,8 @@ from ntkspec.domains.points import cosines, directions_of
 from ntkspec.kernels import functions, hermite, numerical, piecewise, tangents
 from ntkspec.kernels.activations import Activation
 from ntkspec.kernels.architecture import Architecture
-from ntkspec.kernels.expansion import Expansion
 from ntkspec.kernels.formula import ALL_POWERS, EVEN_POWERS, ODD_POWERS, Powers
+from ntkspec.kernels.mehler import Expansion
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.recursion import Recursion
 from ntkspec.kernels.tangents import stax

@@ -1,20 +1,208 @@
-"""A sweep's finished runs, and the file that keeps them."""
+"""A sweep's finished runs, the file that keeps them, and what makes two sweeps the same one.
 
+Code is known by a hash of its trace. Arrays are known by a few random projections, which another
+processor's last bits do not change, and any other change does. The engine, the devices and the
+runs at once change no result, and are no part of it.
+"""
+
+import dataclasses
+import functools
 import os
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+from numpy.typing import ArrayLike
 
-from ntkspec.backend import placement
+from ntkspec.backend import placement, programs
+from ntkspec.backend.arrays import Leaves, PyTree
+from ntkspec.backend.precision import FULL, working_in
 from ntkspec.boundary import storage
 from ntkspec.boundary.feedback import TrainingWarning, warn
-from ntkspec.measure.identity import SKETCH_TOLERANCES, Identity
+from ntkspec.measure.runs import Runs
+from ntkspec.models import inputs
+from ntkspec.models.model import is_inexact
+from ntkspec.tangents.jax.building import as_format_1_drew
+from ntkspec.tangents.jax.network import JaxNetwork, traceable
+from ntkspec.tangents.linearisation import Linearisation
 from ntkspec.training.run import INTERRUPTED, STATUSES, Outcome
+from ntkspec.training.stepper import Stepper
+
+LIBRARIES = ("ntkspec", "jax", "optax", "numpy", "flax", "equinox")
+# How far two sketches of the same arrays may differ. Parameters are drawn in float32.
+SKETCH_TOLERANCES = {"data": 1e-12, "initial parameters": 2e-6}
+TRIAL_POINTS = 8
+PROJECTIONS = 3
 
 UNFINISHED = -1
 LONGEST_CHANGE = 89  # characters, in a message
+
+
+class Projections:
+    """A few numbers that change with some arrays, but not with their last bits.
+
+    They are random projections of each array's direction and of the logarithm of its size.
+    Each array adds about 1 to each number, and the result is scaled back to that size.
+    """
+
+    def __init__(self, projections: int = PROJECTIONS) -> None:
+        self._rng, self._sums, self._count = np.random.default_rng(0), np.zeros(projections), 0
+
+    def add(self, array: ArrayLike) -> "Projections":
+        """Takes in one more array."""
+        values = np.ravel(array)
+        parts = np.append(values.real, values.imag) if np.iscomplexobj(values) else values
+        flat = np.nan_to_num(parts.astype(float))
+        size = float(np.linalg.norm(flat)) or 1.0
+        for i in range(len(self._sums)):
+            self._sums[i] += self._rng.standard_normal(flat.size) @ flat / size
+            self._sums[i] += self._rng.normal() * np.log(size)
+        self._count += 1
+        return self
+
+    def numbers(self) -> list[float]:
+        """One for each projection."""
+        return (self._sums / np.sqrt(self._count)).tolist()
+
+    def five_digits(self) -> str:
+        """The fingerprint of format 1, if there is one projection."""
+        return f"{self._sums[0]:.4f}"
+
+
+@dataclass(frozen=True, eq=False)
+class Identity:
+    """The parts of a sweep's identity, in the form that a checkpoint keeps."""
+
+    runs: Runs
+
+    @property
+    def _network(self) -> JaxNetwork:
+        return traceable(self.runs.first.network)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The plain arguments."""
+        runs, plan = self.runs, self.runs.plan
+        return {
+            "network": runs.model.name,
+            "width": runs.options.width or 0,
+            "degrees": runs.degrees,
+            "seeds": runs.seeds,
+            "steps": plan.steps,
+            "dtype": self._network.dtype.name,
+            "center": runs.first.recipe.center,
+            "loss": runs.recipe.loss,
+            "reduction": runs.recipe.reduction,
+            "tolerance": plan.tolerance,
+            "target_loss": plan.target_loss,
+            # A file without this key is of full precision.
+            "precision": None if plan.precision == FULL else plan.precision,
+        }
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Of the loaded libraries whose next release may trace the same code otherwise."""
+        return {name: sys.modules[name].__version__ for name in LIBRARIES if name in sys.modules}
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        """Hashes of the network with its derivative, and of the optimiser."""
+        network = self._network
+        stepper = Stepper(self.runs.plan.optimizer, network.for_optimizer)
+
+        def differentiated(trained: Leaves, fixed: Leaves, x: PyTree) -> PyTree:
+            outputs, backward = jax.vjp(lambda at: network.apply(at, fixed, x), trained)
+            return outputs, backward(outputs)
+
+        def loss_at(trained: Leaves) -> jax.Array:
+            return jnp.asarray(sum(jnp.sum(jnp.abs(leaf) ** 2) for leaf in trained))
+
+        def stepped(trained: Leaves, loss: jax.Array, grads: Leaves) -> PyTree:
+            return stepper.update(stepper.init(trained), trained, loss, grads, loss_at)
+
+        trained, loss = network.trained, np.ones((), network.dtype)
+        with working_in(network.dtype):
+            traces = {
+                "network": programs.trace_of(
+                    differentiated, trained, network.fixed, network.input_shapes(network.points)
+                ),
+                "optimizer": programs.trace_of(stepped, trained, loss, trained),
+            }
+        return {name: programs.Program.of(trace).digest for name, (trace, _) in traces.items()}
+
+    @property
+    def has_callbacks(self) -> bool:
+        """Whether the network calls Python code, which no trace shows."""
+        return bool(self._network.operations("pure_callback"))
+
+    @functools.cached_property
+    def sketches(self) -> dict[str, list[float]]:
+        """Of all the data, and of the first run's variables."""
+        parameters = Projections()
+        for leaf in filter(is_inexact, self._network.variables.leaves):
+            parameters.add(leaf)
+        return {"data": self._of_data[0].numbers(), "initial parameters": parameters.numbers()}
+
+    @functools.cached_property
+    def _of_data(self) -> tuple[Projections, Projections]:
+        """The data's sketch, and the one for its fingerprint, from one pass over it."""
+        fine, rough = Projections(), Projections(projections=1)
+        for index in range(len(self.runs.pieces)):
+            x, y, weights = self.runs.given(index)
+            rows = jax.tree.leaves(self._network.on(x, f"the x of data{self.runs.pieces[index]}").x)
+            for array in [*rows, y] if weights is None else [*rows, y, weights]:
+                fine.add(array)
+                rough.add(array)
+        return fine, rough
+
+    def fingerprints(self, format_1: bool = False) -> dict[str, str | None]:
+        """Five digits of the data and of what the code does in a trial.
+
+        They outlast a library's release, and can show that two sweeps differ, but not that they
+        are the same. Format 1 had no more than these, and drew the network otherwise.
+        """
+        network, x = self._network, self._network.x
+        if format_1:
+            network = as_format_1_drew(network.model, x, network.variables)
+        some = inputs.take(x, slice(TRIAL_POINTS)) if format_1 or network.is_pointwise else x
+        linearisation = Linearisation([dataclasses.replace(network, x=some)])
+        outputs = linearisation.outputs(network.trained)
+        with working_in(network.dtype):
+            trial = self._trial()
+        return {
+            "optimizer_fingerprint": None
+            if trial is None
+            else Projections(1).add(trial).five_digits(),
+            "network_fingerprint": Projections(1).add(outputs).five_digits(),
+            "data_fingerprint": self._of_data[1].five_digits(),
+        }
+
+    def _trial(self) -> np.ndarray | None:
+        """Where the optimiser goes under set gradients; None if it needs the real parameters."""
+        stepper = Stepper(self.runs.plan.optimizer, lambda leaves: leaves[0])
+
+        def step(t: jax.Array, carry: PyTree) -> PyTree:
+            params, state = carry
+            grads = jnp.array([1.0, -30.0, 0.01]) / (1 + t % 3)
+            (updates,), state = stepper.update(
+                state, [params], params @ grads, [grads], lambda at: at[0] @ grads
+            )
+            return optax.apply_updates(params, updates), state
+
+        def trial() -> jax.Array:
+            start = jnp.array([0.5, -1.0, 2.0])
+            carry = (start, stepper.init([start]))
+            return jax.lax.fori_loop(0, self.runs.plan.steps, step, carry)[0] - start
+
+        try:
+            return np.asarray(programs.reusable(trial)())
+        except (TypeError, ValueError, LookupError, AttributeError):
+            return None
 
 
 class Ledger:

@@ -12,8 +12,7 @@ from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
 from ntkspec.measure.decay_result import Decay
 from ntkspec.measure.decay_trial import Trial
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter
+from ntkspec.models.model import Filter, Options
 from ntkspec.training import lanes
 from ntkspec.training.run import run_of
 

@@ -16,8 +16,7 @@ from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
 from ntkspec.measure.kernel_gauge import KernelGauge
 from ntkspec.measure.monitor import NO_RECORDS
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter
+from ntkspec.models.model import Filter, Options
 from ntkspec.objective.objective import Objective, objective_of
 from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, adam_of
 from ntkspec.steering.curvature import CurvatureEstimator

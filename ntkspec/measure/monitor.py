@@ -10,8 +10,7 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
-from ntkspec.domains.choice_of_bands import bands_of
-from ntkspec.domains.coordinates import points_of, weights_of
+from ntkspec.domains.coordinates import bands_of, points_of, weights_of
 
 NO_RECORDS = "the monitor has no records yet: call its record(step, ...)"
 

@@ -14,8 +14,7 @@ from ntkspec.domains.points import any_rows, near_unit, unit_rows
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
 from ntkspec.models import inputs
-from ntkspec.models.model import Library, Model, Options
-from ntkspec.models.trainable import Filter, marks, selected
+from ntkspec.models.model import Filter, Library, Model, Options, marks, selected
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
 from ntkspec.networks.two_layer import TwoLayerReLU, Units

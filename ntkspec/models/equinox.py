@@ -13,8 +13,7 @@ import numpy as np
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import is_traced
-from ntkspec.models.model import Library, Model, Options, WritesTo
-from ntkspec.models.trainable import is_inexact, marks
+from ntkspec.models.model import Library, Model, Options, WritesTo, is_inexact, marks
 
 _DRAWS = "the model draws random numbers from its key"
 _WAY_OUT = "in Equinox, pass eqx.nn.inference_mode(model)"

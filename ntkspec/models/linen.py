@@ -8,8 +8,7 @@ import jax
 from flax import errors, linen
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.models.model import Library, Model, Options
-from ntkspec.models.trainable import paths
+from ntkspec.models.model import Library, Model, Options, paths
 
 _MISSING_FLAG = re.compile(r"required .*argument.*'(train|training|is_training|deterministic)'")
 

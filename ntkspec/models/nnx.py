@@ -8,8 +8,7 @@ import jax
 from flax import nnx
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.models.model import Library, Model, Options, WritesTo
-from ntkspec.models.trainable import Filter, marks
+from ntkspec.models.model import Filter, Library, Model, Options, WritesTo, marks
 
 
 class NNXModule(Model):

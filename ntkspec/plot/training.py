@@ -7,7 +7,7 @@ from ntkspec.boundary.feedback import listed
 from ntkspec.boundary.layout import Name
 from ntkspec.forecasting.result import Forecast
 from ntkspec.measure.decay_result import Decay
-from ntkspec.measure.sweep_result import Sweep
+from ntkspec.measure.sweeps import Sweep
 from ntkspec.plot import canvas
 from ntkspec.theory.dynamics import spread_steps
 from ntkspec.training.run import Run

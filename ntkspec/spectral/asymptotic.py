@@ -17,7 +17,7 @@ from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.profile import Profile
 from ntkspec.spectral import quadrature
 from ntkspec.spectral.dispatch import require_match
-from ntkspec.spectral.estimate import Estimate
+from ntkspec.spectral.result import Estimate
 
 SMOOTH = (math.inf, 0.0)
 HIGH_EVEN_DEGREE = 4  # From here on, whether a degree is null depends on its parity alone.

@@ -6,7 +6,7 @@ from ntkspec.backend.precision import EPS
 from ntkspec.domains.gegenbauer import log_gamma_ratio
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.recursion import Recursion
-from ntkspec.spectral.estimate import Estimate
+from ntkspec.spectral.result import Estimate
 
 
 def applies(kernel: Profile) -> bool:

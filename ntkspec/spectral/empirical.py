@@ -10,10 +10,8 @@ from ntkspec.domains import Sphere, gegenbauer
 from ntkspec.domains.points import cosines, require_points
 from ntkspec.domains.sphere import require_sphere
 from ntkspec.models import libraries
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter
-from ntkspec.spectral.estimate import Estimate
-from ntkspec.spectral.result import Spectrum, warn_about
+from ntkspec.models.model import Filter, Options
+from ntkspec.spectral.result import Estimate, Spectrum, warn_about
 from ntkspec.tangents.building import build
 from ntkspec.tangents.gram import TangentGram
 

@@ -11,7 +11,7 @@ from ntkspec.kernels.formula import Powers
 from ntkspec.kernels.profile import Profile
 from ntkspec.kernels.torus import Encoding
 from ntkspec.spectral import quadrature
-from ntkspec.spectral.estimate import Estimate
+from ntkspec.spectral.result import Estimate
 
 # Moves of a grid, in cells. For every alias m within `ALIASES_COVERED` in each coordinate, the mean
 # of 1 − cos 2π m·s over them is at least LEAST_TURN; for nearly all of those beyond, too.

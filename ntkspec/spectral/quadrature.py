@@ -11,7 +11,7 @@ from ntkspec.backend.precision import EPS, float64
 from ntkspec.boundary.feedback import progress_bar
 from ntkspec.domains import gegenbauer
 from ntkspec.kernels.profile import Profile
-from ntkspec.spectral.estimate import Estimate
+from ntkspec.spectral.result import Estimate
 
 DEGREES_PER_CALL = 128
 MAX_SPLITS = 4096

@@ -13,13 +13,18 @@ from ntkspec.kernels.formula import ALL_POWERS
 from ntkspec.kernels.gram import Gram
 from ntkspec.linalg import factorising, leading
 from ntkspec.linalg.operator import Weighted
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter
+from ntkspec.models.model import Filter, Options
 from ntkspec.objective import terms
 from ntkspec.objective.objective import objective_of
 from ntkspec.spectral.operators import gram_of, require_get
-from ntkspec.spectral.sample_result import Origin, SampleSpectrum, solver_rounding
-from ntkspec.spectral.vectors import CircleWaves, Columns, Eigenvectors
+from ntkspec.spectral.sample_result import (
+    CircleWaves,
+    Columns,
+    Eigenvectors,
+    Origin,
+    SampleSpectrum,
+    solver_rounding,
+)
 from ntkspec.tangents.gram import TangentGram
 
 DENSE_FOR_TOP = 3000

@@ -8,11 +8,11 @@ from scipy import special
 
 from ntkspec.backend.precision import EPS
 from ntkspec.domains import Hypercube
-from ntkspec.kernels.expansion import Expansion
+from ntkspec.kernels.mehler import Expansion
 from ntkspec.kernels.profile import Profile
 from ntkspec.spectral import composed, extended
-from ntkspec.spectral.estimate import Estimate
-from ntkspec.spectral.truncated import Truncated
+from ntkspec.spectral.extended import Truncated
+from ntkspec.spectral.result import Estimate
 
 
 def _krawtchouk(d: int, max_degree: int) -> Iterator[np.ndarray]:

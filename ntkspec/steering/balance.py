@@ -14,12 +14,10 @@ from ntkspec.backend.arrays import AnyArray, Leaves, PyTree
 from ntkspec.backend.precision import working_in
 from ntkspec.boundary.layout import Name
 from ntkspec.models import inputs
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter, is_inexact
+from ntkspec.models.model import Filter, Options, is_inexact
 from ntkspec.objective.objective import Objective
 from ntkspec.objective.terms import Term, find, networks_of
-from ntkspec.tangents.diagonal import mean_diagonals
-from ntkspec.tangents.jacobian import Jacobian
+from ntkspec.tangents.jacobian import Jacobian, mean_diagonals
 from ntkspec.tangents.jax.building import traced_or_not
 from ntkspec.tangents.jax.jacobian import JaxJacobian
 from ntkspec.tangents.jax.network import traceable

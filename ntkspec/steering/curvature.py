@@ -12,8 +12,7 @@ from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.linalg.lanczos import extreme_eigenvalues
 from ntkspec.linalg.operator import Operator
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter
+from ntkspec.models.model import Filter, Options
 from ntkspec.objective.objective import Objective, Summand, objective_of
 from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, FrozenAdam, adam_of
 from ntkspec.steering.rates import Curvature

@@ -21,8 +21,7 @@ from ntkspec.domains.torus import MAX_DEGREE
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
 from ntkspec.models import libraries
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter
+from ntkspec.models.model import Filter, Options
 from ntkspec.objective.objective import Objective
 from ntkspec.spectral.dispatch import spectrum
 from ntkspec.spectral.result import Spectrum

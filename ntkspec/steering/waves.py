@@ -16,9 +16,9 @@ from ntkspec.backend.arrays import Array
 from ntkspec.boundary import memory
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.domains import Sphere, Torus
+from ntkspec.domains.bands import Grid
 from ntkspec.domains.box import Box
 from ntkspec.domains.fitted import MOST_WAVES, MOST_WAVES_ASKED, SHOWN_AT_LEAST, Fitted
-from ntkspec.domains.grids import Grid
 from ntkspec.domains.maps import columns_around
 
 FEW_WAVES = 16  # times fewer than the points, from which a warning is due

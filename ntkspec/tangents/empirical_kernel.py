@@ -9,8 +9,7 @@ from ntkspec.backend.arrays import Array, PyTree, to_host
 from ntkspec.backend.precision import working_in
 from ntkspec.boundary import memory
 from ntkspec.models import libraries
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter
+from ntkspec.models.model import Filter, Options
 from ntkspec.tangents import rows as algebra
 from ntkspec.tangents.building import build
 from ntkspec.tangents.gram import TangentGram

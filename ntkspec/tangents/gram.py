@@ -17,7 +17,7 @@ from ntkspec.domains.points import near_unit
 from ntkspec.kernels.gram import Gram
 from ntkspec.linalg.operator import cut
 from ntkspec.models import inputs
-from ntkspec.tangents import diagonal
+from ntkspec.tangents import jacobian
 from ntkspec.tangents import rows as algebra
 from ntkspec.tangents.jacobian import Jacobian
 from ntkspec.tangents.linearisation import Linearisation
@@ -181,7 +181,7 @@ class TangentGram(Gram):
         It is taken within each point if they do not interact, as (points, k); and else as (1, k).
         """
         network, part = self.networks[position], self.linearisation.jacobian.part(position)
-        function = diagonal.squares_by_point if network.is_pointwise else diagonal.squares_by_probe
+        function = jacobian.squares_by_point if network.is_pointwise else jacobian.squares_by_probe
         (trained, preconditioner), u = self._parameters, cotangents.astype(network.dtype)
         return self.linearisation.run(function, part, trained, u, preconditioner)
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from ntkspec.backend import placement
 from ntkspec.backend.arrays import AnyArray, Leaves, PyTree
 from ntkspec.boundary.layout import Name, row_ranges
-from ntkspec.tangents import diagonal
+from ntkspec.tangents import jacobian
 from ntkspec.tangents.building import framework_of
 from ntkspec.tangents.jacobian import Jacobian
 from ntkspec.tangents.network import Network
@@ -65,7 +65,7 @@ class Linearisation:
     def _mean_diagonals(self) -> Callable[[Jacobian, Leaves], AnyArray]:
         self.require_linear()
         are_pointwise = [network.is_pointwise for network in self.networks]
-        return functools.partial(diagonal.mean_diagonals, are_pointwise=are_pointwise)
+        return functools.partial(jacobian.mean_diagonals, are_pointwise=are_pointwise)
 
     def beyond_linear(self, start: Leaves, end: Leaves) -> tuple[np.ndarray, np.ndarray]:
         """The outputs' change between two sets of parameters, and its part beyond first order."""

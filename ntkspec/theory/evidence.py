@@ -10,8 +10,7 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import columns
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.linalg import factorising
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter
+from ntkspec.models.model import Filter, Options
 from ntkspec.spectral.operators import gram_of
 
 

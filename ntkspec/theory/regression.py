@@ -10,8 +10,13 @@ from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.spectral.result import Spectrum
-from ntkspec.theory import powers
-from ntkspec.theory.modes import TRACE_ROUNDING, AnySpectrum, DegreeModes, require_spectrum
+from ntkspec.theory.modes import (
+    TRACE_ROUNDING,
+    AnySpectrum,
+    DegreeModes,
+    by_degree,
+    require_spectrum,
+)
 from ntkspec.theory.resampling import RIDGES, resampled_curve
 
 # The degrees that were not computed may change the error by this share before a warning is due,
@@ -121,7 +126,7 @@ def learning_curve(
 def _by_degree(
     spectrum: Spectrum, target_power: object, sizes: np.ndarray, given: float | None, noise: float
 ) -> LearningCurve:
-    power = powers.by_degree(target_power, spectrum.degrees)
+    power = by_degree(target_power, spectrum.degrees)
     spectrum.require_known(spectrum.resolved, "learning_curve")
     modes, counts = DegreeModes(spectrum), spectrum.log_multiplicities
     logs = np.where(spectrum.resolved, modes.logs, -np.inf)

@@ -15,8 +15,8 @@ from ntkspec.models import inputs
 from ntkspec.objective.losses import Loss
 from ntkspec.objective.objective import Objective
 from ntkspec.steering.equalizer import Equalizer
-from ntkspec.training.batches import Batch
 from ntkspec.training.engine import Engine
+from ntkspec.training.plan import Batch
 
 
 class Points(NamedTuple):

@@ -15,9 +15,8 @@ from ntkspec.backend.arrays import Array, Leaves, PyTree, bytes_in
 from ntkspec.backend.precision import working_in
 from ntkspec.models import inputs
 from ntkspec.objective.objective import Objective
-from ntkspec.training.batches import Batch
 from ntkspec.training.evaluation import Data, Evaluation
-from ntkspec.training.plan import OptaxPlan
+from ntkspec.training.plan import Batch, OptaxPlan
 from ntkspec.training.steering import Steering
 from ntkspec.training.stepper import Stepper
 

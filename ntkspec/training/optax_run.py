@@ -19,12 +19,11 @@ from ntkspec.boundary.feedback import TrainingWarning, progress_bar, warn
 from ntkspec.objective.objective import Objective
 from ntkspec.tangents.jax.network import JaxNetwork, traceable
 from ntkspec.training import diagnosis, engines
-from ntkspec.training.batches import Sampler
 from ntkspec.training.driver import Method, drive
 from ntkspec.training.engine import Engine
 from ntkspec.training.evaluation import Data, Evaluation
 from ntkspec.training.loop import CHUNK, Loop, Problem, State
-from ntkspec.training.plan import OptaxPlan
+from ntkspec.training.plan import OptaxPlan, Sampler
 from ntkspec.training.run import Outcome, Run
 from ntkspec.training.steering import Steering
 

@@ -11,8 +11,7 @@ from ntkspec.backend.arrays import PyTree
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
 from ntkspec.models import libraries
-from ntkspec.models.model import Options
-from ntkspec.models.trainable import Filter
+from ntkspec.models.model import Filter, Options
 from ntkspec.objective.objective import objective_of
 from ntkspec.objective.terms import Term
 from ntkspec.steering.equalizer import Equalizer

@@ -11,7 +11,7 @@ from models import linear, tanh_apply, tanh_init
 from reference import jacobians_product
 
 import ntkspec as ns
-from ntkspec.models.trainable import is_inexact
+from ntkspec.models.model import is_inexact
 
 pytestmark = pytest.mark.usefixtures("broadcasting")
 CIRCLE = ns.Sphere(1)

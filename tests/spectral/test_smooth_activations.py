@@ -12,7 +12,7 @@ from cases import long
 
 import ntkspec as ns
 from ntkspec.kernels import activations, mehler
-from ntkspec.spectral import extended, relative
+from ntkspec.spectral import dispatch, extended
 
 NAMES = ("tanh", "sigmoid", "silu", "softplus", "relu2")
 REFERENCE = collections.defaultdict(dict)
@@ -107,7 +107,7 @@ def test_errors_cover_what_there_is_no_time_for(monkeypatch):
     exact = ns.spectrum(kernel, circle, 40)
     assert exact.relative_errors.max() < 1e-9
     monkeypatch.setattr(extended, "SECONDS", 0)
-    monkeypatch.setattr(relative, "FIRST_SERIES_SECONDS", 0)
+    monkeypatch.setattr(dispatch, "FIRST_SERIES_SECONDS", 0)
     short, rescued = (ns.spectrum(kernel, circle, 40, m) for m in ("series", "auto"))
     assert not short.resolved.all()
     assert rescued.method == "series+quadrature" and rescued.resolved.all()

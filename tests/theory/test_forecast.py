@@ -12,7 +12,7 @@ from reference import descend, traced_jacobian
 from sklearn.datasets import load_digits
 
 import ntkspec as ns
-from ntkspec.kernels import kept as keeping
+from ntkspec.kernels import gram as keeping
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -11,7 +11,7 @@ from forecasts import KERNEL, SPHERE, TEST, X_TEST, Y_TEST, X, Y, far_from_lazy
 from matplotlib.figure import Figure
 
 import ntkspec as ns
-from ntkspec.kernels import kept
+from ntkspec.kernels import gram
 from ntkspec.tangents import network as network_module
 
 
@@ -156,6 +156,6 @@ def test_what_a_kernel_cannot_do_is_warned_of(monkeypatch):
         ns.forecast(KERNEL, X, np.arange(61) % 4, steps=5)
     with pytest.warns(ns.SpectrumWarning, match="rounding may be over 10% of the loss"):
         ns.forecast(np.float32(X @ X.T), None, Y, steps=10**8)
-    monkeypatch.setattr(kept, "MOST_BYTES_KEPT", 0)
+    monkeypatch.setattr(gram, "MOST_BYTES_KEPT", 0)
     with pytest.warns(ns.SpectrumWarning, match="devices is not used.*too large"):
         ns.forecast(KERNEL, X, Y, steps=5, devices=jax.devices())

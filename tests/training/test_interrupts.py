@@ -8,7 +8,7 @@ import pytest
 
 import ntkspec as ns
 from ntkspec.training import driver, optax_run
-from ntkspec.training.newton import levenberg_marquardt
+from ntkspec.training.newton import gauss_newton
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(20, 2))
@@ -46,7 +46,7 @@ def test_an_exception_in_a_callback(call, batch_size, kind, tmp_path):
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_ctrl_c_at_each_line_of_a_step_leaves_a_whole_run(call):
-    files = {module.__file__ for module in (driver, optax_run, levenberg_marquardt)}
+    files = {module.__file__ for module in (driver, optax_run, gauss_newton)}
     settings = {"test": (X[:5], Y[:5]), "test_every": 1}
     wholes, seen = {steps: call(steps=steps, **settings) for steps in (1, 2)}, []
 

@@ -1,4 +1,4 @@
-"""PyTorch."""
+"""PyTorch: its modules, its Adam, and a function of JAX's as an operation in its graph."""
 
 import functools
 import inspect
@@ -8,14 +8,16 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+import optax
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import working_in
+from ntkspec.boundary import arguments
 from ntkspec.models import inputs
 from ntkspec.models.model import ForeignAdam, Library, Model, Options
-from ntkspec.models.pytorch import adam, tensors
-from ntkspec.models.pytorch.bridge import InJax
+from ntkspec.models.pytorch import tensors
 from ntkspec.models.pytorch.copies import Anatomy, WorkingCopy
 
 
@@ -112,7 +114,7 @@ class PyTorch(Library):
 
     def read_adam(self, state: object, params: object) -> ForeignAdam | None:
         if isinstance(state, torch.optim.Optimizer) or isinstance(params, nn.Module):
-            return adam.read(state, params)
+            return read(state, params)
         return None
 
     def call_jax(self, function: Callable[..., jax.Array], constants: PyTree, *arrays: Any) -> Any:
@@ -140,3 +142,84 @@ def _takes(module: nn.Module, /, *args: object, **kwargs: object) -> bool:
 
 
 LIBRARY = PyTorch()
+
+
+def read(optimizer: object, module: object) -> ForeignAdam:
+    """Groups may differ in their rates. A parameter that is in none has the rate 0."""
+    if not (isinstance(optimizer, torch.optim.Adam) and isinstance(module, nn.Module)):
+        raise TypeError(
+            f"adam_state is a {type(optimizer).__name__}, and the network a "
+            f"{type(module).__name__}: a PyTorch module goes with its torch.optim.Adam or AdamW"
+        )
+    groups = optimizer.param_groups
+    settings = {(*map(float, group["betas"]), float(group["eps"])) for group in groups}
+    if len(settings) > 1:
+        raise ValueError("the optimiser's groups differ in betas or eps, and must share them")
+    ((b1, b2, eps),) = settings
+    rates = {id(leaf): float(group["lr"]) for group in groups for leaf in group["params"]}
+    trained = [leaf for leaf in Anatomy.of(module).leaves.values() if leaf.requires_grad]
+    if not any(id(leaf) in rates for leaf in trained):
+        raise ValueError("the optimiser holds none of this module's parameters")
+    if any(leaf.is_complex() for leaf in trained):
+        raise ValueError("PyTorch's Adam cannot be read for complex parameters: leave it out")
+
+    states = [optimizer.state.get(leaf, {}) for leaf in trained]
+    counts = [float(state.get("step", 0)) for state in states]
+    first, second = [], []
+    for leaf, state, count in zip(trained, states, counts, strict=True):
+        if not count:  # It has had no gradient, and so has not moved.
+            first.append(np.zeros(leaf.shape))
+            second.append(np.zeros(leaf.shape))
+            continue
+        squares = tensors.to_numpy(state.get("max_exp_avg_sq", state["exp_avg_sq"]))
+        first.append(tensors.to_numpy(state["exp_avg"]))
+        # One that joined later has its own correction for the start at zero.
+        second.append(squares * ((1 - b2 ** max(counts)) / (1 - b2**count)))
+    by_leaf = [
+        rates[id(leaf)] if count else 0.0 for leaf, count in zip(trained, counts, strict=True)
+    ]
+    return ForeignAdam(
+        hyperparams={"b1": b1, "b2": b2, "eps": eps, "learning_rate": max(by_leaf)},
+        inner_state=optax.ScaleByAdamState(count=max(counts), mu=first, nu=second),
+        shares=[rate / max(by_leaf) if max(by_leaf) else 1.0 for rate in by_leaf],
+    )
+
+
+@functools.cache
+def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    return jax.jit(jax.value_and_grad(lambda arrays, constants: function(constants, *arrays)))
+
+
+class InJax(torch.autograd.Function):
+    """Its `apply` is `Library.call_jax`. The numbers cross through the host."""
+
+    @staticmethod
+    def forward(
+        context: Any, function: Callable[..., jax.Array], constants: PyTree, *arrays: Any
+    ) -> Tensor:
+        dtype = np.dtype("float64" if arrays[0].dtype.to_real() == torch.float64 else "float32")
+        with working_in(dtype):
+            value, gradients = _with_gradients(function)(
+                [_floats(array, dtype) for array in arrays], constants
+            )
+        wanted = zip(arrays, gradients, context.needs_input_grad[2:], strict=True)
+        # JAX's gradients are conjugated.
+        context.gradients = [
+            tensors.like(a, np.conj(part)) if flag else None for a, part, flag in wanted
+        ]
+        return tensors.from_numpy(value, arrays[0].device)
+
+    @staticmethod
+    def backward(context: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("this loss has no second derivative: leave out create_graph=True")
+        return (
+            None,
+            None,
+            *(None if part is None else cotangent * part for part in context.gradients),
+        )
+
+
+def _floats(array: Any, dtype: np.dtype) -> np.ndarray:
+    part = tensors.to_numpy(array) if isinstance(array, Tensor) else arguments.any_array("y", array)
+    return tensors.in_precision(part, dtype)

@@ -1,6 +1,6 @@
 """Figure 6: steps to converge on the circle."""
 
-from ntkspec.paper import convergence, convergence_report
+from ntkspec.paper import convergence
 from ntkspec.paper.context import Numbers
 from ntkspec.paper.convergence import lazy, published
 from ntkspec.plot import canvas
@@ -36,14 +36,14 @@ PRESETS = {
 }
 measure, tables, differences = (
     convergence.measure,
-    convergence_report.tables,
-    convergence_report.differences,
+    convergence.tables,
+    convergence.differences,
 )
 
 
 def draw(numbers: Numbers) -> canvas.Figure:
     figure, axes = canvas.panels(3, 2)
     for place, row in zip((0, 3, 2, 5, 1, 4), numbers["rows"], strict=True):
-        convergence_report.draw_row(axes[place], row)
+        convergence.draw_row(axes[place], row)
     canvas.letter(axes)
     return figure

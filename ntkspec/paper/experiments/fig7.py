@@ -4,7 +4,7 @@ import numpy as np
 
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
-from ntkspec.paper import convergence, convergence_report
+from ntkspec.paper import convergence
 from ntkspec.paper.context import Context, Numbers, Settings
 from ntkspec.paper.convergence import lazy, published
 from ntkspec.plot import canvas
@@ -40,7 +40,7 @@ PRESETS = {
     },
 }
 PUBLISHED_DECAY = {2: 2.9983, 4: 4.9917, 100: 95.7977}
-differences = convergence_report.differences
+differences = convergence.differences
 
 
 def measure(settings: Settings, context: Context) -> Numbers:
@@ -57,13 +57,13 @@ def tables(numbers: Numbers) -> list[Table]:
         for d, value in PUBLISHED_DECAY.items()
     ]
     decay = Table("Decay exponent on S^d, over k = 800…1000", ("d", "paper", "computed"), rows)
-    return [*convergence_report.tables(numbers), decay]
+    return [*convergence.tables(numbers), decay]
 
 
 def draw(numbers: Numbers) -> canvas.Figure:
     figure, axes = canvas.panels(3, 2)
     for place, row in zip((0, 3, 2, 1, 4), numbers["rows"], strict=True):
-        convergence_report.draw_row(axes[place], row)
+        convergence.draw_row(axes[place], row)
     ax, d = axes[5], np.array(numbers["dimensions"])
     ax.plot(d, numbers["decay"], label="computed")
     ax.plot(d, d + 1, ":", color="0.2", label="d + 1")

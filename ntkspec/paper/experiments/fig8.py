@@ -1,6 +1,6 @@
 """Figure 8: steps to converge under cross-entropy."""
 
-from ntkspec.paper import convergence, convergence_report
+from ntkspec.paper import convergence
 from ntkspec.paper.context import Numbers
 from ntkspec.paper.convergence import published
 from ntkspec.plot import canvas
@@ -19,12 +19,12 @@ PRESETS = {
 }
 measure, tables, differences = (
     convergence.measure,
-    convergence_report.tables,
-    convergence_report.differences,
+    convergence.tables,
+    convergence.differences,
 )
 
 
 def draw(numbers: Numbers) -> canvas.Figure:
     figure, (ax,) = canvas.panels(1)
-    convergence_report.draw_row(ax, numbers["rows"][0])
+    convergence.draw_row(ax, numbers["rows"][0])
     return figure

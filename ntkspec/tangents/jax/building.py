@@ -22,8 +22,15 @@ from ntkspec.backend.precision import (
 )
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.models import inputs, libraries
-from ntkspec.models.model import Model, Options, TrainingModeError
-from ntkspec.models.trainable import is_array, is_inexact, paths, selected
+from ntkspec.models.model import (
+    Model,
+    Options,
+    TrainingModeError,
+    is_array,
+    is_inexact,
+    paths,
+    selected,
+)
 from ntkspec.tangents.jacobian import Framework
 from ntkspec.tangents.jax.jacobian import JaxJacobian
 from ntkspec.tangents.jax.network import JaxNetwork

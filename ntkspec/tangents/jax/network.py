@@ -15,9 +15,8 @@ from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.backend.precision import is_traced, rounding_of, working_in
 from ntkspec.boundary.layout import Layout
 from ntkspec.models import inputs
-from ntkspec.models.model import Model
-from ntkspec.models.trainable import is_inexact
-from ntkspec.tangents import independence
+from ntkspec.models.model import Model, is_inexact
+from ntkspec.tangents import network
 from ntkspec.tangents.jacobian import Verdict
 from ntkspec.tangents.jax.point_axes import keeps_points_apart
 from ntkspec.tangents.network import Network
@@ -158,7 +157,7 @@ class JaxNetwork(Network):
         if not (self.takes_one_point and self.takes(min(self._most_points, self.points))):
             return False
         check, x = programs.reusable(self._agrees), inputs.cast(self.x, self.dtype)
-        blocks = independence.blocks_to_try(self.points, self._most_points)
+        blocks = network.blocks_to_try(self.points, self._most_points)
         with working_in(self.dtype):
             return all(check(self.trained, self.fixed, inputs.take(x, block)) for block in blocks)
 
@@ -202,11 +201,11 @@ class JaxNetwork(Network):
 
         def agrees_after(jolt: jax.Array) -> jax.Array:
             together, apart = (functools.partial(outputs_and_gradient, a) for a in (False, True))
-            moved = independence.jolted(list(map(jnp.asarray, trained)), noise, jolt)
-            share = independence.share_allowed(self.rounding)
-            return independence.agree(together, apart, moved, (share, share))
+            moved = network.jolted(list(map(jnp.asarray, trained)), noise, jolt)
+            share = network.share_allowed(self.rounding)
+            return network.agree(together, apart, moved, (share, share))
 
-        return jax.lax.map(agrees_after, jnp.array([0, independence.JOLT], self.dtype)).all()
+        return jax.lax.map(agrees_after, jnp.array([0, network.JOLT], self.dtype)).all()
 
     @property
     def is_traced(self) -> bool:

@@ -6,10 +6,9 @@ from torch import nn
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import is_traced, training_dtype
-from ntkspec.models.model import Options, TrainingModeError
+from ntkspec.models.model import Options, TrainingModeError, is_inexact, selected
 from ntkspec.models.pytorch import tensors
 from ntkspec.models.pytorch.module import TorchModule
-from ntkspec.models.trainable import is_inexact, selected
 from ntkspec.tangents.jacobian import Framework
 from ntkspec.tangents.jax.network import require_traceable
 from ntkspec.tangents.network import Network, Variables

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from ntkspec.models.pytorch.tensors import leaf_of, nodes_behind
-from ntkspec.tangents.independence import share_allowed
+from ntkspec.tangents.network import share_allowed
 from ntkspec.tangents.pytorch.graph import Graph, random_like
 from ntkspec.tangents.rows import Outer
 

@@ -18,8 +18,8 @@ from ntkspec.linalg.operator import cut
 from ntkspec.models import inputs
 from ntkspec.models.pytorch import tensors
 from ntkspec.tangents.jacobian import Jacobian
-from ntkspec.tangents.pytorch import blame, dense
-from ntkspec.tangents.pytorch.graph import Graph, differentiating
+from ntkspec.tangents.pytorch import dense
+from ntkspec.tangents.pytorch.graph import Graph, blaming_jvp, differentiating
 from ntkspec.tangents.pytorch.network import TorchNetwork
 from ntkspec.tangents.rows import JacobianRows, Outer, flattened, real_size
 
@@ -96,7 +96,7 @@ class TorchJacobian(Jacobian):
 
     def jvp(self, trained: Leaves, direction: Leaves) -> Tensor:
         rounding = max(network.rounding for network in self.networks)
-        changes = (blame.jvp(graph, direction, rounding) for graph in self._graphs(trained))
+        changes = (blaming_jvp(graph, direction, rounding) for graph in self._graphs(trained))
         return torch.cat([change.ravel() for change in changes])
 
     def vjp(self, trained: Leaves, values: Tensor) -> Leaves:

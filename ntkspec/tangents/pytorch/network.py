@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.boundary.layout import Layout
 from ntkspec.models import inputs
+from ntkspec.models.model import is_array, is_inexact
 from ntkspec.models.pytorch import tensors
 from ntkspec.models.pytorch.copies import WorkingCopy
 from ntkspec.models.pytorch.module import TorchModule
-from ntkspec.models.trainable import is_array, is_inexact
-from ntkspec.tangents import independence
+from ntkspec.tangents import network
 from ntkspec.tangents.network import Network
 from ntkspec.tangents.pytorch import dense
 from ntkspec.tangents.pytorch.graph import Graph, State, differentiating, random_like
@@ -157,9 +157,9 @@ class TorchNetwork(Network):
             return self.points == 1
         rng, trained = np.random.default_rng(0), self.as_tensors(self.trained)
         noise = [rng.standard_normal(leaf.shape, np.float32) for leaf in trained]
-        first, *others = independence.blocks_to_try(self.points, self._most_points)
+        first, *others = network.blocks_to_try(self.points, self._most_points)
         with differentiating(self.copy.device):
-            jolted = independence.jolted(trained, self.as_tensors(noise))
+            jolted = network.jolted(trained, self.as_tensors(noise))
             return all(self._agrees(at, first, rng, True) for at in (trained, jolted)) and all(
                 self._agrees(jolted, block, rng, False) for block in others
             )
@@ -185,10 +185,10 @@ class TorchNetwork(Network):
         apart = functools.partial(in_pieces, [order[:1], *np.array_split(order[1:], PIECES)])
         loose = ROOTS_OF_ROUNDING_ALLOWED * math.sqrt(self.rounding)
         shares = (
-            independence.share_allowed(self.rounding),
-            min(loose, independence.LARGEST_SHARE_ALLOWED),
+            network.share_allowed(self.rounding),
+            min(loose, network.LARGEST_SHARE_ALLOWED),
         )
-        return bool(independence.agree(together, apart, trained, shares))
+        return bool(network.agree(together, apart, trained, shares))
 
 
 class _Census(TorchFunctionMode):
