@@ -68,9 +68,7 @@ def _train(
     model: Model, x: np.ndarray, y: np.ndarray, rate: float, steps: int, **how: Any
 ) -> ns.Run:
     optimizer = optax.adam(optax.cosine_decay_schedule(rate, steps))
-    return ns.train(
-        model, x, y, optimizer=optimizer, steps=steps, dtype="float32", center=False, **how
-    )
+    return ns.train(model, x, y, optimizer=optimizer, steps=steps, dtype="float32", **how)
 
 
 def _psnr(loss: float) -> float:

@@ -37,12 +37,8 @@ def speed() -> list[Row]:
 
     @jax.jit
     def loop(layers: Any, x: jax.Array, y: jax.Array, steps: int) -> Any:
-        target = y + apply(layers, x)
-
         def step(_: int, carry: Any) -> Any:
-            grads = jax.grad(lambda p: ((apply(p, x) - target) ** 2).sum(axis=1).mean() / 2)(
-                carry[0]
-            )
+            grads = jax.grad(lambda p: ((apply(p, x) - y) ** 2).sum(axis=1).mean() / 2)(carry[0])
             updates, state = optimizer.update(grads, carry[1])
             return optax.apply_updates(carry[0], updates), state
 

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import ntkspec as ns
+from benchmarks.dense import forward
 from benchmarks.harness import Row, in_turns, seconds
 from benchmarks.own_models import plain_mlp
 from ntkspec.backend.precision import float64, training_dtype, working_in
 
 KERNEL_SIZES = (64, 512, 512, 512, 1)
 KERNEL_POINTS = 500
+BURGERS_SIZES, BURGERS_POINTS, VISCOSITY = (2, 256, 256, 256, 256, 1), 1000, 0.01 / np.pi
 LIBRARIES = ("plain JAX", "Flax", "Equinox")
 
 
@@ -97,8 +99,39 @@ def jitted(library: str) -> list[Row]:
     return [{**row, "speed-up": times["plain"] / times["ours"], "that by hand": by_hand}]
 
 
+def _burgers(layers: Any, point: jax.Array) -> jax.Array:
+    """u_t + u u_x − ν u_xx at one point (x, t), as a vector of one number."""
+
+    def u(x: jax.Array, t: jax.Array) -> jax.Array:
+        return forward(layers, jnp.stack([x, t])[None], activation=jnp.tanh)[0, 0]
+
+    u_x, u_t = jax.grad(u, 0), jax.grad(u, 1)
+    return (u_t(*point) + u(*point) * u_x(*point) - VISCOSITY * jax.grad(u_x)(*point))[None]
+
+
+def of_a_residual(dtype: str) -> list[Row]:
+    """A repeated call from Python, for a function with derivatives in its inputs."""
+    x = np.random.default_rng(0).uniform([-1, 0], [1, 1], (BURGERS_POINTS, 2))
+    layers = plain_mlp(BURGERS_SIZES)[0](jax.random.key(0))
+    model = layers, jax.vmap(_burgers, (None, 0))
+
+    def plain() -> jax.Array:
+        with working_in(np.dtype(dtype)):
+            return _product(_burgers, *jax.tree.map(lambda a: a.astype(dtype), (layers, x)))
+
+    ours = functools.partial(ns.empirical_kernel, model, x, dtype=dtype)
+    found = ours()
+    np.testing.assert_allclose(found, plain(), atol=1e3 * np.finfo(dtype).eps * found.max())
+    taken, baseline = in_turns([ours, plain], rounds=3, repeats=[5, 1]).min(axis=0)
+    return [{"dtype": dtype, "s": taken, "Jacobians s": baseline, "speed-up": baseline / taken}]
+
+
 _TITLE = "kernel of a 64-512-512-512-1 network on 500 points"
 GROUPS = {
     "kernel": (f"The empirical {_TITLE}", [(whole_call, library) for library in LIBRARIES]),
     "kernel-jit": (f"Under jit, the float32 {_TITLE}", [(jitted, own) for own in LIBRARIES]),
+    "kernel-residual": (
+        "The kernel of Burgers' residual, for a 4 × 256 network on 1,000 points",
+        [(of_a_residual, dtype) for dtype in ("float64", "float32")],
+    ),
 }

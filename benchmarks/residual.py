@@ -122,7 +122,6 @@ def trained_steps(variant: Variant, rate: float, degree: int, seed: int) -> list
         seed=seed,
         dtype="float32",
         tolerance=RULES[-1] ** 0.5,
-        center=False,
     )
     counted = np.append(0, np.cumsum(np.asarray(schedule(np.arange(run.steps)), float) / last))
     met = (run.losses <= rule * np.mean(y**2) / 2 * (1 + 1e-6) for rule in RULES)

@@ -46,7 +46,7 @@ def _exact(network: Any, x: np.ndarray, labels: np.ndarray, first: np.ndarray | 
 def errors(name: str) -> list[Row]:
     """The worst of five records along a run of Adam."""
     network, (x, labels), path = NETWORKS[name], digits(), {}
-    settings = {"optimizer": optax.adam(3e-3), "steps": STEPS, "batch_size": 32, "center": False}
+    settings = {"optimizer": optax.adam(3e-3), "steps": STEPS, "batch_size": 32}
     ns.train(
         network, x, labels, callback=path.__setitem__, test_every=STEPS // 4, **settings, **SOFTMAX
     )

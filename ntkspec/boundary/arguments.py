@@ -1,6 +1,5 @@
 """Conversion of users' arguments to one clean form, or an error that names the cause."""
 
-import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -191,15 +190,17 @@ def without_missing(name: str, values: Any, weights: np.ndarray) -> tuple[np.nda
     Returns:
         The array, with a weighted point's values where some were missing; and where those were.
     """
-    with contextlib.suppress(TypeError, ValueError):  # Any fault is named below.
-        if not weights.all():
-            masked = np.ma.asarray(detached(values))
-            rows = masked.reshape(len(weights), -1)
-            is_missing = np.ma.getmaskarray(np.ma.masked_invalid(rows)) & (weights == 0)[:, None]
-            values = np.ma.where(is_missing, rows[weights.argmax()], rows).reshape(masked.shape)
-            return any_array(name, values), is_missing.reshape(masked.shape)
-    array = any_array(name, values)
-    return array, np.zeros(array.shape, bool)
+    try:
+        masked = np.ma.asarray(detached(values))
+        rows = np.ma.masked_invalid(masked.reshape(len(weights), -1))
+    except (TypeError, ValueError):  # They are no numbers, or not as many for each point.
+        array = any_array(name, values)
+        return array, np.zeros(array.shape, bool)
+    is_missing = np.ma.getmaskarray(rows) & (weights == 0)[:, None]
+    if is_missing.any():  # Zeros might be no labels or probabilities.
+        usual = rows.filled(0)[weights.argmax()]
+        values = np.ma.where(is_missing, usual, masked.reshape(rows.shape)).reshape(masked.shape)
+    return any_array(name, values), is_missing.reshape(masked.shape)
 
 
 def weights_sum(weights: object, scaled: np.ndarray) -> float:

@@ -71,13 +71,9 @@ class Evaluation:
     ) -> None:
         self.objective, self.engines, self.has_minibatches = objective, engines, has_minibatches
         # If a point's output depends on its batch, so does its initial output.
-        self._centres_each_batch = (
-            has_minibatches
-            and objective.recipe.center
-            and not (
-                engines[0].network.is_proved_pointwise(of_gradients=False)
-                or objective.network.is_pointwise
-            )
+        network, is_centred = engines[0].network, has_minibatches and objective.recipe.center
+        self._centres_each_batch = is_centred and not (
+            network.has_outputs_proved_apart or network.is_pointwise
         )
         self._offsets = programs.reusable(self._initial_outputs)
         self.loss = programs.reusable(lambda data, trained: self.at(data, trained).record[0])
@@ -115,11 +111,9 @@ class Evaluation:
                 rows = jax.tree.map(functools.partial(_rows, indices=batch.indices), terms[i])
                 terms[i] = rows._replace(weights=batch.weights)
         chosen = data._replace(terms=terms)
-        return (
-            self._with_offsets(chosen, self._initial_outputs)
-            if self._centres_each_batch
-            else chosen
-        )
+        if not self._centres_each_batch:
+            return chosen
+        return self._with_offsets(chosen, self._initial_outputs)
 
     def at(self, data: Data, trained: Leaves) -> Found:
         """To be traced."""

@@ -148,3 +148,21 @@ def test_a_residual_is_factored_with_its_equal_uses_merged(derivative, most_posi
     np.testing.assert_allclose(
         ns.empirical_kernel(network, x), exact, rtol=0, atol=1e-13 * exact.max()
     )
+
+
+def test_a_second_call_sees_a_changed_rule_and_a_batch_size():
+    """Each pair has one trace, so only its derivative or another batch tells the two apart."""
+    x, w = np.random.default_rng(0).normal(size=(6, 3)), np.ones(3)
+
+    def with_slope(slope):
+        same = jax.custom_jvp(lambda z: z)
+        same.defjvp(lambda z, dz: (z[0], slope * dz[0]))
+        return w, lambda w, x: same(x @ w)
+
+    for slope in (1.0, 3.0, 1.0):
+        found = ns.empirical_kernel(with_slope(slope), x)
+        np.testing.assert_allclose(found, slope**2 * x @ x.T, rtol=1e-12)
+    for divisor, is_pointwise in ((lambda x: 6, True), (len, False)):
+        model = w, lambda w, x, divisor=divisor: x @ w / divisor(x)
+        np.testing.assert_allclose(ns.empirical_kernel(model, x), x @ x.T / 36, rtol=1e-12)
+        assert build(libraries.adopt(model), x, Options()).is_pointwise == is_pointwise

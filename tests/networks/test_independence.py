@@ -100,7 +100,7 @@ def coupled(coupling, disguise, zero_start=False, seed=0):
 
 
 def is_proved(model, x):
-    return build(libraries.adopt(model), x, Options()).is_proved_pointwise()
+    return build(libraries.adopt(model), x, Options()).is_proved_pointwise
 
 
 def check_coupled(coupling, disguise, zero_start, seed, jitted):

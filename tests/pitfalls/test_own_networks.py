@@ -97,7 +97,9 @@ def test_only_nnx_params_are_trained():
         def __init__(self):
             self.w, self.gain = nnx.Param(jnp.ones(2)), Gain(jnp.ones(()))
 
-    end = ns.train((Net(), lambda m, x: m.gain[...] * x @ m.w[...]), X, Y - X[:, 1], **SGD).params
+    end = ns.train(
+        (Net(), lambda m, x: m.gain[...] * x @ m.w[...]), X, 2 * Y - X[:, 1], **SGD
+    ).params
     assert end.gain[...] == 1 and (end.w[...] != 1).all()
 
 

@@ -71,6 +71,12 @@ class Anatomy:
         )
 
     @property
+    def parameters_at(self) -> set[int]:
+        """The positions of the leaves that are parameters. TorchScript's need not have the type."""
+        parameters = set(map(id, self.module.parameters()))
+        return {i for i, leaf in enumerate(self.leaves.values()) if id(leaf) in parameters}
+
+    @property
     def loose(self) -> list[Tensor]:
         """The other tensors that it holds: plain attributes, and sparse buffers."""
         known = {*map(id, self.leaves.values()), *(id(view.tensor) for view in self.views)}
@@ -113,11 +119,12 @@ class Anatomy:
     ) -> dict[int, Tensor]:
         """By the `id` of a tensor, what takes its place in a copy."""
         twins, leaves, casts = {}, list(self.leaves.values()), {}
+        parameters = self.parameters_at
         for i, leaf in enumerate(leaves):
             value = leaf.detach() if values is None else tensors.from_numpy(values[i], leaf.device)
             twin = torch.empty_like(leaf, dtype=value.dtype, requires_grad=False).copy_(value)
             is_trained = leaf.requires_grad if trained_at is None else i in trained_at
-            if isinstance(leaf, nn.Parameter):
+            if i in parameters:
                 twin, casts[leaf.dtype] = nn.Parameter(twin, is_trained), twin.dtype
                 vars(twin).update(vars(leaf))
             twins[id(leaf)] = twin

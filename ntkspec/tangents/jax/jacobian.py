@@ -110,7 +110,7 @@ class JaxJacobian(Jacobian):
 
     @property
     def has_rows(self) -> bool:
-        return all(network.is_pointwise for network in self.networks)
+        return all(network.has_rows for network in self.networks)
 
     def _row_function(self) -> tuple[factors.RowFunction, Leaves]:
         program, closure = self.networks[0].gradient_at_a_point

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -129,6 +130,8 @@ class JaxNetwork(Network):
 
         The program takes those, the trained and fixed leaves, the point, and last the weights.
         """
+        if self._proved_gradient:
+            return self._proved_gradient[0], []
         size = self.cotangent_size
 
         def gradient(trained: Leaves, fixed: Leaves, point: PyTree, weights: jax.Array) -> Leaves:
@@ -141,18 +144,41 @@ class JaxNetwork(Network):
         with working_in(self.dtype):
             given = self.trained, self.fixed, self.input_shapes(points=1), weights
             trace, closure = programs.without_traced(programs.trace_of(gradient, *given)[0])
-        return programs.Program.of(trace), closure
+        program = programs.Program.of(trace)
+        if not closure and self.is_proved_pointwise:
+            self._proved_gradient.append(program)
+        return program, closure
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether `gradient_at_a_point` gives the rows of its Jacobian."""
+        return bool(self._proved_gradient) or self.is_pointwise
+
+    @functools.cached_property
+    def _proved_gradient(self) -> list[programs.Program]:
+        """Holds that program once any network of its `identity` has been proved to have rows."""
+        return [] if self.identity is None else _kept_for(self.identity)
+
+    @functools.cached_property
+    def identity(self) -> Hashable:
+        """Equal for networks with the same outputs and Jacobian on any arrays of their shapes.
+
+        It is None if that cannot be told from the trace and its custom rules.
+        """
+        if self.has_custom_pass_back or is_traced(*self.trace.consts):
+            return None
+        with working_in(self.dtype):
+            rules = _rules_of(self.operations("custom_jvp"))
+        if is_traced(*rules.consts):
+            return None
+        return *map(programs.Program.of, (self.trace, rules)), *self.variables.trained_at
 
     def computes_as(self, other: Network) -> bool:
-        return (
-            isinstance(other, JaxNetwork)
-            and self.variables.trained_at == other.variables.trained_at
-            and programs.Program.of(self.trace) == programs.Program.of(other.trace)
-        )
+        return isinstance(other, JaxNetwork) and self.identity == other.identity is not None
 
     @functools.cached_property
     def is_pointwise(self) -> bool:
-        if self.is_proved_pointwise():
+        if self.is_proved_pointwise:
             return True
         if not (self.takes_one_point and self.takes(min(self._most_points, self.points))):
             return False
@@ -163,25 +189,32 @@ class JaxNetwork(Network):
 
     def is_pointwise_under_a_trace(self) -> Verdict:
         """The same under the caller's own jit, vmap or grad. What is not proved is checked."""
-        if self.is_proved_pointwise():
+        if self.is_proved_pointwise:
             return True
         given = self.trained, self.fixed, self.traced_inputs()
         return self.takes_one_point and self._agrees(*jax.lax.stop_gradient(given))
 
-    def is_proved_pointwise(self, of_gradients: bool = True) -> bool:
-        """Whether the traces show it, for all parameters. They do for the usual layers."""
+    @functools.cached_property
+    def has_outputs_proved_apart(self) -> bool:
+        """Whether the traces show that no output depends on other points, for all parameters."""
         if self.model.is_pointwise or self.points == 1:
             return True
-        if not self.takes_one_point:
-            return False
-        many, one = self.trace, self.trace_on(points=1)
-        if not keeps_points_apart(many, one, self.points):
-            return False
+        return self.takes_one_point and keeps_points_apart(
+            self.trace, self.trace_on(1), self.points
+        )
+
+    @functools.cached_property
+    def is_proved_pointwise(self) -> bool:
+        """Whether they show it of the gradients too. They do for the usual layers."""
         # A custom rule shows only in the derivative's trace.
-        if not (of_gradients and self.operations("custom_jvp")):
-            return True
+        has_rules = (
+            self.points > 1 and not self.model.is_pointwise and self.operations("custom_jvp")
+        )
+        if not (has_rules and self.has_outputs_proved_apart):
+            return self.has_outputs_proved_apart
         with working_in(self.dtype):
-            many, one = (_differentiated(trace, len(self.trained)) for trace in (many, one))
+            traces = self.trace, self.trace_on(1)
+            many, one = (_differentiated(trace, len(self.trained)) for trace in traces)
         return keeps_points_apart(many, one, self.points)
 
     def _agrees(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
@@ -246,6 +279,27 @@ def _differentiated(trace: core.ClosedJaxpr, trained: int) -> core.ClosedJaxpr:
         return jax.jvp(lambda *moved: core.jaxpr_as_fun(trace)(*moved, *others), moving, moving)
 
     return programs.trace_of(tangents, *programs.arguments_of(trace))[0]
+
+
+def _rules_of(calls: list[Any]) -> core.ClosedJaxpr:
+    """The trace of some operations' derivatives, each by itself. The calls' own traces hide it."""
+
+    def tangents(call: core.JaxprEqn, operands: list[jax.Array]) -> PyTree:
+        parameters = call.primitive.get_bind_params(call.params)
+        floats = {i: operand for i, operand in enumerate(operands) if is_inexact(operand)}
+
+        def called(moved: dict[int, jax.Array]) -> PyTree:
+            return call.primitive.bind(*(dict(enumerate(operands)) | moved).values(), **parameters)
+
+        return jax.jvp(called, (floats,), (floats,))
+
+    shapes = [[jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in c.invars] for c in calls]
+    return programs.trace_of(lambda *given: list(map(tangents, calls, given)), *shapes)[0]
+
+
+@functools.lru_cache(maxsize=programs.EXECUTABLES_KEPT)
+def _kept_for(identity: Hashable) -> list[programs.Program]:
+    return []
 
 
 def _random_arrays(shapes: list[tuple[int, ...]], dtype: np.dtype) -> list[jax.Array]:

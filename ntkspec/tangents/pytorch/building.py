@@ -31,11 +31,10 @@ def _attempt(model: TorchModule, x: PyTree, options: Options) -> Network:
         require_traceable(model)
     variables = model.snapshot.variables if model.start is None else model.start
     leaves, structure = jax.tree.flatten(variables)
-    held = list(model.snapshot.anatomy.leaves.values())
-    wanted = [tensor.requires_grad for tensor in held]
+    wanted = [tensor.requires_grad for tensor in model.snapshot.anatomy.leaves.values()]
     if options.trainable is not None:
         wanted = selected(options.trainable, variables)
-    parameters = (i for i, tensor in enumerate(held) if isinstance(tensor, nn.Parameter))
+    parameters = sorted(model.snapshot.anatomy.parameters_at)
     trained_at = [i for i in parameters if wanted[i] and is_inexact(leaves[i])]
     if not trained_at:
         raise ValueError(
