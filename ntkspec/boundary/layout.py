@@ -33,7 +33,7 @@ class Layout:
 
     @property
     def outputs(self) -> int:
-        """c."""
+        """The number c of rows that each point has."""
         return math.prod(self.shape) * (2 if self.is_complex else 1)
 
     @property
@@ -108,7 +108,7 @@ def restore(rows: np.ndarray, layouts: Sequence[Layout]) -> Any:
     if layouts[0].term is None:
         return layouts[0].restore(rows)
     parts = zip(layouts, row_ranges(layouts), strict=True)
-    return {layout.term: layout.restore(rows[..., own]) for layout, own in parts}
+    return {layout.term: layout.restore(rows[..., part]) for layout, part in parts}
 
 
 def columns(y: Any, layouts: Sequence[Layout]) -> np.ndarray:
@@ -122,9 +122,9 @@ def columns(y: Any, layouts: Sequence[Layout]) -> np.ndarray:
             raise TypeError("a sample takes the values y at its points, and not powers by degree")
         if y.keys() != set(names):
             raise ValueError(f"y has values for {list(y)}, and the terms are {names}")
-        parts = [own.read(f"y[{own.term!r}]", y[own.term]).reshape(-1, 1) for own in layouts]
-        return np.concatenate(parts)
-    layout = layouts[0] if names == [None] else Layout(sum(own.size for own in layouts))
+        parts = [each.read(f"y[{each.term!r}]", y[each.term]) for each in layouts]
+        return np.concatenate(parts, axis=None)[:, None]
+    layout = layouts[0] if names == [None] else Layout(sum(each.size for each in layouts))
     if layout.outputs == 1:
         is_complex = np.iscomplexobj(arguments.any_array("y", y))
         return Layout(layout.points, is_complex=is_complex).read("y", y)
@@ -133,9 +133,8 @@ def columns(y: Any, layouts: Sequence[Layout]) -> np.ndarray:
 
 def by_term(values: Iterable[np.ndarray], layouts: Sequence[Layout]) -> dict[Name, np.ndarray]:
     """A value for each layout, by its term's name; empty if there are no terms."""
-    return {
-        own.term: value for own, value in zip(layouts, values, strict=False) if own.term is not None
-    }
+    pairs = zip(layouts, values, strict=False)
+    return {layout.term: value for layout, value in pairs if layout.term is not None}
 
 
 def by_row(by_point: np.ndarray, layouts: Sequence[Layout]) -> np.ndarray:

@@ -72,7 +72,7 @@ class HeldOut(NamedTuple):
 
     @classmethod
     def none(cls) -> "HeldOut":
-        """No points."""
+        """What stands for them if there are none."""
         return cls([], *np.zeros((3, 0)))
 
 

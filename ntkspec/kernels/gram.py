@@ -184,8 +184,8 @@ class KeptGram(Gram):
         rows, devices = self.size + self._held_out, 1 if mesh is None else mesh.size
         both = np.zeros((rows + -rows % devices, self.size))
         self.matrix(out=both[: self.size])
-        for own, columns, entries in self._cross_blocks():
-            both[self.size :][own, columns] = entries
+        for part, columns, entries in self._cross_blocks():
+            both[self.size :][part, columns] = entries
         with float64():
             if mesh is not None:
                 return placement.place(both, mesh, 0)

@@ -42,7 +42,7 @@ class Rows:
 
     @property
     def first(self) -> np.ndarray:
-        """Row 0."""
+        """The row that was added first."""
         return self._blocks[0][0]
 
     def _filled(self) -> list[tuple[slice, np.ndarray]]:
@@ -64,7 +64,7 @@ class Rows:
         return total
 
     def matrix(self) -> np.ndarray:
-        """A copy."""
+        """A copy of all the rows, (count, length)."""
         return np.vstack([block for _, block in self._filled()])
 
 
@@ -127,12 +127,12 @@ class Lanczos:
 
     @property
     def products(self) -> int:
-        """m, the number made so far."""
+        """The number m that it has made so far."""
         return len(self._diagonal)
 
     @property
     def tridiagonal(self) -> Tridiagonal:
-        """T."""
+        """The matrix T, of the products so far."""
         return Tridiagonal(np.array(self._diagonal), np.array(self._off_diagonal))
 
     def step(self) -> None:

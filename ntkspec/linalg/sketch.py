@@ -98,11 +98,16 @@ class Sketch(Snapshot):
 
 def _norm(sketches: Sequence[Sketch], tested: np.ndarray, project: Projection) -> float:
     """That of the first matrix less any second one. Each fold of probes tests the others' fit."""
-    signs, images = (1, -1)[: len(sketches)], project(np.hstack([own.images for own in sketches]))
+    signs, images = (
+        (1, -1)[: len(sketches)],
+        project(np.hstack([sketch.images for sketch in sketches])),
+    )
     true = images[:, tested] - (images[:, PROBES + tested] if len(sketches) > 1 else 0)
     overlaps, met, estimates = images.T @ images, images.T @ sketches[0].probes, []
     for fold in np.array_split(tested, FOLDS):
-        whitenings = [own.whitening(np.setdiff1d(np.arange(PROBES), fold)) for own in sketches]
+        whitenings = [
+            sketch.whitening(np.setdiff1d(np.arange(PROBES), fold)) for sketch in sketches
+        ]
         # The fit is images · middle · imagesᵀ, whose norms need only small matrices.
         middle = linalg.block_diag(
             *(sign * w @ w.T for sign, w in zip(signs, whitenings, strict=True))

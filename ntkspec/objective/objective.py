@@ -161,7 +161,7 @@ class Objective:
 
     @property
     def networks(self) -> list[Network]:
-        """Each term's."""
+        """That of each term."""
         return [term.network for term in self.terms]
 
     @property

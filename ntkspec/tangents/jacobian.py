@@ -61,7 +61,7 @@ class Jacobian(abc.ABC):
 
     @abc.abstractmethod
     def outputs(self, trained: Leaves) -> AnyArray:
-        """f."""
+        """The outputs f, as one vector over the rows."""
 
     @abc.abstractmethod
     def jvp(self, trained: Leaves, direction: Leaves) -> AnyArray:
@@ -75,7 +75,7 @@ class Jacobian(abc.ABC):
 
     @abc.abstractmethod
     def points(self) -> PyTree:
-        """Its inputs."""
+        """Its inputs, as the framework's arrays."""
 
     @abc.abstractmethod
     def row_shapes(self) -> JacobianRows:

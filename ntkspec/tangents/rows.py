@@ -130,7 +130,7 @@ class JacobianRows:
 
 
 def products(first: JacobianRows, second: JacobianRows) -> AnyArray:
-    """J₁ J₂ᵀ."""
+    """The kernel J₁ J₂ᵀ between two sets of rows, as (the first's, the second's)."""
 
     @functools.cache
     def inner(i: int, j: int, position: int) -> AnyArray:

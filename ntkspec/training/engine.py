@@ -103,7 +103,7 @@ class TwoLayerEngine(Engine):
 
     @property
     def width(self) -> int:
-        """m."""
+        """The number m of units."""
         return self.network.trained[0].shape[1]
 
 

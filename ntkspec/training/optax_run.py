@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -42,7 +42,7 @@ class Training:
 
     objective: Objective
     plan: OptaxPlan
-    probes: object = None
+    probes: Any = None
     engine_name: str = "auto"
     devices: Sequence[jax.Device] | None = None
     steering: Steering = field(default_factory=Steering)

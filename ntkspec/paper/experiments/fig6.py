@@ -34,11 +34,7 @@ PRESETS = {
         ]
     },
 }
-measure, tables, differences = (
-    convergence.measure,
-    convergence.tables,
-    convergence.differences,
-)
+measure, tables, differences = convergence.measure, convergence.tables, convergence.differences
 
 
 def draw(numbers: Numbers) -> canvas.Figure:

@@ -17,11 +17,7 @@ PRESETS = {
     },
     "paper": {"rows": [published("circle_classes")]},
 }
-measure, tables, differences = (
-    convergence.measure,
-    convergence.tables,
-    convergence.differences,
-)
+measure, tables, differences = convergence.measure, convergence.tables, convergence.differences
 
 
 def draw(numbers: Numbers) -> canvas.Figure:

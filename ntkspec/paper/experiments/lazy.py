@@ -1,14 +1,12 @@
 """The gap between prediction and measurement, by its three causes."""
 
+import functools
 import warnings
 
 import numpy as np
 
 import ntkspec as ns
 from ntkspec.boundary.tables import Table
-from ntkspec.measure.decay import measure_together
-from ntkspec.measure.decay_trial import Trial
-from ntkspec.models.model import Options
 from ntkspec.paper.context import Context, Numbers, Settings, log_slope
 from ntkspec.plot import canvas
 
@@ -36,6 +34,7 @@ PRESETS = {
         "repeats": 20,
     },
 }
+DEGREES = [2, 3, 4, 5, 8, 12]
 CAUSES = ("total", "sampling", "finite_width", "nonlinearity")
 
 
@@ -49,26 +48,15 @@ def differences(settings: Settings) -> list[str]:
 def measure(settings: Settings, context: Context) -> Numbers:
     widths, amplitudes = settings["widths"], settings["amplitudes"]
     gaps = np.empty((len(widths), len(amplitudes), settings["repeats"], len(CAUSES)))
-    for i, width in enumerate(widths):
-        trials = [
-            Trial(
-                network=ns.TwoLayerReLU(),
-                domain=ns.Sphere(1),
-                degrees=[2, 3, 4, 5, 8, 12],
-                options=Options(width=width, seed=context.seed + repeat),
-                amplitude=amplitude,
-                n=settings["n"],
-                steps=1000,
-                shared=True,
-                split=True,
-            )
-            for amplitude in amplitudes
-            for repeat in range(settings["repeats"])
-        ]
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ns.TrainingWarning)  # Leaving the regime is the point.
-            decays = measure_together(trials)
-        gaps[i].flat = [decay.gaps[cause].max() for decay in decays for cause in CAUSES]
+    measured = functools.partial(
+        ns.measure_decay, ns.TwoLayerReLU(), ns.Sphere(1), DEGREES, n=settings["n"], steps=1000
+    )
+    for i, j, repeat in np.ndindex(gaps.shape[:3]):
+        run = {"width": widths[i], "amplitude": amplitudes[j], "seed": context.seed + repeat}
+        # Leaving the lazy regime is the point.
+        with warnings.catch_warnings(action="ignore", category=ns.TrainingWarning):
+            found = measured(shared=True, split=True, **run).gaps
+        gaps[i, j, repeat] = [found[cause].max() for cause in CAUSES]
     means = dict(zip(CAUSES, np.moveaxis(gaps.mean(axis=2), -1, 0), strict=True))
     slope = log_slope(widths, means["finite_width"][:, 0])
     return {"widths": widths, "amplitudes": amplitudes, **means, "finite_width_slope": slope}
