@@ -35,3 +35,12 @@ def test_a_forecast_of_minibatches_predicts_and_changes_its_batch_size():
         assert abs(f.test_losses[-1] - np.mean((outputs - 2) ** 2) / 2) < f.errors[-1]
         apart = np.abs(f.predict(PROBLEM.STEPS)["new"] - outputs.mean(axis=0))
         np.testing.assert_array_less(apart, outputs.std(axis=0) / 10)
+
+
+def test_a_run_holds_none_of_the_points_and_still_predicts():
+    run = ns.load(DATA / "v4" / "run.npz", network=(PROBLEM.PARAMS, PROBLEM.line))
+    w, x = PROBLEM.PARAMS["w"], PROBLEM.X
+    for _ in range(PROBLEM.STEPS):
+        w = w - RATE * x.T @ (x @ w - np.arange(8.0)) / len(x)
+    np.testing.assert_allclose(run.predict(3 * x), 3 * x @ w, atol=1e-12, rtol=0)
+    assert run.kernel_drift == 0 and not np.isin(run.trajectory.samples[0], x).any()
