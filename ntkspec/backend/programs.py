@@ -8,7 +8,7 @@ comparing the traces has neither fault.
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -111,6 +111,15 @@ def equations(trace: core.ClosedJaxpr | core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def depends_on(trace: core.ClosedJaxpr, positions: Iterable[int]) -> bool:
+    """Whether any operation leads from the arguments at those positions to a result."""
+    reached = {trace.jaxpr.invars[position] for position in positions}
+    for equation in trace.eqns:
+        if any(isinstance(atom, core.Var) and atom in reached for atom in equation.invars):
+            reached.update(equation.outvars)
+    return any(isinstance(atom, core.Var) and atom in reached for atom in trace.jaxpr.outvars)
 
 
 def reusable(function: Callable[..., Result]) -> Callable[..., Result]:

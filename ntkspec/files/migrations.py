@@ -21,7 +21,7 @@ def _run_1(old: Fields) -> dict[str, Any]:
     trajectory = _record(
         "Trajectory",
         name="custom network" if old["network"] is None else repr(built(old["network"])),
-        start=Fields(start, sample=old["probe_points"]),
+        start=Fields(upgraded(start, version=2), sample=old["probe_points"]),
         end=old["end"],
         floats_only=True,
     )
@@ -98,7 +98,9 @@ _STEPS: dict[int, dict[str, Callable[[Fields], dict[str, Any]]]] = {
         "MLP": lambda old: (
             {} if old["activation"] == "leaky_relu" else {"negative_slope": DEFAULT_SLOPE}
         ),
-        "Trajectory": lambda _: {"measured": None},
+        "KernelHistory": lambda _: {"watched": None},
+        "Variables": lambda _: {"written_at": []},
+        "Trajectory": lambda _: {"measured": None, "state": None},
         "Solution": lambda _: {"features": None},
     },
 }

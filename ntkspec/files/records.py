@@ -18,8 +18,9 @@ from ntkspec.forecasting.result import Forecast
 from ntkspec.forecasting.solver import Solution
 from ntkspec.kernels.formula import Powers
 from ntkspec.linalg.lanczos import Tridiagonal
+from ntkspec.linalg.sketch import Sketch, Whole
 from ntkspec.measure.decay_result import Decay
-from ntkspec.measure.kernel_monitor import KernelHistory, Look
+from ntkspec.measure.kernel_monitor import KernelHistory, Look, Watched
 from ntkspec.measure.monitor import SavedMonitor
 from ntkspec.measure.sweeps import Sweep
 from ntkspec.networks.fourier_features import FourierFeatures
@@ -76,8 +77,8 @@ RECORDS = {
     "SampleSpectrum": Record(
         SampleSpectrum, "name method estimates residuals weights vectors origin"
     ),
-    "Variables": Record(Variables, "leaves trained_at seed width"),
-    "Trajectory": Record(Trajectory, "name start end samples floats_only outputs measured"),
+    "Variables": Record(Variables, "leaves trained_at seed width written_at"),
+    "Trajectory": Record(Trajectory, "name start end samples state floats_only outputs measured"),
     "Run": Record(
         Run,
         "network width losses projections status engine centered trajectory test_steps test_losses "
@@ -90,7 +91,10 @@ RECORDS = {
     ),
     "Sweep": Record(Sweep, "name degrees seeds steps status"),
     "Monitor": Record(SavedMonitor, "domain x y weights steps power remainder is_literal"),
-    "KernelHistory": Record(KernelHistory, "name terms degrees looks"),
+    "KernelHistory": Record(KernelHistory, "name terms degrees looks watched"),
+    "Watched": Record(Watched, "arguments code offsets first"),
+    "Whole": Record(Whole, "matrix"),
+    "Sketch": Record(Sketch, "probes images rounding"),
     "Look": Record(Look, "step top trace alignment drift rate_over_limit shares eigenvalues"),
     "Descent": Record(GradientDescent, _DYNAMICS),
     "Momentum": Record(Momentum, _DYNAMICS),
@@ -127,6 +131,8 @@ def built(value: Any) -> Any:
     """A value with an instance in place of each record."""
     if isinstance(value, list):
         return list(map(built, value))
+    if type(value) is dict:
+        return {key: built(item) for key, item in value.items()}
     if not isinstance(value, Fields):
         return value
     record = RECORDS[value["class"]]

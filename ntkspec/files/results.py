@@ -21,6 +21,7 @@ from ntkspec.measure.monitor import Monitor, SavedMonitor
 from ntkspec.measure.sweeps import Sweep
 from ntkspec.models import libraries
 from ntkspec.models.model import Model, Options, is_array, paths
+from ntkspec.models.modes import Mode
 from ntkspec.networks.fourier_features import FourierFeatures
 from ntkspec.networks.mlp import MLP
 from ntkspec.networks.two_layer import TwoLayerReLU
@@ -42,8 +43,8 @@ def save(result: Result, path: str | os.PathLike) -> None:
     The file is a .npz archive, written atomically and without pickle. A run keeps all its
     variables, trained or not, and a built-in network's description, but none of your own code and
     none of your rows. A forecast keeps what `predict` and `at` need. Both keep what is measured on
-    the real network, such as `nonlinearity`, which is computed now. A `Monitor` keeps its points
-    and targets too, and can go on recording; a `KernelMonitor` keeps its records alone.
+    the real network, such as `nonlinearity`, which is computed now. Both monitors keep the points
+    and targets that they watch, so that they can go on recording.
 
     Example:
         >>> import tempfile
@@ -79,14 +80,24 @@ def _is_data(network: object) -> bool:
     )
 
 
-def load(path: str | os.PathLike, *, network: object = None) -> Any:
+def load(
+    path: str | os.PathLike,
+    *,
+    network: object = None,
+    loss: Any = None,
+    learning_rate: Any = None,
+    optimizer: Any = None,
+    trainable: Any = None,
+) -> Any:
     """Reads what `save` wrote, in this release or an earlier one.
 
     Args:
         path: The file.
         network: For a run of your own network or activation, that network; for one of terms, the
             pair `(params, terms)`. Without it the run has its history and its parameters' leaves,
-            but cannot predict.
+            but cannot predict. A `KernelMonitor` needs it in the same way, to take more records.
+        loss: That monitor's, if it was a function. Likewise a schedule as `learning_rate`, and any
+            `optimizer` and `trainable`.
 
     Returns:
         The result that was saved.
@@ -94,19 +105,26 @@ def load(path: str | os.PathLike, *, network: object = None) -> Any:
     Raises:
         ValueError: If the file is damaged, comes from a newer release, or is not of that network.
     """
+    given = {
+        "loss": loss,
+        "learning_rate": learning_rate,
+        "optimizer": optimizer,
+        "trainable": trainable,
+    }
+    code = {name: value for name, value in given.items() if value is not None}
     header, arrays = storage.read_arrays(path, "result")
     try:
         result = built(decode(header["result"], arrays, header["version"]))
         if isinstance(result, SavedMonitor):
             result = Monitor.restored(result)
-        if isinstance(result, KernelHistory):
-            result = KernelMonitor.restored(result)
     except (LookupError, TypeError, ValueError) as error:
         raise storage.damaged(path, error) from None
+    if isinstance(result, KernelHistory):
+        return KernelMonitor.restored(result, network, code)
+    held = f"and {path} holds a {type(result).__name__}"
+    arguments.refuse(f"applies to a KernelMonitor, {held}", **code)
     if not isinstance(result, Run):
-        arguments.refuse(
-            f"applies to a Run, and {path} holds a {type(result).__name__}", network=network
-        )
+        arguments.refuse(f"applies to a Run or a KernelMonitor, {held}", network=network)
         return result
     network = result.network if network is None else network
     if network is None:
@@ -138,6 +156,8 @@ def _models_of(network: object, names: list[Name]) -> Sequence[Model]:
 def _join(models: Sequence[Model], saved: Trajectory) -> Trajectory | None:
     """The file's variables in the model's pytree, which supplies only what is code."""
     start = saved.start
+    if saved.state is not None:
+        models = [model.in_mode(Mode.TRAINING) for model in models]
     options = Options(width=start.width, seed=start.seed, dtype=start.dtype)
     fresh, structure = jax.tree.flatten(draw(models[0], saved.samples[0], options))
     if _shapes(fresh) != _shapes(start.leaves):
@@ -146,7 +166,8 @@ def _join(models: Sequence[Model], saved: Trajectory) -> Trajectory | None:
     variables = dataclasses.replace(start, leaves=leaves)
     pairs = zip(models, saved.samples, strict=True)
     kind = framework_of(models[0]).network
-    return Trajectory.of([kind(model, structure, variables, x) for model, x in pairs], saved.end)
+    networks = [kind(model, structure, variables, x) for model, x in pairs]
+    return Trajectory.of(networks, saved.end, saved.state or [])
 
 
 def _join_floats(model: Model, saved: Trajectory) -> Trajectory | None:

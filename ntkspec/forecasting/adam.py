@@ -1,4 +1,4 @@
-"""The signs that a state is not simply that of Adam on the loss that is forecast."""
+"""What a forecast of Adam cannot take, and the sign that its state is not that of this loss."""
 
 import math
 
@@ -8,14 +8,11 @@ from ntkspec.backend.arrays import Leaves
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.objective.objective import Objective
-from ntkspec.steering.adam import FrozenAdam
+from ntkspec.steering.optimizer import FrozenOptimizer
 from ntkspec.tangents.linearisation import Linearisation
 
-INSTEAD = "Use ns.curvature for its rate, and ns.KernelMonitor to follow its kernel"
+INSTEAD = "Use ns.curvature or ns.find_learning_rate for its rate, and ns.KernelMonitor to watch it"
 FITS_WITHIN = 1.5  # times the gradient's norm, for √v̂
-# Adamax's `nu` is a running maximum of |g|, so no entry of its `mu` is much larger. In Adam it is a
-# mean of g², which a small gradient's `mu` exceeds by far.
-ADAMAX_BOUND = 1.02
 
 
 def refuse_recipe_of_adam(
@@ -30,30 +27,23 @@ def refuse_recipe_of_adam(
     )
 
 
-def checked_preconditioner(adam: FrozenAdam, objective: Objective) -> Leaves:
-    """With a warning if it is not all that steers the run."""
-    preconditioner = adam.preconditioner(objective.network.trained)
-    if doubt := adam.doubt or _misfit(adam, objective):
-        warn(f"distrust this forecast, which is for plain Adam: {doubt}", TrainingWarning)
-    return preconditioner
-
-
-def _misfit(adam: FrozenAdam, objective: Objective) -> str | None:
-    """√v̂ remembers larger gradients of the past, so only some states are suspect for that."""
-    gradient, remembered = _norm(_gradient(objective)), _norm(adam.roots(objective.network.trained))
+def require_adam(optimizer: FrozenOptimizer, objective: Objective) -> None:
+    """Refuses one that does not adapt, and warns if its scales are not those of this loss."""
+    if not optimizer.dynamics.is_averaged:
+        raise ValueError(
+            "optimizer is for Adam and its kin: for SGD, pass learning_rate and momentum"
+        )
+    # √v̂ remembers larger gradients of the past, so only one that is too small is suspect.
+    pairs = list(zip(_gradient(objective), optimizer.preconditioner, strict=True))
+    gradient = _norm([leaf[scale != 0] for leaf, scale in pairs])
+    remembered = _norm([1 / scale[scale != 0] for _, scale in pairs])
     if gradient > FITS_WITHIN * remembered:
-        return (
-            f"the gradient's norm is {gradient:.3g}, and that of √v̂ only {remembered:.3g}. The "
-            "state may have seen clipped gradients, or another loss or other parameters"
+        warn(
+            f"distrust this forecast: the gradient's norm is {gradient:.3g}, and that of √v̂ only "
+            f"{remembered:.3g}. The optimiser may have seen clipped gradients, or another loss or "
+            "other parameters",
+            TrainingWarning,
         )
-    pairs = zip(adam.moment("mu"), adam.moment("nu"), strict=True)
-    is_bounded = all((np.abs(mu) <= ADAMAX_BOUND * nu.real).all() for mu, nu in pairs)
-    if is_bounded and remembered > FITS_WITHIN * gradient:
-        return (
-            f"the gradient's norm is {gradient:.3g}, and that of √v̂ is {remembered:.3g}. The "
-            "state may be Adamax's, which keeps the gradient's size and not its square"
-        )
-    return None
 
 
 def _gradient(objective: Objective) -> Leaves:

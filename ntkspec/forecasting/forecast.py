@@ -11,7 +11,7 @@ from ntkspec.backend import placement
 from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import progress_bar
-from ntkspec.forecasting.adam import INSTEAD, checked_preconditioner, refuse_recipe_of_adam
+from ntkspec.forecasting.adam import INSTEAD, refuse_recipe_of_adam, require_adam
 from ntkspec.forecasting.features import Features
 from ntkspec.forecasting.krylov import MAX_STEPS
 from ntkspec.forecasting.minibatches import Minibatches
@@ -22,7 +22,7 @@ from ntkspec.models.model import Filter, Options
 from ntkspec.objective.objective import Recipe, objective_of
 from ntkspec.objective.terms import Term
 from ntkspec.spectral.operators import gram_of, is_finite, require_get
-from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, adam_of
+from ntkspec.steering.optimizer import required
 from ntkspec.theory.momentum import dynamics_of
 from ntkspec.theory.schedules import require_followable, rule_of
 
@@ -47,9 +47,8 @@ def forecast(
     dtype: DTypeLike | None = None,
     trainable: Filter | None = None,
     get: str | None = None,
+    optimizer: Any = None,
     adam_state: PyTree = None,
-    b2: float = DEFAULT_B2,
-    eps: float = DEFAULT_EPS,
     rtol: float = 1e-3,
     devices: Sequence[jax.Device] | None = None,
     progress: bool | None = None,
@@ -75,19 +74,16 @@ def forecast(
         steps: The last step.
         learning_rate: A number, or an optax schedule whose highest rate is stable. By default,
             half of the largest stable one.
-        momentum: From 0, the default, to less than 1. It starts from rest. With `adam_state` it is
-            Adam's `b1`, and 0.9 by default.
+        momentum: From 0, the default, to less than 1. It starts from rest. With an `optimizer` it
+            is Adam's `b1`, and its own by default.
         nesterov: Whether the momentum is Nesterov's.
         loss: Only "squared".
         batch_size: The points of each term in a step; all by default. The losses are then those
             that are expected over the epochs' orders. They take up to about 1,000 further products,
             and runs of the linearised network on many orders.
         get: "ntk", the default, or "nngp", for a `kernel_fn`.
-        adam_state: The optax state of Adam after some real steps, or a `torch.optim.Adam`. Its
-            preconditioner is frozen, which makes a rough forecast of Adam. The rate, b1, b2 and eps
-            are read from PyTorch's, and from a state of `inject_hyperparams`.
-        b2: That Adam's own, if its state does not hold it.
-        eps: Likewise.
+        optimizer: Your Adam, or another that adapts, as for `curvature`; and so is `adam_state`.
+            Its preconditioner is frozen, which makes a rough forecast. Its rate is the default.
         rtol: Products are made until the solver's error is this share of each loss, or of 1e-9 of
             the first loss if that is more.
         weight_decay: This times the trained parameters is added to the gradient, as by
@@ -102,7 +98,7 @@ def forecast(
 
     Warns:
         TrainingWarning: From which step the real network is far from its linearisation; and if
-            `adam_state` does not seem to be that of Adam on this loss.
+            the `optimizer` does not seem to have been stepping on this loss.
 
     Example:
         >>> circle = ns.Sphere(1)
@@ -115,18 +111,13 @@ def forecast(
     """
     hint = f". A forecast is for ½ mean((y − f)²), under which labels become one-hot. {INSTEAD}"
     arguments.choice("loss", loss, ("squared",), hint)
-    if adam := adam_of(adam_state, b2, eps, network):
-        momentum = adam.settings["b1"] if momentum is None else momentum
-        learning_rate = (
-            adam.settings.get("learning_rate") if learning_rate is None else learning_rate
-        )
+    has_adam = optimizer is not None or adam_state is not None
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     recipe = Recipe(reduction=reduction, center=center)
     last_step = arguments.integer("steps", steps, 0, MAX_STEPS)
     rtol = arguments.number("rtol", rtol, below=1)
     weight_decay = arguments.number("weight_decay", weight_decay, zero=True)
-    like = dynamics_of(1.0, momentum, nesterov, is_averaged=adam is not None)
-    dynamics = like if learning_rate is None else rule_of(learning_rate, like, last_step)
+    like = dynamics_of(1.0, momentum, nesterov, is_averaged=has_adam)
 
     with placement.working_on(devices) as mesh:
         if is_finite(network, x):
@@ -134,17 +125,30 @@ def forecast(
             objective = objective_of(
                 network, x, y, options, weights=weights, reduction=reduction, center=center
             )
-            preconditioner = checked_preconditioner(adam, objective) if adam else None
+            objective.require_steady("forecast")
+            preconditioner = None
+            if adam := required(optimizer, adam_state, network, objective.network):
+                require_adam(adam, objective)
+                preconditioner, like = (
+                    adam.preconditioner,
+                    adam.dynamics if momentum is None else like,
+                )
+                learning_rate = (
+                    adam.dynamics.learning_rate if learning_rate is None else learning_rate
+                )
             problem = LeastSquares.of_objective(objective, test, preconditioner, mesh)
-        elif adam or recipe.center is False:
-            raise ValueError("adam_state and center=False need a finite network, and not a kernel")
+        elif has_adam or recipe.center is False:
+            raise ValueError(
+                "an optimizer and center=False need a finite network, and not a kernel"
+            )
         else:
             problem = LeastSquares.of_kernel(
                 gram_of(network, x, get, options), y, weights, test, recipe, mesh
             )
+        dynamics = like if learning_rate is None else rule_of(learning_rate, like, last_step)
         size = batches_of(batch_size, problem.layouts)
         is_summed = recipe.reduction == "sum"
-        if adam:
+        if has_adam:
             refuse_recipe_of_adam(learning_rate, size, weight_decay)
         if size is not None:
             require_followable(last_step, "the noise of minibatches")

@@ -1,5 +1,7 @@
 """Lanczos' method: a symmetric operator as a small tridiagonal matrix, seen from one vector."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,8 @@ MOST_BYTES_AT_ONCE = 2**27
 EXHAUSTED_BELOW = 4
 TOP_WITHIN = 1e-4
 MOST_PRODUCTS_FOR_TOP = 300
+# A random start has less than this share of its usual weight on one eigenvector once in 1,250.
+UNLUCKY_SHARE = 1e-6
 
 
 class Rows:
@@ -92,6 +96,24 @@ class Tridiagonal(NamedTuple):
         """What fewer products gave."""
         return Tridiagonal(self.diagonal[:count], self.off_diagonal[:count])
 
+    def ceiling(self, weight: float) -> float:
+        """No eigenvalue beyond this holds that much of the start's squared norm.
+
+        An eigenvalue t holds at most 1 / Σ p_j(t)², over the method's orthonormal polynomials.
+        """
+        values = self.eigenpairs()[0]
+        if not self.off_diagonal[-1]:
+            return float(values[-1])
+        places = values[-1] + max(values[-1], self.off_diagonal[-1]) * np.geomspace(
+            1e-12, 1e12, 1000
+        )
+        before, now, total, link_before = 0 * places, 1 + 0 * places, 1 + 0 * places, 0.0
+        with np.errstate(all="ignore"):  # Far out, they overflow.
+            for entry, link in zip(self.diagonal, self.off_diagonal, strict=True):
+                before, now = now, ((places - entry) * now - link_before * before) / link
+                total, link_before = total + now**2, link
+        return float(places[np.argmax(~(total * weight < 1))])
+
     def through_zero(self) -> "Tridiagonal":
         """With the last entry lowered until 0 is an eigenvalue: the Gauss–Radau rule.
 
@@ -111,19 +133,35 @@ class Tridiagonal(NamedTuple):
 class Lanczos:
     """The method under way, with each direction made orthogonal to all before it.
 
+    With a positive semidefinite `metric` H it runs on the product K H, in the inner product of H.
+
     Attributes:
         basis: The directions V as rows, and then the next one unless there is none.
+        duals: The same times H.
         is_exhausted: Whether they span all that the operator makes of the start.
     """
 
-    def __init__(self, operator: Operator, start: np.ndarray) -> None:
+    def __init__(
+        self,
+        operator: Operator,
+        start: np.ndarray,
+        metric: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> None:
         """`start` has length 1."""
-        self._operator = operator
-        self._last = self._next = start
+        self._operator, self._metric = operator, metric
         self._diagonal: list[float] = []
         self._off_diagonal: list[float] = []
         self.basis, self.is_exhausted = Rows(len(start)), False
-        self.basis.append(start)
+        self.duals = self.basis if metric is None else Rows(len(start))
+        self._next = start
+        self._turn_to(start, start if metric is None else metric(start))
+
+    def _turn_to(self, direction: np.ndarray, dual: np.ndarray) -> None:
+        self._last: np.ndarray = self._next
+        self._next, self._dual = direction, dual
+        self.basis.append(direction)
+        if self._metric is not None:
+            self.duals.append(dual)
 
     @property
     def products(self) -> int:
@@ -137,23 +175,26 @@ class Lanczos:
 
     def step(self) -> None:
         """Makes one more product."""
-        rest = self._operator.matmat(self._next[:, None])[:, 0]
-        self._diagonal.append(float(self._next @ rest))
+        rest = self._operator.matmat(self._dual[:, None])[:, 0]
+        self._diagonal.append(float(self._dual @ rest))
         rest = rest - self._diagonal[-1] * self._next
         if self._off_diagonal:
             rest -= self._off_diagonal[-1] * self._last
         for _ in range(2):  # A pass that removes much leaves its own rounding behind.
             before = float(linalg.norm(rest))
-            rest -= self.basis.combined(self.basis.matvec(rest))
+            rest -= self.basis.combined(self.duals.matvec(rest))
             link = float(linalg.norm(rest))
             if link > before / 2:
                 break
+        dual = rest
+        if self._metric is not None:
+            dual = self._metric(rest)
+            link = math.sqrt(max(rest @ dual, 0))
         noise = EXHAUSTED_BELOW * self._operator.rounding * np.abs(self._diagonal).max()
         self.is_exhausted = bool(link <= noise or self.products == len(rest))
         self._off_diagonal.append(0.0 if self.is_exhausted else link)
         if not self.is_exhausted:
-            self._last, self._next = self._next, rest / link
-            self.basis.append(self._next)
+            self._turn_to(rest / link, dual / link)
 
 
 class Ends(NamedTuple):
@@ -171,11 +212,6 @@ class Ends(NamedTuple):
     residual: float
     lanczos: Lanczos
 
-    def top_vector(self) -> np.ndarray:
-        """That of `top`."""
-        coefficients = self.lanczos.tridiagonal.eigenpairs()[1][:, -1]
-        return self.lanczos.basis.combined(np.append(coefficients, 0))
-
 
 def extreme_eigenvalues(
     operator: Operator, seed: int = 0, within: float = TOP_WITHIN, most: int = MOST_PRODUCTS_FOR_TOP
@@ -189,3 +225,49 @@ def extreme_eigenvalues(
         residual = float(lanczos.tridiagonal.off_diagonal[-1] * abs(vectors[-1, -1]))
         if residual <= within * np.abs(values).max() or lanczos.products == most:
             return Ends(float(values[0]), float(values[-1]), residual, lanczos)
+
+
+class Top(NamedTuple):
+    """The largest eigenvalue of a product K H.
+
+    Attributes:
+        value: From below.
+        error: How far above that it may be, even behind a cluster that has not been resolved.
+        shares: Each row's part in its eigenvector, which sum to 1.
+        duals: D, of the shape (products, rows), such that H − Dᵀ D lacks what the method has found.
+        diagonal: That of K Dᵀ D.
+    """
+
+    value: float
+    error: float
+    shares: np.ndarray
+    duals: np.ndarray
+    diagonal: np.ndarray
+
+
+def top_of_product(
+    operator: Operator,
+    metric: Callable[[np.ndarray], np.ndarray],
+    seed: int,
+    within: float,
+    most: int,
+) -> Top:
+    """Makes products until the error is that share of the value, and no more than `most`."""
+    start = np.random.default_rng(seed).standard_normal(operator.size)
+    lanczos = Lanczos(operator, start / math.sqrt(abs(start @ metric(start))), metric)
+    while True:
+        lanczos.step()
+        values, vectors = lanczos.tridiagonal.eigenpairs()
+        error = lanczos.tridiagonal.ceiling(UNLUCKY_SHARE / operator.size) - values[-1]
+        if error <= within * abs(values[-1]) or lanczos.products == most:
+            break
+    basis, duals, top = (
+        lanczos.basis.matrix(),
+        lanczos.duals.matrix()[: len(values)],
+        vectors[:, -1],
+    )
+    images = lanczos.tridiagonal.extended()[: len(basis)].T @ basis
+    shares = (top @ basis[: len(top)]) * (top @ duals)
+    return Top(
+        max(float(values[-1]), 0.0), float(error), shares, duals, (images * duals).sum(axis=0)
+    )

@@ -25,6 +25,11 @@ Projection = Callable[[np.ndarray], np.ndarray]
 class Snapshot(abc.ABC):
     """What is kept of a matrix A. All that are compared have the same class and probes."""
 
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """Its number of rows."""
+
     @abc.abstractmethod
     def distance(self, other: "Snapshot | None" = None) -> float:
         """‖A − other‖, or ‖A‖, in Frobenius' norm."""
@@ -43,6 +48,10 @@ class Whole(Snapshot):
     """The matrix itself, so that everything is exact."""
 
     matrix: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.matrix)
 
     def distance(self, other: Snapshot | None = None) -> float:
         assert other is None or isinstance(other, Whole)
@@ -69,6 +78,10 @@ class Sketch(Snapshot):
     probes: np.ndarray
     images: np.ndarray
     rounding: float
+
+    @property
+    def size(self) -> int:
+        return len(self.probes)
 
     def distance(self, other: Snapshot | None = None) -> float:
         assert other is None or isinstance(other, Sketch)

@@ -117,6 +117,7 @@ def measure_decay(
     require_traceable(model := libraries.adopt(network))
     finite = build(model, design.x, options)
     finite.require_one_output("measure_decay")
+    finite.require_steady("measure_decay")
     amplitude = AMPLITUDES[finite.dtype.name] if amplitude is None else amplitude
     amplitude, split = arguments.number("amplitude", amplitude), arguments.flag("split", split)
 
@@ -229,7 +230,7 @@ def _run_all(trainings: Sequence[Training], progress: bool | None) -> list[tuple
         progress_bar(total, "training", " steps", progress) as bar,
     ):
         for done in lanes.run_all(trainings.__getitem__, range(len(trainings)), bar, mesh):
-            run = run_of(done.training.objective, done.parameters(), done.outcome, tests={})
+            run = run_of(done.training.objective, done.parameters(), [], done.outcome, tests={})
             done.training.warn_of_failure(run)
             runs[done.position] = run, done.outcome
     return [runs[position] for position in range(len(trainings))]

@@ -28,7 +28,11 @@ class KernelStatistics(NamedTuple):
 
 
 class KernelGauge:
-    """For the rows of a `gram`, their `targets`, and the degrees of a plain `equalizer`."""
+    """For the rows of a `gram`, their `targets`, and the degrees of a plain `equalizer`.
+
+    Attributes:
+        first: What is kept of the kernel that later ones drift from, once one has been read.
+    """
 
     def __init__(self, gram: TangentGram, targets: np.ndarray, equalizer: Equalizer | None) -> None:
         self._layouts, self._seed = gram.layouts, gram.networks[0].variables.seed
@@ -39,8 +43,16 @@ class KernelGauge:
         is_cheap = is_small or gram.matrix_cost <= sketch.PROBES
         is_whole = is_cheap and gram.size <= MOST_ROWS_WHOLE
         self._probes = None if is_whole else sketch.probes_for(gram.size, self._centred, self._seed)
-        self._first: tuple[sketch.Snapshot, float] | None = None
+        self.first: sketch.Snapshot | None = None
         self._squares = programs.reusable(squares_in_waves)
+
+    def go_on_from(self, first: sketch.Snapshot | None) -> None:
+        """Takes over the first kernel of another gauge on these rows, and so its probes."""
+        if first is not None:
+            self.first, self._probes = (
+                first,
+                first.probes if isinstance(first, sketch.Sketch) else None,
+            )
 
     def _centred(self, block: np.ndarray) -> np.ndarray:
         """Less the mean over the points, for each term and output."""
@@ -57,14 +69,14 @@ class KernelGauge:
             now = sketch.Whole(gram.matrix())
         else:
             now = sketch.Sketch(self._probes, gram.matmat(self._probes), gram.rounding)
-        first, first_norm = self._first or (now, now.distance())
+        first = self.first or now
         along = float(np.vdot(self._targets, gram.matmat(self._targets)))
         reading = KernelStatistics(
             alignment=_ratio(along, now.projected_norm(self._centred) * np.sum(self._targets**2)),
-            drift=0.0 if now is first else _ratio(now.distance(first), first_norm),
+            drift=0.0 if now is first else _ratio(now.distance(first), first.distance()),
             eigenvalues=self._eigenvalues(now, gram),
         )
-        self._first = first, first_norm
+        self.first = first
         return reading
 
     def _eigenvalues(self, now: sketch.Snapshot, gram: TangentGram) -> np.ndarray:

@@ -9,23 +9,28 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import training_dtype
 from ntkspec.boundary import arguments
+from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.boundary.layout import Name
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains import Sphere, Torus
 from ntkspec.domains.box import Box
+from ntkspec.linalg.sketch import Snapshot
 from ntkspec.measure.kernel_gauge import KernelGauge
 from ntkspec.measure.monitor import NO_RECORDS
+from ntkspec.models import libraries
 from ntkspec.models.model import Filter, Options
-from ntkspec.objective.objective import Objective, objective_of
-from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, adam_of
+from ntkspec.objective import loaders, terms
+from ntkspec.objective.hessian import NoCurvatureError
+from ntkspec.objective.sampling import SAMPLED_POINTS, Sample
 from ntkspec.steering.curvature import CurvatureEstimator
 from ntkspec.steering.equalize import equalizer_for
+from ntkspec.steering.optimizer import FrozenOptimizer, frozen
+from ntkspec.steering.rates import Curvature
 from ntkspec.tangents.building import rebuild
 from ntkspec.tangents.network import Network
 from ntkspec.theory.momentum import dynamics_of
-
-ENDLESS = 2**31  # points. Batches come from more than the few that are watched.
 
 
 class Look(NamedTuple):
@@ -41,32 +46,49 @@ class Look(NamedTuple):
     eigenvalues: np.ndarray
 
 
+class Watched(NamedTuple):
+    """What a monitor that comes from a file needs beside its network, to go on.
+
+    Attributes:
+        arguments: Those of `KernelMonitor` that are data, `x` and `y` among them.
+        code: The names of those that were given and are code.
+        offsets: What is subtracted from the outputs.
+        first: The kernel of the first record.
+    """
+
+    arguments: dict[str, Any]
+    code: list[str]
+    offsets: np.ndarray | float
+    first: Snapshot | None
+
+
 class KernelHistory(NamedTuple):
-    """All that a file holds of a `KernelMonitor`."""
+    """All that a file holds of a `KernelMonitor`. One of format 3 has nothing `watched`."""
 
     name: str
     terms: list[Name]
     degrees: np.ndarray
     looks: list[Look]
+    watched: Watched | None
 
 
 class _Tools(NamedTuple):
     """What a monitor needs to take records, and a file cannot hold."""
 
-    objective: Objective
     options: Options
     estimator: CurvatureEstimator
     gauge: KernelGauge
 
     def following(self, networks: list[Network]) -> "_Tools":
         """For those networks. Nothing is compiled again if they compute as the last ones did."""
-        pairs = zip(networks, self.objective.networks, strict=True)
+        sample = self.estimator.sample
+        pairs = zip(networks, sample.objective.networks, strict=True)
         if all(new.computes_as(old) for new, old in pairs):
             return self
-        objective = self.objective.with_networks(networks)
-        estimator = CurvatureEstimator(objective)
+        objective = sample.objective.with_networks(networks)
+        estimator = CurvatureEstimator(dataclasses.replace(sample, objective=objective))
         estimator.offsets = self.estimator.offsets
-        return self._replace(objective=objective, estimator=estimator)
+        return self._replace(estimator=estimator)
 
 
 class KernelMonitor(Tabular):
@@ -80,12 +102,14 @@ class KernelMonitor(Tabular):
 
     Args:
         network: As for `curvature`, and so are `x`, `y` and all the arguments not listed here. For
-            a loss of several parts, pass `(params, terms)`.
+            a loss of several parts, pass `(params, terms)`. Of a loader, 512 points are watched.
         domain: The `Box`, `Torus` or `Sphere` that `x` are coordinates of, for `eigenvalues`.
         max_degree: The highest of those to follow, if the points resolve it.
         learning_rate: Your loop's, or its optax schedule, for `rate_over_limit`.
-        momentum: Your loop's, or Adam's `b1`; and likewise `nesterov` and `batch_size`. Leave
-            that out for the full batch.
+        momentum: Your loop's; and likewise `nesterov` and `batch_size`. Leave that out for the full
+            batch, or with a loader.
+        optimizer: Your PyTorch optimiser; or your optax transformation, whose state each record
+            then needs. Its own rate and momentum take the place of those above.
 
     Example:
         >>> import numpy as np, optax
@@ -103,7 +127,7 @@ class KernelMonitor(Tabular):
         x: PyTree,
         y: ArrayLike | None = None,
         *,
-        loss: str = "squared",
+        loss: str | Callable[[Any, Any], Any] = "squared",
         weights: ArrayLike | None = None,
         center: bool | None = None,
         domain: Box | Torus | Sphere | None = None,
@@ -112,39 +136,76 @@ class KernelMonitor(Tabular):
         momentum: float | None = None,
         nesterov: bool = False,
         batch_size: int | None = None,
-        b2: float = DEFAULT_B2,
-        eps: float = DEFAULT_EPS,
+        optimizer: Any = None,
         width: int | None = None,
         seed: int = 0,
         dtype: DTypeLike | None = None,
         trainable: Filter | None = None,
     ) -> None:
-        dynamics_of(
+        rule = dynamics_of(
             1.0 if learning_rate is None or callable(learning_rate) else learning_rate,
             momentum,
             nesterov,
         )
         size = None if batch_size is None else arguments.integer("batch_size", batch_size, 1)
-        self._rate, self._rule, self._adam = learning_rate, (size, momentum, nesterov), (b2, eps)
-        options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
-        objective = objective_of(network, x, y, options, weights=weights, loss=loss, center=center)
+        options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable, training=True)
+        is_loader = terms.find(x) is None and loaders.is_loader(x, y)
+        sample = Sample.of(
+            network,
+            x,
+            y,
+            options,
+            max_points=SAMPLED_POINTS if is_loader else None,
+            batch_size=size
+            if domain is None
+            else None,  # The waves need the points in their order.
+            weights=weights,
+            loss=loss,
+            center=center,
+        )
+        objective = sample.objective
+        self._rate, self._optimizer = learning_rate, optimizer
+        self._rule = size or sample.batch_size, momentum, nesterov
         equalizer = None
         if domain is None:
             arguments.refuse("applies with a domain only", max_degree=max_degree)
-        elif objective.has_terms:
+        elif objective.has_terms or is_loader:
             raise ValueError(
-                "domain applies to (network, x, y): watch (params, function) of one term"
+                "domain applies to (network, x, y): for one of some terms, watch (params, function)"
             )
         else:
             equalizer = equalizer_for(objective, domain, x, strength=0, max_degree=max_degree)
-        estimator = CurvatureEstimator(objective)
+        estimator = CurvatureEstimator(sample)
         gauge = KernelGauge(estimator.gram, objective.targets, equalizer)
-        self._tools: _Tools | None = _Tools(objective, options, estimator, gauge)
+        self._tools: _Tools | None = _Tools(options, estimator, gauge)
+        given = {
+            **dict(zip("xy", sample.source or (), strict=False)),
+            "loss": objective.recipe.loss,
+            "weights": None if weights is None else arguments.real_array("weights", weights),
+            "center": objective.recipe.center,
+            "domain": domain,
+            "max_degree": max_degree,
+            "learning_rate": learning_rate
+            if callable(learning_rate)
+            else learning_rate and rule.learning_rate,
+            "momentum": rule.momentum,
+            "nesterov": rule.nesterov,
+            "batch_size": size,
+            "width": options.width,
+            "seed": options.seed,
+            "dtype": dtype and training_dtype(dtype).name,
+        }
+        code = [name for name in ("loss", "learning_rate") if callable(given[name])]
+        code += [
+            n for n, a in {"optimizer": optimizer, "trainable": trainable}.items() if a is not None
+        ]
+        data = {name: value for name, value in given.items() if name not in code}
         self._history = KernelHistory(
             name=objective.network.model.name,
             terms=[layout.term for layout in objective.layouts if layout.term is not None],
             degrees=np.arange(0) if equalizer is None else equalizer.degrees,
             looks=[],
+            watched=Watched(data, code, estimator.offsets, first=None),
         )
 
     def record(self, step: int, params: PyTree, adam_state: PyTree = None) -> None:
@@ -154,33 +215,34 @@ class KernelMonitor(Tabular):
             step: The steps taken so far.
             params: The variables as `run.params` has them, or the trained ones alone. In PyTorch,
                 the module. A record sees a module as it is then: what is frozen, and its settings.
-            adam_state: Adam's optax state, or a `torch.optim.Adam`. `top`, `trace`, `term_shares`
-                and `rate_over_limit` are then of the preconditioned matrix, and NaN before Adam's
-                first step.
+            adam_state: The state of the optax `optimizer`, or a PyTorch optimiser. With either,
+                `top`, `trace`, `term_shares` and `rate_over_limit` are of the preconditioned
+                matrix, and NaN before Adam's first step.
         """
         if self._tools is None:
-            raise ValueError("a file cannot hold your own code: record in a new KernelMonitor")
+            raise ValueError("a file cannot hold your own code: use ns.load(path, network=...)")
         step = arguments.integer("step", step)
-        networks = rebuild(self._tools.objective.networks, params, self._tools.options)
+        before = self._tools.estimator.sample.objective.networks
+        networks = rebuild(before, libraries.as_it_trains(params), self._tools.options)
         now = networks[0]
         if not all(np.isfinite(np.asarray(leaf)).all() for leaf in now.trained):
             raise ValueError(f"the parameters at step {step} are not finite: the run diverged")
         self._tools = self._tools.following(networks)
         estimator, gauge = self._tools.estimator, self._tools.gauge
-        adam = None if adam_state is None else adam_of(adam_state, *self._adam, params)
+        has_optimizer = self._optimizer is not None or adam_state is not None
+        optimizer = frozen(self._optimizer, adam_state, params, now) if has_optimizer else None
+        found = None
+        try:
+            found = None if has_optimizer and not optimizer else estimator.measure(now, optimizer)
+        except NoCurvatureError as error:
+            if not self._history.looks:
+                raise
+            warn(f"the record at step {step} has no top or trace: {error}", TrainingWarning)
         top = trace = rate_over_limit = math.nan
-        shares = np.full(len(networks), np.nan)
-        if adam is None or adam.count:
-            found = estimator.measure(now, adam)
+        shares = np.full(len(self._history.terms) or 1, np.nan)
+        if found is not None:
             top, trace, shares = found.top, found.trace, found.traces / (found.trace or np.nan)
-            rate = self._rate(step) if callable(self._rate) else self._rate
-            if rate is None:
-                rate = math.nan if adam is None else adam.settings.get("learning_rate", math.nan)
-            batch_size, momentum, nesterov = self._rule
-            if batch_size is not None and not self._history.terms:
-                found = dataclasses.replace(found, points=np.array([ENDLESS]))
-            limit = found.max_learning_rate(batch_size, momentum, nesterov=nesterov)
-            rate_over_limit = float(rate) / limit
+            rate_over_limit = self._rate_over_limit(step, found, optimizer)
         reading = gauge.read(estimator.gram.at(now.trained).with_state(now.fixed))
         self._history.looks.append(
             Look(
@@ -192,6 +254,19 @@ class KernelMonitor(Tabular):
                 **reading._asdict(),
             )
         )
+
+    def _rate_over_limit(
+        self, step: int, found: Curvature, optimizer: FrozenOptimizer | None
+    ) -> float:
+        batch_size, momentum, nesterov = self._rule
+        if batch_size is not None and not self._history.terms:
+            # Batches come from more points than the few that are watched.
+            found = dataclasses.replace(found, points=np.array([loaders.ENDLESS]))
+        if optimizer is not None:
+            return optimizer.dynamics.learning_rate / found.max_learning_rate(batch_size)
+        rate = self._rate(step) if callable(self._rate) else self._rate
+        limit = found.max_learning_rate(batch_size, momentum, nesterov=nesterov)
+        return math.nan if rate is None else float(rate) / limit
 
     def _of_each(self, name: str) -> np.ndarray:
         return np.array([getattr(look, name) for look in self._history.looks], float)
@@ -280,14 +355,45 @@ class KernelMonitor(Tabular):
 
         :meta private:
         """
-        return self._history
+        watched = self._history.watched
+        if self._tools is None or watched is None:
+            return self._history
+        return self._history._replace(watched=watched._replace(first=self._tools.gauge.first))
 
     @classmethod
-    def restored(cls, history: KernelHistory) -> "KernelMonitor":
-        """One with a file's records, which can take no more.
+    def restored(
+        cls, history: KernelHistory, network: Any, code: dict[str, Any]
+    ) -> "KernelMonitor":
+        """One with a file's records. It takes more if it gets its network and its other `code`.
 
         :meta private:
         """
-        self = cls.__new__(cls)
-        self._tools, self._history = None, history
+        if network is None:
+            arguments.refuse("applies only with network=", **code)
+            self = cls.__new__(cls)
+            self._tools, self._history = None, history
+            return self
+        if (watched := history.watched) is None:
+            raise ValueError("a KernelMonitor of format 3 kept no points: record in a new one")
+        if set(code) != set(watched.code):
+            wanted = ", ".join(f"{name}=" for name in ("network", *watched.code))
+            raise ValueError(f"this KernelMonitor goes on with {wanted} and nothing else")
+        given = {"network": network}
+        if history.terms:
+            if not (isinstance(network, tuple) and len(network) == 2):
+                raise ValueError(f"this monitor needs network=(params, terms), for {history.terms}")
+            given["network"], given["x"] = network
+        self = cls(**given, **watched.arguments, **code)
+        assert self._tools is not None
+        if self._history.terms != history.terms or not _fits(watched.first, self._tools.estimator):
+            raise ValueError(
+                "this network has other terms or outputs than the one that was watched"
+            )
+        self._tools.estimator.offsets = watched.offsets
+        self._tools.gauge.go_on_from(watched.first)
+        self._history = history
         return self
+
+
+def _fits(first: Snapshot | None, estimator: CurvatureEstimator) -> bool:
+    return first is None or first.size == estimator.gram.size

@@ -68,4 +68,6 @@ class Runs:
     def _built(self, index: int) -> Objective:
         x, y, weights = self.given(index)
         options = dataclasses.replace(self.options, seed=self.pieces[index][1])
-        return Objective.of_model(self.model, x, y, weights, self.recipe, options)
+        objective = Objective.of_model(self.model, x, y, weights, self.recipe, options)
+        objective.require_steady("sweep")
+        return objective

@@ -20,6 +20,7 @@ from ntkspec.measure.checkpoint import Identity, Ledger
 from ntkspec.measure.runs import Runs
 from ntkspec.models import libraries
 from ntkspec.models.model import Filter, Options
+from ntkspec.objective import losses
 from ntkspec.objective.objective import Recipe
 from ntkspec.tangents.jax.network import require_traceable
 from ntkspec.training import lanes
@@ -168,7 +169,10 @@ def sweep(
     if len(set(degrees)) < len(degrees) or len(set(seeds)) < len(seeds):
         raise ValueError("degrees and seeds must each be distinct")
     options = Options(width=width, seed=seeds[0], dtype=dtype, trainable=trainable)
-    recipe = Recipe(loss=loss, reduction=reduction, center=center)
+    # A checkpoint knows its loss by name.
+    recipe = Recipe(
+        loss=arguments.choice("loss", loss, losses.NAMES), reduction=reduction, center=center
+    )
     require_traceable(model := libraries.adopt(network))
     runs = Runs(model, options, recipe, plan, data, degrees, seeds)
     if runs_at_once is not None:

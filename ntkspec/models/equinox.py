@@ -13,10 +13,9 @@ import numpy as np
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import is_traced
-from ntkspec.models.model import Library, Model, Options, WritesTo, is_inexact, marks
-
-_DRAWS = "the model draws random numbers from its key"
-_WAY_OUT = "in Equinox, pass eqx.nn.inference_mode(model)"
+from ntkspec.models import inputs
+from ntkspec.models.model import Library, Model, Options, is_inexact, marks
+from ntkspec.models.modes import Switches
 
 
 class Weights(np.ndarray):
@@ -34,6 +33,12 @@ class EquinoxModule(Model):
     """A module of one point, which is mapped over the batch; or a pair of that and its state."""
 
     has_parameters = is_pointwise = True
+
+    def __init__(self, given: Any) -> None:
+        module, _ = _split(given)
+        super().__init__(given, type(module).__name__)
+        # Nearly every layer takes a key, and one that needs it says so.
+        self.has_switches = callable(module) and bool(Switches(module, 1, module).flags)
 
     def init(self, key: jax.Array, example: PyTree, options: Options) -> PyTree:
         return self.given
@@ -58,8 +63,25 @@ class EquinoxModule(Model):
             with_key = functools.partial(call, key=jax.random.key(0))
         trace, _ = programs.trace_of(with_key, x)
         if any(each.primitive.name == "random_bits" for each in programs.equations(trace)):
-            raise ValueError(_DRAWS)
+            raise ValueError("the model draws random numbers, and so needs a key")
         return with_key(x)
+
+    def apply_in_mode(self, params: PyTree, x: PyTree, key: jax.Array) -> tuple[Any, PyTree]:
+        module, given_state = _split(params)
+        state = _initial_state(module) if given_state is None else given_state
+        switches = Switches(module, inputs=1, module=module)
+
+        def at_point(point: PyTree, key: jax.Array) -> tuple[Any, PyTree]:
+            extras = switches.flags_for(self.mode) | dict.fromkeys(switches.keys, key)
+            if state is None:
+                return module(point, **extras), None
+            return module(point, jax.tree.map(lambda leaf: leaf, state), **extras)
+
+        norms = (layer for layer in _layers(module) if isinstance(layer, eqx.nn.BatchNorm))
+        axis = next(iter(jax.tree.leaves([norm.axis_name for norm in norms])), "batch")
+        keys = jax.random.split(key, inputs.count(x))
+        outputs, after = jax.vmap(at_point, out_axes=(0, None), axis_name=axis)(x, keys)
+        return outputs, params if given_state is None else (module, after)
 
     def present(self, variables: PyTree) -> PyTree:
         return jax.tree.map(lambda a: a.view(Weights) if type(a) is np.ndarray else a, variables)
@@ -75,7 +97,7 @@ class Equinox(Library):
     def adopt(self, given: object) -> Model | None:
         module, state = _split(given)
         if isinstance(module, eqx.Module) and (state is None or isinstance(state, eqx.nn.State)):
-            return EquinoxModule(given, type(module).__name__)
+            return EquinoxModule(given)
         return None
 
     def in_inference_mode(self, params: PyTree) -> PyTree:
@@ -92,13 +114,22 @@ class Equinox(Library):
         others = marks(variables, lambda node: isinstance(node, eqx.Module), settings)
         return [a or b for a, b in zip(states, others, strict=True)]
 
-    def explain(self, error: Exception) -> str | None:
-        signs = ("Dropout requires a key", "unbound axis name", _DRAWS)
-        in_training = any(sign in str(error) for sign in signs)
-        return _WAY_OUT if in_training else None
+    def has_state(self, variables: PyTree) -> bool:
+        return bool(_states(variables))
 
-    def objection(self, params: PyTree, draws: bool, writes_to: WritesTo) -> str | None:
-        return _WAY_OUT if any(map(_updates_its_state, _layers(params))) else None
+    def as_it_trains(self, params: PyTree) -> PyTree:
+        norms = [layer for layer in _layers(params) if isinstance(layer, eqx.nn.BatchNorm)]
+        if not (norms and all(norm.inference for norm in norms)):
+            return params
+        states = _states(params) or [_initial_state(params)]
+        if len(states) > 1 or not any(_is_fresh(norm, states[0]) for norm in norms):
+            return params
+        switched = eqx.nn.inference_mode(params, value=False)
+        return (
+            switched
+            if _states(params) or not isinstance(params, eqx.Module)
+            else (switched, states[0])
+        )
 
 
 def _split(given: Any) -> tuple[Any, Any]:
@@ -117,11 +148,15 @@ def _layers(tree: PyTree) -> Iterator[Any]:
         yield tree
 
 
-def _updates_its_state(layer: Any) -> bool:
-    """Whether it has state and is in training mode. `BatchNorm` raises an error of its own."""
-    has_state = any(isinstance(part, eqx.nn.StateIndex) for part in vars(layer).values())
-    is_training = getattr(layer, "inference", None) is False
-    return has_state and is_training and not isinstance(layer, eqx.nn.BatchNorm)
+def _states(tree: PyTree) -> list[Any]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, eqx.nn.State))
+    return [node for node in nodes if isinstance(node, eqx.nn.State)]
+
+
+def _is_fresh(norm: Any, state: eqx.nn.State) -> bool:
+    if norm.mode == "ema":
+        return bool(state.get(norm.ema_first_time_index))
+    return not state.get(norm.batch_counter)
 
 
 def _initial_state(module: PyTree) -> PyTree:

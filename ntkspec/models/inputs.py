@@ -31,6 +31,8 @@ def count(inputs: PyTree) -> int:
 
 def count_targets(y: object) -> int | None:
     """How many points there are targets for, which tells a tuple of rows from a pytree."""
+    if isinstance(y, tuple | Mapping) and not _is_numbers(y):  # They may be a pytree themselves.
+        return None
     return len(y) if isinstance(y, Sized) and getattr(y, "ndim", None) != 0 else None
 
 
@@ -74,13 +76,13 @@ def cast(inputs: PyTree, dtype: np.dtype) -> PyTree:
     return jax.tree.map(lambda a: a.astype(dtype, copy=False) if _is_float(a) else a, inputs)
 
 
-def readings(x: object, points: int | None) -> Iterator[Reading]:
+def readings(x: object, points: int | None, name: str = "x") -> Iterator[Reading]:
     """The ways to take `x`, in the order in which to try them on a network.
 
     Integers become floats, unless the network cannot be traced with them. Tokens that came as
     floats get the opposite chance last. `points` is how many there must be, if that is known.
     """
-    for tree in _trees(x, points):
+    for tree in _trees(x, points, name):
         leaves, structure = jax.tree.flatten(tree)
         whole = [i for i, leaf in enumerate(leaves) if not _is_float(leaf)]
         fewer = (kept for size in range(len(whole)) for kept in itertools.combinations(whole, size))
@@ -91,6 +93,12 @@ def readings(x: object, points: int | None) -> Iterator[Reading]:
         if any(_is_float(leaf) and _is_whole(leaf) for leaf in leaves):
             rounded = [a.astype(int) if _is_float(a) and _is_whole(a) else a for a in leaves]
             yield Reading(jax.tree.unflatten(structure, rounded), as_given=False)
+
+
+def as_arrays(name: str, values: object) -> PyTree:
+    """An array or a pytree of them, checked. A list of arrays is taken for a tuple."""
+    is_parts = isinstance(values, list) and not _is_numbers(values)
+    return _tree(tuple(values) if is_parts else values, name)  # type: ignore[arg-type]
 
 
 def like(x: object, example: PyTree, name: str) -> PyTree:
@@ -118,14 +126,14 @@ def _row_shapes(tree: PyTree) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
     return {jax.tree_util.keystr(path): a.shape[1:] for path, a in jax.tree.leaves_with_path(tree)}
 
 
-def _trees(x: object, points: int | None) -> list[PyTree]:
+def _trees(x: object, points: int | None, name: str) -> list[PyTree]:
     """`x` as checked arrays. A list or a tuple of arrays may be the rows of one, or a pytree."""
     if type(x) not in (list, tuple) or _is_numbers(x):
-        return [_tree(x, "x")]
+        return [_tree(x, name)]
     found, errors = [], []
     for as_rows in (isinstance(x, list), not isinstance(x, list)):
         try:
-            found.append(_array("x", x) if as_rows else _tree(x, "x"))
+            found.append(_array(name, x) if as_rows else _tree(x, name))
         except (TypeError, ValueError) as error:
             errors.append(error)
     if not found:

@@ -3,7 +3,11 @@
 import importlib
 import reprlib
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
+from ntkspec.backend.arrays import PyTree
+from ntkspec.boundary import randomness
 from ntkspec.models import built_in, pair
 from ntkspec.models.model import Library, Model
 
@@ -61,3 +65,15 @@ def refuse_parameters(network: object, or_computed: bool, **data: object) -> Non
                 "value: move it into the function, as in lambda model, x: flux(model, x) - "
                 "model.q; or pass a detached copy"
             )
+
+
+def as_it_trains(params: PyTree) -> PyTree:
+    """As `Library.as_it_trains`, for the modules of any library."""
+    for library in imported():
+        params = library.as_it_trains(params)
+    return params
+
+
+def seeded(seed: int, holder: object) -> AbstractContextManager[Callable[[], bool]]:
+    """As `randomness.seeded`, for all that a module or a loader may draw from."""
+    return randomness.seeded(seed, [s for library in imported() for s in library.sources(holder)])

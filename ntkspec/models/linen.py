@@ -1,16 +1,14 @@
 """Flax Linen."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import errors, linen
+from flax import linen
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.models.model import Library, Model, Options, paths
-
-_MISSING_FLAG = re.compile(r"required .*argument.*'(train|training|is_training|deterministic)'")
+from ntkspec.models.modes import FLAGS, Mode, Switches
 
 
 class LinenModule(Model):
@@ -20,12 +18,33 @@ class LinenModule(Model):
         super().__init__(given, type(given).__name__)
         self.bound: PyTree
         self.module, self.bound = given.unbind() if given.scope else (given, None)
+        self.has_switches = bool(self._switches)
+
+    @property
+    def _switches(self) -> Switches:
+        return Switches(self.module.__call__, inputs=1, module=self.module)
 
     def init(self, key: jax.Array, example: PyTree, options: Options) -> PyTree:
-        return self.module.init(key, example) if self.bound is None else self.bound
+        if self.bound is not None:
+            return self.bound
+        extras = (
+            {} if self.mode is Mode.AS_WRITTEN else self._switches.arguments(Mode.INFERENCE, key)
+        )
+        return self.module.init(key, example, **extras)
 
     def apply(self, params: PyTree, x: PyTree) -> jax.Array:
         return self.module.apply(params, x)
+
+    def apply_in_mode(self, params: PyTree, x: PyTree, key: jax.Array) -> tuple[Any, PyTree]:
+        module, extras = self.module, self._switches.arguments(self.mode, key)
+        if self.mode is Mode.INFERENCE:
+            settings = [name for name in FLAGS if isinstance(getattr(module, name, None), bool)]
+            module = module.clone(**{name: not FLAGS[name] for name in settings})
+        # A stream of random numbers with any other name falls back on that of "params".
+        streams = {"params": key, "dropout": key}
+        state = [name for name in params if name != "params"]
+        outputs, written = module.apply(params, x, rngs=streams, mutable=state, **extras)
+        return outputs, {**params, **written}
 
     def for_optimizer(self, trained: PyTree) -> PyTree:
         params = trained.get("params")
@@ -65,16 +84,6 @@ class Linen(Library):
             collection = next((key for key in keys if key == "params" or key in state), None)
             flags.append(id(leaf) in seen or collection in state)
         return flags
-
-    def explain(self, error: Exception) -> str | None:
-        in_training = isinstance(error, errors.InvalidRngError | errors.ModifyScopeVariableError)
-        if not (in_training or _MISSING_FLAG.search(str(error))):
-            return None
-        return (
-            "give Dropout deterministic=True, BatchNorm use_running_average=True and SpectralNorm "
-            "update_stats=False; or, if a flag sets them, pass "
-            "(partial(model.init, train=False), partial(model.apply, train=False))"
-        )
 
 
 LIBRARY = Linen()

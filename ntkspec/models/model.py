@@ -5,25 +5,25 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from numpy.typing import DTypeLike
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import training_dtype
 from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import Name
+from ntkspec.boundary.randomness import Source
 from ntkspec.kernels.kernel import Kernel
 from ntkspec.kernels.torus import TorusKernel
 from ntkspec.models import inputs
+from ntkspec.models.criterion import Criterion, JaxCriterion
+from ntkspec.models.modes import Mode
+from ntkspec.models.optimizer import OptimizerCopy
 from ntkspec.networks.two_layer import TwoLayerReLU
-
-# Says whether a call of the model writes to the arrays that a function picks from its parameters.
-WritesTo: TypeAlias = Callable[[Callable[[PyTree], PyTree]], bool]
 
 # A function of (path, leaf) or of a leaf; or a prefix of the variables, of such and of booleans.
 Filter: TypeAlias = Callable[..., bool] | PyTree
@@ -31,26 +31,24 @@ Filter: TypeAlias = Callable[..., bool] | PyTree
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments that make one finite network of a model, as `train` describes them."""
+    """The arguments that make one finite network of a model, as `train` describes them.
+
+    Attributes:
+        training: Whether a model that takes a flag for its mode, or a key, is called as in
+            training. Otherwise it is called so only if it cannot be called without them.
+    """
 
     width: int | None = None
     seed: int = 0
     dtype: DTypeLike | None = None
     trainable: Filter | None = None
+    training: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", arguments.seed(self.seed))
         if self.width is not None:
             object.__setattr__(self, "width", arguments.integer("width", self.width, 1, 2**31 - 1))
         training_dtype(self.dtype)
-
-
-class TrainingModeError(ValueError):
-    """A layer draws random numbers or updates its statistics, and so has no one kernel."""
-
-    def __str__(self) -> str:
-        problem = "the network's dropout and batch statistics must be in inference mode"
-        return f"{problem}: {super().__str__()}"
 
 
 class Model(abc.ABC):
@@ -70,6 +68,8 @@ class Model(abc.ABC):
         name: What tables and plots call it.
         start: The variables that take the place of `init`'s, if any do.
         term: The name of the term whose `function` takes the place of `apply`, if one does.
+        mode: How it is called.
+        has_switches: Whether its call takes a flag for the mode, or a key.
     """
 
     framework: ClassVar[str] = "jax"
@@ -81,6 +81,8 @@ class Model(abc.ABC):
     two_layer: TwoLayerReLU | None = None
     start: PyTree = None
     term: Name | None = None
+    mode: Mode = Mode.AS_WRITTEN
+    has_switches: bool = False
     function: Callable[[PyTree, PyTree], Any]
 
     def __init__(self, given: Any, name: str = "custom network") -> None:
@@ -93,6 +95,14 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def apply(self, params: PyTree, x: PyTree) -> Any:
         """The outputs for a batch of points. `params` are as `present` gives them."""
+
+    def apply_in_mode(self, params: PyTree, x: PyTree, key: jax.Array) -> tuple[Any, PyTree]:
+        """The outputs in training or inference `mode`, and `params` as that call leaves them."""
+        return self.apply(params, x), params
+
+    def variables_of(self, params: PyTree) -> PyTree:
+        """Undoes `present`."""
+        return params
 
     def present(self, variables: PyTree) -> PyTree:
         """The variables in the form that the library's users work with."""
@@ -110,6 +120,16 @@ class Model(abc.ABC):
         """Further inputs, taken in the way that gave `example`."""
         return inputs.like(x, example, name)
 
+    def criteria(
+        self,
+        function: Callable[[Any, Any], Any],
+        shape: tuple[int, ...],
+        is_complex: bool,
+        dtype: np.dtype,
+    ) -> list[Criterion]:
+        """The ways to call a loss on outputs of that shape and dtype, the best first."""
+        return [JaxCriterion(function, shape, is_complex)]
+
     def kernel(self, input_dim: int) -> Kernel | TorusKernel | None:
         """The tangent kernel at infinite width, if it is known."""
         return None
@@ -120,10 +140,18 @@ class Model(abc.ABC):
         other.start = params
         return other
 
+    def in_mode(self, mode: Mode) -> Self:
+        """The same model, called in that way."""
+        other = copy.copy(self)
+        other.mode = mode
+        other.is_pointwise = type(self).is_pointwise and self.term is None and mode != Mode.TRAINING
+        return other
+
     def for_term(self, term: Name, function: Callable[[PyTree, PyTree], Any]) -> Self:
         """The same variables, under the function of one term of a loss."""
         other = copy.copy(self)
-        other.term, other.function, other.is_pointwise = term, function, False
+        other.term, other.function = term, function
+        other.is_pointwise = other.has_switches = False
         return other
 
     def outputs(self, params: PyTree, x: PyTree) -> Any:
@@ -138,18 +166,6 @@ class Model(abc.ABC):
                 f"{error}\nThe function gets all its points at once: if it is written for one, "
                 f"use {self.vmap}"
             ) from error
-
-
-class ForeignAdam(NamedTuple):
-    """Another library's Adam. The first two are what optax would have, with injected settings.
-
-    Attributes:
-        shares: Each trained leaf's rate, over the `learning_rate` among the settings.
-    """
-
-    hyperparams: dict[str, float]
-    inner_state: optax.ScaleByAdamState
-    shares: list[float]
 
 
 class Library(abc.ABC):
@@ -175,23 +191,31 @@ class Library(abc.ABC):
         """Whether a value is one of the network's trained parameters, or computed from one."""
         return False
 
-    def explain(self, error: Exception) -> str | None:
-        """The way out, if this library raised `error` because a layer is in training mode."""
-        return None
+    def has_state(self, variables: PyTree) -> bool:
+        """Whether they hold any that this library's layers write to in training mode."""
+        return False
 
-    def objection(self, params: PyTree, draws: bool, writes_to: WritesTo) -> str | None:
-        """The way out, if a layer is in training mode and the library has let that pass.
+    def as_it_trains(self, params: PyTree) -> PyTree:
+        """A copy in training mode, if it normalises by running statistics that have never been
+        updated, since it cannot be trained so. Anything else comes back as it is."""
+        return params
 
-        `draws` says whether the model draws random numbers.
-        """
-        return None
+    def redrawn(self, params: PyTree, number: jax.Array | int) -> None:
+        """Folds a number into the keys that this library's modules hold."""
+        return
+
+    def sources(self, holder: object) -> list[Source]:
+        """Its generators of random numbers that a module or a loader may draw from."""
+        return []
 
     def in_inference_mode(self, params: PyTree) -> PyTree:
         """A copy in which this library's modules are in that mode."""
         return params
 
-    def read_adam(self, state: object, params: object) -> ForeignAdam | None:
-        """What `state` holds for `params`, if it is one of this library's own optimisers."""
+    def copy_optimizer(
+        self, optimizer: object, params: object, trained_at: list[int]
+    ) -> OptimizerCopy | None:
+        """One for those leaves of the user's `params`, if either of the two is this library's."""
         return None
 
     def call_jax(self, function: Callable[..., jax.Array], constants: PyTree, *arrays: Any) -> Any:

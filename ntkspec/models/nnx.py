@@ -1,6 +1,5 @@
 """Flax NNX."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,7 +7,8 @@ import jax
 from flax import nnx
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.models.model import Filter, Library, Model, Options, WritesTo, marks
+from ntkspec.models.model import Filter, Library, Model, Options, marks
+from ntkspec.models.modes import Switches
 
 
 class NNXModule(Model):
@@ -19,12 +19,23 @@ class NNXModule(Model):
     def __init__(self, given: Any) -> None:
         super().__init__(given, type(given).__name__)
         self.graph, self.state = nnx.split(given)
+        self.has_switches = callable(given) and bool(Switches(given, inputs=1, module=given))
 
     def init(self, key: jax.Array, example: PyTree, options: Options) -> PyTree:
         return self.state
 
     def apply(self, params: nnx.Module, x: PyTree) -> jax.Array:
         return params(x)  # type: ignore[operator]
+
+    def apply_in_mode(self, params: Any, x: PyTree, key: jax.Array) -> tuple[Any, PyTree]:
+        switches = Switches(params, inputs=1, module=params)
+        extras = switches.arguments(self.mode, key)
+        if "rngs" in switches.unset and not _of_kind(nnx.RngKey, params):
+            extras["rngs"] = nnx.Rngs(key)
+        return params(x, **extras), params
+
+    def variables_of(self, params: PyTree) -> PyTree:
+        return nnx.state(params)
 
     def present(self, variables: PyTree) -> PyTree:
         # A layer that counts or caches must write to fresh variables, of the current trace.
@@ -77,17 +88,37 @@ class NNX(Library):
 
         return marks(variables, _is(nnx.Module, nnx.State, nnx.Variable), all_but_params)
 
-    def objection(self, params: PyTree, draws: bool, writes_to: WritesTo) -> str | None:
-        def of_kind(kind: type, tree: PyTree) -> list[object]:
-            return list(filter(_is(kind), jax.tree.leaves(tree, is_leaf=_is(nnx.Variable))))
+    def has_state(self, variables: PyTree) -> bool:
+        return not all(map(_is(nnx.Param), _of_kind(nnx.Variable, variables)))
 
-        if draws and of_kind(nnx.RngState, params):
-            return "call model.eval() first, or every step would drop the same units"
-        if of_kind(nnx.BatchStat, params) and writes_to(functools.partial(of_kind, nnx.BatchStat)):
-            return (
-                "call model.eval() first, since running averages and vectors would not be updated"
+    def as_it_trains(self, params: PyTree) -> PyTree:
+        def switched(node: PyTree) -> PyTree:
+            if not isinstance(node, nnx.Module):
+                return node
+            norms = [n for _, n in nnx.iter_graph(node) if isinstance(n, nnx.BatchNorm)]
+            if all(n.use_running_average for n in norms) and any(map(_is_fresh, norms)):
+                (node := nnx.clone(node)).train()
+            return node
+
+        if not _of_kind(nnx.Module, params):
+            return params
+        return jax.tree.map(switched, params, is_leaf=_is(nnx.Module))
+
+    def redrawn(self, params: PyTree, number: jax.Array | int) -> None:
+        for key in _of_kind(nnx.RngKey, params):
+            keys = key[...]  # Layers under a scan have one each.
+            key[...] = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), number).reshape(
+                keys.shape
             )
-        return None
+
+
+def _of_kind(kind: type, tree: PyTree) -> list[Any]:
+    return list(filter(_is(kind), jax.tree.leaves(tree, is_leaf=_is(kind))))
+
+
+def _is_fresh(norm: nnx.BatchNorm) -> bool:
+    mean, variance = jax.device_get(jax.tree.leaves((norm.mean, norm.var)))
+    return bool((mean == 0).all() and (variance == 1).all())
 
 
 def _is_filter(trainable: object) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.backend.precision import float64
 from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import Layout, Name, by_row, row_ranges
 from ntkspec.models import inputs, libraries
@@ -24,13 +23,14 @@ from ntkspec.tangents.network import Network
 class Recipe:
     """The arguments that make an objective of a model and its data, as `train` describes them."""
 
-    loss: str = losses.SQUARED
+    loss: losses.Given = losses.SQUARED
     reduction: str = "mean"
     center: bool | None = None
 
     def __post_init__(self) -> None:
-        for name, options in {"loss": losses.NAMES, "reduction": ("mean", "sum")}.items():
-            object.__setattr__(self, name, arguments.choice(name, getattr(self, name), options))
+        object.__setattr__(self, "loss", losses.checked(self.loss))
+        reduction = arguments.choice("reduction", self.reduction, ("mean", "sum"))
+        object.__setattr__(self, "reduction", reduction)
         if self.center is not None:
             object.__setattr__(self, "center", arguments.flag("center", self.center))
 
@@ -48,25 +48,14 @@ class Summand:
     """One term, checked: Σ weights · loss(f, y) over the points of a network f.
 
     Attributes:
-        y: The targets, (points, outputs).
+        y: The targets: (points, outputs) for a named loss, and else as the user's takes them.
         weights: Each point's factor, in the user's units.
     """
 
     network: Network
-    y: np.ndarray
+    y: PyTree
     weights: np.ndarray
     loss: losses.Loss
-
-    def sample(self, points: int) -> "Summand":
-        """On that many of its points, if it runs on them, drawn in proportion to their weights."""
-        few, total = self.network.sample(points), self.weights.sum()
-        if few.points == self.network.points:
-            return self
-        order = np.random.default_rng(few.variables.seed).permutation(self.network.points)
-        marks = (np.arange(points) + 0.5) * total / points
-        chosen = order[np.searchsorted(np.cumsum(self.weights[order]), marks)]
-        drawn = dataclasses.replace(few, x=inputs.take(self.network.x, chosen))
-        return Summand(drawn, self.y[chosen], np.full(points, total / points), self.loss)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,9 +77,11 @@ class Objective:
         cls, network: Network, y: object, weights: object, recipe: Recipe, name: str = "y"
     ) -> "Objective":
         """That of a network that has read its inputs, and the user's other arrays."""
-        loss = losses.named(recipe.loss, network.layout)
         by_point = recipe.weights(weights, network.points)
-        targets = loss.read(name, arguments.without_missing(name, y, by_point)[0])
+        loss, targets = losses.with_targets(recipe.loss, network, name, y, by_point)
+        if not loss.is_by_point:
+            why = "needs a loss for each point, and this one gives that of the batch"
+            arguments.refuse(why, weights=weights, reduction=recipe.reduction == "sum" or None)
         return cls(
             (Summand(network, targets, by_point, loss),),
             recipe.for_model(network.model),
@@ -118,17 +109,12 @@ class Objective:
         summands = []
         for network, (name, term) in zip(networks, given.items(), strict=True):
             with terms.naming(name, kind):
-                loss = losses.Squared(network.layout)
                 weights = terms.point_weights(term, network.points)
-                targets = loss.read("y", arguments.without_missing("y", term.y, weights)[0])
+                loss, targets = losses.with_targets(losses.SQUARED, network, "y", term.y, weights)
                 summands.append(Summand(network, targets, weights, loss))
         if not any(summand.weights.any() for summand in summands):
             raise ValueError(f"every {kind} has the weight 0: {list(given)}")
         return cls(tuple(summands), Recipe(center=False))
-
-    def sample(self, points: int) -> "Objective":
-        """The same on a sample of each term."""
-        return dataclasses.replace(self, terms=tuple(term.sample(points) for term in self.terms))
 
     def with_networks(self, networks: Sequence[Network]) -> "Objective":
         """The same for other networks on the same points."""
@@ -147,11 +133,11 @@ class Objective:
             (params, _), variables = self.given, self.network.variables
             options = dataclasses.replace(self.options, dtype=variables.dtype)
             built = terms.networks_of(params, given, options, kind="held-out term")
-            networks = [network.with_variables(variables) for network in built]
+            networks = [network.with_variables(variables).for_inference() for network in built]
             return self._summed(networks, given, kind="held-out term")
         if (pair := inputs.held_out(test)) is None:
             return None
-        network = self.network.on(pair[0], "the held-out x")
+        network = self.network.on(pair[0], "the held-out x").for_inference()
         return self.of(network, pair[1], None, self.recipe, name="the held-out y")
 
     @property
@@ -177,7 +163,7 @@ class Objective:
     @property
     def targets(self) -> np.ndarray:
         """y, for the rows of each term in turn."""
-        return np.concatenate([term.y.ravel() for term in self.terms])
+        return np.concatenate([term.loss.as_outputs(term.y).ravel() for term in self.terms])
 
     @property
     def point_weights(self) -> np.ndarray:
@@ -191,7 +177,9 @@ class Objective:
 
     @property
     def target_size(self) -> float:
-        """The targets' root mean square."""
+        """The targets' root mean square; 0 under the user's loss, where they may be anything."""
+        if callable(self.recipe.loss):
+            return 0.0
         return float(np.sqrt(np.average(self.targets**2, weights=self.row_weights)))
 
     def offsets(self, linearisation: Linearisation) -> np.ndarray | float:
@@ -201,11 +189,11 @@ class Objective:
     def loss_of(self, outputs: np.ndarray) -> float:
         """The loss of a vector over its rows."""
         pairs = zip(self.terms, row_ranges(self.layouts), strict=True)
-        with float64(), np.errstate(all="ignore"):  # The outputs may be those of a diverged run.
-            by_point = [
-                t.loss.at_points(outputs[rows].reshape(t.y.shape), t.y) for t, rows in pairs
-            ]
-            return float(self.point_weights @ np.concatenate(by_point))
+        with np.errstate(all="ignore"):  # The outputs may be those of a diverged run.
+            return sum(
+                term.loss.total(outputs[rows].reshape(len(term.weights), -1), term.y, term.weights)
+                for term, rows in pairs
+            )
 
     def is_to_be_balanced(self, balance: object) -> bool:
         """From a `balance` argument."""
@@ -213,8 +201,15 @@ class Objective:
             raise ValueError("balance weighs a loss's terms: pass (params, terms), with ns.Term")
         return bool(balance)
 
+    def require_steady(self, call: str) -> None:
+        """As `Network.require_steady`, for each term."""
+        for network in self.networks:
+            network.require_steady(call)
+
     def require_squarable(self) -> None:
         """Refuses a loss that the precision cannot hold. Outputs can make up for tiny targets."""
+        if callable(self.recipe.loss):
+            return
         residual, dtype = self.targets, self.network.dtype
         lowest, _ = arguments.squarable_range(dtype)
         if not self.recipe.center and 0 < np.abs(residual).max() < lowest:
@@ -229,7 +224,7 @@ def objective_of(
     options: Options,
     *,
     weights: object = None,
-    loss: str = losses.SQUARED,
+    loss: losses.Given = losses.SQUARED,
     reduction: str = "mean",
     center: bool | None = None,
 ) -> Objective:
@@ -238,7 +233,8 @@ def objective_of(
     if (given := terms.find(x)) is None:
         if y is None:
             raise TypeError(
-                "y is missing: pass (network, x, y), or (params, terms) with an ns.Term"
+                "y is missing: pass (network, x, y), or (params, terms) with an ns.Term. A loader "
+                "serves curvature, find_learning_rate and KernelMonitor"
             )
         return Objective.of_model(libraries.adopt(network), x, y, weights, recipe, options)
     why = (

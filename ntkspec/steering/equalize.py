@@ -204,7 +204,9 @@ def equalizer_for(
     points = int(np.prod(np.shape(x)[:-1])) if np.ndim(x) > 2 else term.network.points
     _require_outputs_at(term.network, points)
     weights = np.repeat(term.weights, points // term.network.points)
-    return _plain_equalizer(domain, x, strength, weights, max_degree, target=term.y)
+    return _plain_equalizer(
+        domain, x, strength, weights, max_degree, target=term.loss.as_outputs(term.y)
+    )
 
 
 def matched(equalizer: Equalizer, objective: Objective, x: Any) -> Equalizer:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ntkspec.boundary import arguments
 from ntkspec.boundary.tables import Table, Tabular
-from ntkspec.theory.dynamics import log_of
+from ntkspec.theory.dynamics import Dynamics, log_of
 from ntkspec.theory.momentum import dynamics_of
 
 ADVISED_SHARE = 0.25  # of the largest rate
@@ -29,6 +29,7 @@ class Curvature(Tabular):
         trace_error: The standard error of `trace`.
         products: How many products with the kernel `top` took.
         n: How many points were measured.
+        batch_size: That of the loader, or the one that was given. Rates are for it by default.
     """
 
     name: str
@@ -38,12 +39,14 @@ class Curvature(Tabular):
     trace_error: float
     products: int
     n: int
+    batch_size: int | None
     points: np.ndarray  # of each term
     traces: np.ndarray  # of each term
-    # How much each term's batches shake the parameters. Under the squared loss a point's noise is
+    # How much each term's batches shake the parameters. Under a squared loss a point's noise is
     # shared among its outputs, so this is the trace over their number.
     noise: np.ndarray
-    adam_momentum: float | None = None  # b1, if the matrix is preconditioned
+    summed_over: int | None  # the points in a batch, if the loss is their sum
+    dynamics: Dynamics | None  # that of the optimiser by which the matrix is preconditioned
 
     @property
     def critical_batch_size(self) -> float:
@@ -69,30 +72,37 @@ class Curvature(Tabular):
         divided by the number of outputs.
 
         Args:
-            batch_size: The points of each term in a step; all by default.
-            momentum: That of `optax.sgd`. With `adam_state` it is Adam's `b1`, and its default.
+            batch_size: The points of each term in a step. By default that of the call, or all.
+            momentum: That of `optax.sgd`, or Adam's `b1`. By default that of the optimiser, or 0.
             nesterov: Whether it is Nesterov's.
 
         Returns:
-            A rate for `optax.sgd`, or with `adam_state` for Adam.
+            A rate for SGD, or for the optimiser if one was given, under the loss that was given.
         """
-        return self._limit(self._variances(self._sizes(batch_size)), momentum, nesterov)
+        sizes = self._sizes(batch_size)
+        return self._limit(sizes, self._variances(sizes), momentum, nesterov)
 
     def _sizes(self, batch_size: int | None) -> np.ndarray:
         if batch_size is None:
-            return self.points
+            return np.minimum(self.batch_size or self.points, self.points)
         return np.minimum(arguments.integer("batch_size", batch_size, 1), self.points)
 
     def _variances(self, sizes: np.ndarray) -> np.ndarray:
         """That of each term's mean over a batch, against that of one point."""
         return (self.points - sizes) / (sizes * np.maximum(self.points - 1, 1))
 
-    def _limit(self, variances: np.ndarray, momentum: float | None, nesterov: bool) -> float:
-        momentum = self.adam_momentum if momentum is None else momentum
-        rule = dynamics_of(1.0, momentum, nesterov, is_averaged=self.adam_momentum is not None)
+    def _limit(
+        self, sizes: np.ndarray, variances: np.ndarray, momentum: float | None, nesterov: bool
+    ) -> float:
+        if momentum is None and self.dynamics is not None:
+            momentum, nesterov = self.dynamics.momentum, nesterov or self.dynamics.nesterov
+        is_averaged = self.dynamics is not None and self.dynamics.is_averaged
+        rule = dynamics_of(1.0, momentum, nesterov, is_averaged=is_averaged)
         shaking = float(variances @ self.noise)
         steady = 1 / rule.limit(log_of(self.top))
         total = steady + shaking * math.exp(rule.log_rate) / (2 * (1 - rule.momentum))
+        if self.summed_over:
+            total *= float(sizes[0] / self.summed_over)
         return 1 / total if total else math.inf
 
     def learning_rate(
@@ -113,27 +123,30 @@ class Curvature(Tabular):
         in_an_epoch = whole * self._variances(sizes) + (last > 0) * self._variances(
             np.maximum(last, 1)
         )
-        with_last = self._limit(in_an_epoch / (whole + (last > 0)), momentum, nesterov)
+        with_last = self._limit(sizes, in_an_epoch / (whole + (last > 0)), momentum, nesterov)
         largest = self.max_learning_rate(batch_size, momentum, nesterov=nesterov)
         return min(ADVISED_SHARE * largest, SHARE_WITH_LAST_BATCH * with_last)
 
     def table(self) -> Table:
         rules: dict[str, float | None] = {"": None}
-        if self.adam_momentum is None:
+        if self.dynamics is None:
             rules[f", momentum {SHOWN_MOMENTUM}"] = SHOWN_MOMENTUM
         rates = {"advised": self.learning_rate, "largest": self.max_learning_rate}
         most = int(self.points.max())
+        sizes = {size for size in SHOWN_BATCHES if size < most} | {
+            min(self.batch_size or most, most)
+        }
         rows = [
             (
                 size,
                 *(rate(size, momentum) for momentum in rules.values() for rate in rates.values()),
             )
-            for size in (*(size for size in SHOWN_BATCHES if size < most), most)
+            for size in sorted(sizes)
         ]
         columns = ["batch", *(kind + rule for rule in rules for kind in rates)]
         note = (
             f"Top eigenvalue {self.top:.4g} ± {self.top_error:.2g}, trace {self.trace:.4g} ± "
             f"{self.trace_error:.2g}, critical batch size {self.critical_batch_size:.3g}."
         )
-        optimizer = "SGD" if self.adam_momentum is None else "Adam at its present state"
+        optimizer = "SGD" if self.dynamics is None else "the optimiser at its present state"
         return Table(f"Learning rates of {self.name}, under {optimizer}", columns, rows, note)

@@ -1,11 +1,12 @@
 """From a user's `Model` and inputs to a `Network`, once, at the public call."""
 
+import dataclasses
 import importlib
 from collections.abc import Sequence
 
 from ntkspec.backend.arrays import PyTree
-from ntkspec.models import libraries
-from ntkspec.models.model import Model, Options, TrainingModeError
+from ntkspec.models.model import Model, Options
+from ntkspec.models.modes import Mode
 from ntkspec.tangents.jacobian import Framework
 from ntkspec.tangents.network import Network
 
@@ -24,7 +25,6 @@ def build(model: Model, x: object, options: Options, points: int | None = None) 
         try:
             network = framework.attempt(model, reading.inputs, options)
         except Exception as error:  # The user's code may raise anything on inputs that it dislikes.
-            _refuse_training_mode(error)
             if reading.as_given:
                 failures.append(error)
         else:
@@ -33,29 +33,16 @@ def build(model: Model, x: object, options: Options, points: int | None = None) 
 
 
 def rebuild(networks: Sequence[Network], params: PyTree, options: Options) -> list[Network]:
-    """The networks on their points, as the user's `params` are now: their settings too.
-
-    If those are in training mode, a copy of them in inference mode is taken.
-    """
-    try:
-        return _rebuilt(networks, params, options)
-    except TrainingModeError:
-        for library in libraries.imported():
-            params = library.in_inference_mode(params)
-        return _rebuilt(networks, params, options)
-
-
-def _rebuilt(networks: Sequence[Network], params: PyTree, options: Options) -> list[Network]:
-    model, framework = networks[0].model.starting_at(params), framework_of(networks[0].model)
-    model.start, rebuilt = networks[0].completed(model.start), []
+    """The networks on their points, as the user's `params` are now: their settings too."""
+    model = networks[0].model.in_mode(Mode.AS_WRITTEN).starting_at(params)
+    model.start, rebuilt, framework = networks[0].completed(model.start), [], framework_of(model)
     for network in networks:
         if network.model.term is not None:
             model = model.for_term(network.model.term, network.model.function)
-        try:
-            rebuilt.append(framework.settle(framework.attempt(model, network.x, options), options))
-        except Exception as error:  # As above.
-            _refuse_training_mode(error)
-            raise
+        now = framework.settle(framework.attempt(model, network.x, options), options)
+        if network.batch_size is not None:
+            now = dataclasses.replace(now, batch_size=network.batch_size)
+        rebuilt.append(now)
     return sharing(rebuilt)
 
 
@@ -63,11 +50,8 @@ def sharing(networks: Sequence[Network]) -> list[Network]:
     """Networks of one precision with the first's variables, trained where all would train them."""
     first = networks[0].variables
     trained_at = [i for i in first.trained_at if all(i in n.variables.trained_at for n in networks)]
-    shared = first if trained_at == first.trained_at else first.training(trained_at)
+    written_at = sorted({i for network in networks for i in network.variables.written_at})
+    shared = first
+    if (trained_at, written_at) != (first.trained_at, first.written_at):
+        shared = dataclasses.replace(first, trained_at=trained_at, written_at=written_at)
     return [network.with_variables(shared) for network in networks]
-
-
-def _refuse_training_mode(error: Exception) -> None:
-    for library in libraries.imported():
-        if fix := library.explain(error):
-            raise TrainingModeError(fix) from error

@@ -16,6 +16,7 @@ from ntkspec.backend.arrays import AnyArray, Array, Leaves, PyTree
 from ntkspec.boundary.layout import Layout
 from ntkspec.models import inputs
 from ntkspec.models.model import Model, is_inexact, paths
+from ntkspec.models.modes import Mode
 from ntkspec.tangents.rows import flattened, real_size
 
 # Of all operations' results in one pass. The compiler fuses most, and so holds far fewer.
@@ -40,12 +41,14 @@ class Variables:
         trained_at: The positions of those that are trained.
         seed: What it was drawn from.
         width: That of a built-in network.
+        written_at: The positions of those that a pass writes to, such as running statistics.
     """
 
     leaves: list[Any]
     trained_at: list[int]
     seed: int
     width: int | None
+    written_at: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def dtype(self) -> np.dtype:
@@ -64,22 +67,32 @@ class Variables:
 
     @functools.cached_property
     def fixed_at(self) -> list[int]:
-        """The positions of the float arrays that are not trained."""
+        """The positions of the other float arrays, and of those that a pass writes to."""
         floats = {i for i, leaf in enumerate(self.leaves) if is_inexact(leaf)}
-        return sorted(floats - set(self.trained_at))
+        return sorted((floats - set(self.trained_at)) | set(self.written_at))
+
+    @property
+    def fixed(self) -> list[Array]:
+        """The leaves at those."""
+        return [self.leaves[i] for i in self.fixed_at]
 
     def on_host(self) -> "Variables":
         """The same with NumPy's float arrays, which keep float64 whatever JAX's setting is."""
         leaves = [np.asarray(leaf) if is_inexact(leaf) else leaf for leaf in self.leaves]
         return dataclasses.replace(self, leaves=leaves)
 
-    def training(self, trained_at: list[int]) -> "Variables":
-        """The same, with the leaves at those positions trained."""
-        return dataclasses.replace(self, trained_at=trained_at)
-
     def after(self, trained: Leaves) -> "Variables":
         """The same with other values in the trained leaves."""
         return dataclasses.replace(self, leaves=_filled(self.leaves, self.trained_at, trained))
+
+    @property
+    def state(self) -> list[Array]:
+        """The leaves that a pass writes to."""
+        return [self.leaves[i] for i in self.written_at]
+
+    def with_state(self, state: Leaves) -> "Variables":
+        """The same with other values in those."""
+        return dataclasses.replace(self, leaves=_filled(self.leaves, self.written_at, state))
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,16 +100,29 @@ class Network(abc.ABC):
     """A model with its variables drawn, on some inputs `x` that it has read.
 
     Its float arrays come as two lists: `trained` and `fixed`. JAX and PyTorch have a subclass each.
+
+    In training mode it is still one function of them: each pass starts from the same state, and a
+    batch always gets the same random numbers.
+
+    Attributes:
+        batch_size: If the points interact only within consecutive batches of one size, that size.
     """
 
     model: Model
     structure: jax.tree_util.PyTreeDef
     variables: Variables
     x: PyTree
+    batch_size: int | None = None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Leaves out the cached trace, so that a run can be pickled."""
-        return type(self), (self.model, self.structure, self.variables.on_host(), self.x)
+        return type(self), (
+            self.model,
+            self.structure,
+            self.variables.on_host(),
+            self.x,
+            self.batch_size,
+        )
 
     @abc.abstractmethod
     def takes(self, points: int) -> bool:
@@ -106,6 +132,21 @@ class Network(abc.ABC):
     @abc.abstractmethod
     def layout(self) -> Layout:
         """That of the outputs."""
+
+    @property
+    @abc.abstractmethod
+    def output_shape(self) -> tuple[int, ...]:
+        """That of one point's output as the model gives it, with any axes of length 1."""
+
+    @property
+    @abc.abstractmethod
+    def draws(self) -> bool:
+        """Whether each step of training would draw new random numbers in it."""
+
+    @property
+    @abc.abstractmethod
+    def is_training(self) -> bool:
+        """Whether it `draws`, or writes to state that matters, and so changes by itself."""
 
     @property
     @abc.abstractmethod
@@ -155,7 +196,7 @@ class Network(abc.ABC):
     @property
     def fixed(self) -> list[Array]:
         """The float arrays that stay as they are."""
-        return [self.variables.leaves[i] for i in self.variables.fixed_at]
+        return self.variables.fixed
 
     def whole(self, trained: Leaves, fixed: Leaves | None = None) -> PyTree:
         """The model's own pytree of variables."""
@@ -163,9 +204,10 @@ class Network(abc.ABC):
         leaves = _filled(leaves, self.variables.fixed_at, self.fixed if fixed is None else fixed)
         return jax.tree.unflatten(self.structure, leaves)
 
-    def present(self, trained: Leaves) -> PyTree:
+    def present(self, trained: Leaves, state: Leaves) -> PyTree:
         """A copy of the variables for the user, as the network's library has them."""
-        return self.model.present(jax.tree.map(copied, self.whole(trained)))
+        fixed = self.variables.with_state(state).fixed
+        return self.model.present(jax.tree.map(copied, self.whole(trained, fixed)))
 
     def completed(self, given: PyTree) -> PyTree:
         """Variables for this network, from all of them or the trained ones, in any pytree."""
@@ -181,8 +223,12 @@ class Network(abc.ABC):
 
     def for_optimizer(self, trained: Leaves) -> PyTree:
         """Trained leaves in the pytree that a mask for optax is written against."""
+        return self.model.for_optimizer(self.trained_alone(trained))
+
+    def trained_alone(self, trained: Leaves) -> PyTree:
+        """The model's own pytree, with None at all the other leaves."""
         leaves = _filled([None] * self.structure.num_leaves, self.variables.trained_at, trained)
-        return self.model.for_optimizer(jax.tree.unflatten(self.structure, leaves))
+        return jax.tree.unflatten(self.structure, leaves)
 
     def on(self, x: object, name: str = "x") -> Self:
         """The same network on further inputs of the user's, which must be like its own."""
@@ -196,7 +242,7 @@ class Network(abc.ABC):
 
     def sample(self, points: int = SAMPLE_POINTS) -> Self:
         """The same network on a few of its points, or on all if it takes no fewer."""
-        few = dataclasses.replace(self, x=inputs.sample(self.x, points))
+        few = dataclasses.replace(self, x=inputs.sample(self.x, points), batch_size=None)
         is_any_size = self.model.is_pointwise or few.points == self.points
         return few if is_any_size or few.takes(few.points) else self
 
@@ -216,6 +262,27 @@ class Network(abc.ABC):
         of_a_point = tuple(shape[1:]) if math.prod(shape[1:]) > 1 else ()
         return Layout(self.points, of_a_point, self.model.term, bool(is_complex))
 
+    @property
+    def mixes_points(self) -> bool:
+        """Whether its points interact by more than their places in a random mask."""
+        has_statistics = any(map(is_inexact, self.variables.state))
+        return not self.is_pointwise and (has_statistics or not self.draws)
+
+    def for_inference(self) -> Self:
+        """The same as its user would call it to predict."""
+        if self.model.mode is not Mode.TRAINING:
+            return self
+        return dataclasses.replace(self, model=self.model.in_mode(Mode.INFERENCE), batch_size=None)
+
+    def require_steady(self, call: str) -> None:
+        """Refuses a network in training mode, for a call that needs one function throughout."""
+        if self.is_training:
+            what = "draws random numbers" if self.draws else "updates its state"
+            raise ValueError(
+                f"{call} cannot be right for a network in training mode, which {what} at each "
+                "step. curvature, find_learning_rate, KernelMonitor and train take it as it is"
+            )
+
     def require_one_output(self, call: str) -> None:
         """Refuses a network with several outputs."""
         if (outputs := self.layout.outputs) > 1:
@@ -229,6 +296,8 @@ class Network(abc.ABC):
 
     def block_size(self, points: int) -> int:
         """How many of `points` may go through `apply` at once."""
+        if self.batch_size is not None:
+            return min(points, self.batch_size)
         return points if points <= self._most_points or not self.is_pointwise else self._most_points
 
     def shares_among(self, devices: int) -> int:
@@ -279,11 +348,11 @@ def jolted(trained: Leaves, noise: Leaves, jolt: float | AnyArray = JOLT) -> Lea
 def agree(together: Pass, apart: Pass, trained: Leaves, shares: tuple[float, float]) -> AnyArray:
     """Whether two passes give the same outputs and gradients, to those shares. It can be traced."""
     (outputs, gradient), (alone, summed) = together(trained), apart(trained)
-    same = _are_close(outputs, alone, shares[0])
-    return same & _are_close(flattened(gradient), flattened(summed), shares[1]) if summed else same
+    same = are_close(outputs, alone, shares[0])
+    return same & are_close(flattened(gradient), flattened(summed), shares[1]) if summed else same
 
 
-def _are_close(first: AnyArray, second: AnyArray, share: float) -> AnyArray:
+def are_close(first: AnyArray, second: AnyArray, share: float) -> AnyArray:
     """Entries that are not finite count as 0, and so must be such in both."""
     xp = array_namespace(first)
     first, second = (xp.where(xp.isfinite(array), array, 0) for array in (first, second))

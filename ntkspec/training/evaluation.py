@@ -12,6 +12,7 @@ import optax
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.models import inputs
+from ntkspec.models.modes import Mode
 from ntkspec.objective.losses import Loss
 from ntkspec.objective.objective import Objective
 from ntkspec.steering.equalizer import Equalizer
@@ -25,13 +26,15 @@ class Points(NamedTuple):
     Attributes:
         offset: The initial outputs, once they are known, if they are subtracted.
         probes: Functions to project the residual on, times the weights that sum to 1.
+        is_short: For a batch, whether it is an epoch's last and has been filled up.
     """
 
     inputs: PyTree
-    y: Array
+    y: PyTree
     weights: Array
     offset: Array | None = None
     probes: Array | None = None
+    is_short: Array | None = None
 
 
 class Data(NamedTuple):
@@ -67,9 +70,12 @@ class Evaluation:
     """Passes over the arrays of one objective, or of any other with the same program."""
 
     def __init__(
-        self, objective: Objective, engines: Sequence[Engine], has_minibatches: bool = False
+        self, objective: Objective, engines: Sequence[Engine], batch_size: int | None = None
     ) -> None:
+        """`batch_size` is None unless some term has more points."""
+        has_minibatches, self._batch_size = batch_size is not None, batch_size
         self.objective, self.engines, self.has_minibatches = objective, engines, has_minibatches
+        self._is_training = any(each.model.mode is Mode.TRAINING for each in objective.networks)
         # If a point's output depends on its batch, so does its initial output.
         network, is_centred = engines[0].network, has_minibatches and objective.recipe.center
         self._centres_each_batch = is_centred and not (
@@ -84,8 +90,11 @@ class Evaluation:
         for engine, term in zip(self.engines, objective.terms, strict=True):
             x, slots = engine.arrange(inputs.cast(term.network.x, dtype))
             in_slots = functools.partial(_in_slots, slots=slots, dtype=dtype)
-            arrays = Points(None, term.y, term.weights, probes=probes)
-            terms.append(jax.tree.map(in_slots, arrays)._replace(inputs=x))
+            weights, arranged = jax.tree.map(in_slots, (term.weights, probes))
+            y = inputs.take(
+                inputs.cast(term.y, dtype), slots
+            )  # Padding gets targets that are valid.
+            terms.append(Points(x, y, weights, probes=arranged))
         return Data(objective.network.trained, objective.network.fixed, terms)
 
     def centred(self, data: Data) -> Data:
@@ -98,10 +107,33 @@ class Evaluation:
         return data._replace(terms=[points._replace(offset=offset) for points, offset in pairs])
 
     def _initial_outputs(self, data: Data) -> list[jax.Array]:
-        return [
-            engine.outputs(data.start, data.fixed, points.inputs, points.y)
-            for engine, points in zip(self.engines, data.terms, strict=True)
-        ]
+        return [self._outputs(i, data, data.start) for i in range(len(self.engines))]
+
+    def _outputs(self, position: int, data: Data, trained: Leaves) -> jax.Array:
+        engine, points = self.engines[position], data.terms[position]
+        like = jnp.zeros(
+            (*points.weights.shape, engine.network.layout.outputs), engine.network.dtype
+        )
+        return engine.outputs(trained, data.fixed, points.inputs, like)
+
+    def at_step(self, data: Data, state: Leaves, step: jax.Array) -> Data:
+        """With the state that a network in training mode has come to, and that step's key."""
+        if not self._is_training:
+            return data
+        return data._replace(fixed=self.engines[0].network.at_step(state, data.fixed, step))
+
+    def state_after(self, data: Data, trained: Leaves, state: Leaves) -> Leaves:
+        """That after a step on the points of `at_step`'s data, which meets each term in turn.
+
+        The compiler shares this pass with that of `at`.
+        """
+        fixed = data.fixed
+        for engine, points in zip(self.engines, data.terms, strict=True):
+            if state:
+                x = _by_point(points.inputs, slot_axes=2)
+                state = engine.network.state_after(trained, fixed, x)
+                fixed = engine.network.at_step(state, fixed[:-1], step=fixed[-1])
+        return state
 
     def on_batches(self, data: Data, batches: Sequence[Batch | None]) -> Data:
         """Some points of each term, or all of those that have None. To be traced."""
@@ -109,26 +141,36 @@ class Evaluation:
         for i, batch in enumerate(batches):
             if batch is not None:
                 rows = jax.tree.map(functools.partial(_rows, indices=batch.indices), terms[i])
-                terms[i] = rows._replace(weights=batch.weights)
+                terms[i] = rows._replace(weights=batch.weights, is_short=self._is_short(i, batch))
         chosen = data._replace(terms=terms)
         if not self._centres_each_batch:
             return chosen
         return self._with_offsets(chosen, self._initial_outputs)
+
+    def _is_short(self, position: int, batch: Batch) -> jax.Array | None:
+        """For a loss of the whole batch, which has no weights but those that mark the filling."""
+        if self.objective.terms[position].loss.is_pointwise or self._batch_size is None:
+            return None
+        return batch.weights.ravel()[self._batch_size - 1] == 0
 
     def at(self, data: Data, trained: Leaves) -> Found:
         """To be traced."""
         losses, descended, gradients, projections = [], [], [], []
         terms = zip(self.engines, self.objective.terms, data.terms, strict=True)
         for i, (engine, term, points) in enumerate(terms):
-            total = functools.partial(_total, term.loss)
+            total = (
+                functools.partial(_total, term.loss) if term.loss.is_pointwise else self._of_batch
+            )
             arrays = points._replace(inputs=None, probes=None)
             run = functools.partial(engine.run, trained, data.fixed, points.inputs)
-            if data.equalizer is None:
+            if data.equalizer is None and term.loss.is_pointwise:
                 outputs, gradient = run(arrays, jax.grad(total))
                 value = total(outputs, arrays)
             else:  # A point's slope depends on all the outputs, so they come first.
-                outputs = engine.outputs(trained, data.fixed, points.inputs, points.y)
-                value, slopes = jax.value_and_grad(self._equalized)(outputs, points, data.equalizer)
+                outputs, whole = self._outputs(i, data, trained), total
+                if data.equalizer is not None:
+                    whole = functools.partial(self._equalized, equalizer=data.equalizer)
+                value, slopes = jax.value_and_grad(whole)(outputs, arrays)
                 _, gradient = run(slopes, lambda _, known: known)
             if data.factors is not None:
                 value, gradient = optax.tree.scale(data.factors[i], (value, gradient))
@@ -144,6 +186,24 @@ class Evaluation:
             record=jnp.concatenate([jnp.stack(shown), *projections]),
             descended=functools.reduce(jnp.add, descended),
             gradient=[functools.reduce(jnp.add, leaves) for leaves in zip(*gradients, strict=True)],
+        )
+
+    def _of_batch(self, outputs: jax.Array, points: Points) -> jax.Array:
+        """A loss that must get its batch whole, and without padding. It is the only term's."""
+        (term,), slots = self.objective.terms, points.weights.ndim
+        places = self._places if points.is_short is None else slice(self._batch_size)
+        arrays = _centred(outputs, points), points.y, points.weights
+        rows, y, weights = inputs.take(_by_point(arrays, slots), places)
+
+        def of_first(count: int) -> jax.Array:
+            values = term.loss.criterion(rows[:count], inputs.take(y, slice(count)))
+            return jnp.asarray(term.loss.weighted(values, weights[:count]), rows.dtype)
+
+        left_over = term.network.points % len(rows)
+        if points.is_short is None or not left_over or term.loss.is_by_point:
+            return of_first(len(rows))
+        return jax.lax.cond(
+            points.is_short, lambda: of_first(left_over), lambda: of_first(len(rows))
         )
 
     def _equalized(self, outputs: jax.Array, points: Points, equalizer: Equalizer) -> jax.Array:
@@ -192,4 +252,10 @@ def _centred(outputs: jax.Array, points: Points) -> jax.Array:
 
 
 def _total(loss: Loss, outputs: jax.Array, points: Points) -> jax.Array:
-    return jnp.sum(points.weights * loss.at_points(_centred(outputs, points), points.y))
+    """For a loss that takes each point by itself, and so any block of them."""
+    values = loss.criterion(*_by_point((_centred(outputs, points), points.y), points.weights.ndim))
+    return jnp.sum(points.weights * values.reshape(*points.weights.shape, -1).mean(axis=-1))
+
+
+def _by_point(arrays: PyTree, slot_axes: int) -> PyTree:
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[slot_axes:]), arrays)

@@ -55,6 +55,7 @@ class State(NamedTuple):
     Attributes:
         moved: The trained leaves, or their change if the loop `keeps_change`.
         optimizer: Its state.
+        written: The network's own state, such as its running statistics.
         ceiling: The loss from which the run has diverged, once the first is known.
         has_ended: Whether the last loss has been taken. The parameters then stay as they are.
     """
@@ -62,6 +63,7 @@ class State(NamedTuple):
     step: jax.Array
     moved: Leaves
     optimizer: PyTree
+    written: Leaves
     ceiling: jax.Array
     has_ended: jax.Array
 
@@ -155,6 +157,7 @@ class Loop:
             step=jnp.int32(0),
             moved=jax.tree.map(jnp.zeros_like, start) if self.keeps_change else start,
             optimizer=self.stepper.init(start),
+            written=list(map(jnp.asarray, self.evaluation.objective.network.variables.state)),
             ceiling=jnp.zeros((), self.dtype),
             has_ended=jnp.bool(False),
         )
@@ -171,7 +174,10 @@ class Loop:
         self, problem: Problem, now: State, batches: Sequence[Batch | None] = ()
     ) -> tuple[State, jax.Array]:
         """The next state, and the record of this one."""
-        data = self.evaluation.on_batches(self.steering.at_step(problem.data, now.step), batches)
+        steered = self.steering.at_step(problem.data, now.step)
+        data = self.evaluation.on_batches(
+            self.evaluation.at_step(steered, now.written, now.step), batches
+        )
         at, trained = functools.partial(self.evaluation.at, data), self._trained(problem, now)
         record, descended, gradient = at(trained)
         updates, optimizer = self.stepper.update(
@@ -189,7 +195,9 @@ class Loop:
             optimizer = optax.tree.where(goes_on, optimizer, now.optimizer)
         updates = [jnp.where(goes_on, update, 0) for update in updates]
         moved, step = optax.apply_updates(now.moved, updates), now.step + goes_on.astype(jnp.int32)
-        return State(step, moved, optimizer, ceiling, has_ended=~goes_on), record
+        after = self.evaluation.state_after(data, trained, now.written)
+        written = optax.tree.where(goes_on, after, now.written)
+        return State(step, moved, optimizer, written, ceiling, has_ended=~goes_on), record
 
     def _advance(
         self, problem: Problem, state: State, count: jax.Array, batches: Sequence[Batch | None]

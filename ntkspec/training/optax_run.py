@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ntkspec.boundary.feedback import TrainingWarning, progress_bar, warn
 from ntkspec.objective.objective import Objective
 from ntkspec.tangents.jax.network import JaxNetwork, traceable
 from ntkspec.training import diagnosis, engines
-from ntkspec.training.driver import Method, drive
+from ntkspec.training.driver import Method, drive, loss_at
 from ntkspec.training.engine import Engine
 from ntkspec.training.evaluation import Data, Evaluation
 from ntkspec.training.loop import CHUNK, Loop, Problem, State
@@ -49,6 +49,8 @@ class Training:
 
     def __post_init__(self) -> None:
         self.objective.require_squarable()
+        if self.objective.recipe.center:
+            self.objective.require_steady("center=True")
         if self.plan.precision == FAST and self.network.dtype != np.float32:
             raise ValueError("precision='fast' applies to float32: pass dtype='float32' with it")
 
@@ -73,7 +75,10 @@ class Training:
         with placement.working_on(self.devices) as mesh:
             shares = 1 if mesh is None else mesh.size
             chosen = [engines.choose(name, n, minibatches, shares) for n in self.objective.networks]
-        return Loop(Evaluation(self.objective, chosen, minibatches), self.plan, self.steering)
+        evaluation = Evaluation(
+            self.objective, chosen, self.plan.batch_size if minibatches else None
+        )
+        return Loop(evaluation, self.plan, self.steering)
 
     @property
     def engine(self) -> Engine:
@@ -87,6 +92,8 @@ class Training:
             return None
         if self.objective.has_terms:
             raise ValueError("probes does not apply to terms: pass a term as test=... instead")
+        if callable(self.objective.recipe.loss):
+            raise ValueError("probes project a residual, and so need a named loss")
         rows, layout = arguments.any_array("probes", self.probes), self.network.layout
         if rows.shape[1:] != (layout.points, *layout.shape):
             wanted = ", ".join(map(str, (layout.points, *layout.shape)))
@@ -226,6 +233,9 @@ class OptaxSteps(Method):
     def parameters(self) -> Leaves:
         return placement.gather(self._on_devices())
 
+    def state(self) -> Leaves:
+        return placement.gather(self._now.state.written)
+
     def _on_devices(self) -> Leaves:
         with self._loop.working():
             return self._loop.parameters(self._problem, self._now.state)
@@ -268,8 +278,16 @@ class OptaxSteps(Method):
         self._now = _Position(state, int(step), bool(has_ended), now.chunks + 1)
 
     def _whole_loss(self, trained: Leaves) -> float:
+        """In training mode, all the points would be one batch, so this one is for inference."""
+        if any(network.is_training for network in self.objective.networks):
+            return self._loss_in_inference(placement.gather(trained), self.state())
         with self._loop.working():
             return float(placement.gather(self._loop.evaluation.loss(self._problem.data, trained)))
+
+    @functools.cached_property
+    def _loss_in_inference(self) -> Callable[[Leaves, Leaves], float]:
+        networks = [network.for_inference() for network in self.objective.networks]
+        return loss_at(self.objective.with_networks(networks))
 
     def _apply_stopping_rule(self) -> None:
         """Ends a run on minibatches here, if the loss on all the points is low enough."""

@@ -16,6 +16,7 @@ from ntkspec.boundary.layout import Name, by_term
 from ntkspec.boundary.tables import Table, Tabular
 from ntkspec.domains.points import near_unit
 from ntkspec.models.model import is_inexact
+from ntkspec.models.modes import Mode
 from ntkspec.objective.objective import Objective
 from ntkspec.tangents.gram import TangentGram
 from ntkspec.tangents.linearisation import Linearisation
@@ -39,6 +40,7 @@ class Trajectory:
         start: Its variables at step 0.
         end: Its trained leaves after the last step.
         samples: A few of each term's inputs. A file has random ones of their shapes and dtypes.
+        state: The leaves that it writes to after the last step, if it ran in training mode.
         floats_only: Whether `start` lacks the leaves that are no real floats, as format 1 did.
         outputs: Some at the start and at the end, by which a file knows its code; if it has them.
         measured: `kernel_drift` and `nonlinearity`, if the `samples` are no longer the user's.
@@ -49,13 +51,14 @@ class Trajectory:
     start: Variables
     end: Leaves
     samples: list[PyTree]
+    state: Leaves | None = None
     floats_only: bool = False
     outputs: np.ndarray | None = None
     measured: tuple[float, float] | None = None
     networks: Sequence[Network] = ()
 
     @classmethod
-    def of(cls, networks: Sequence[Network], end: Leaves) -> "Trajectory":
+    def of(cls, networks: Sequence[Network], end: Leaves, state: Leaves = ()) -> "Trajectory":
         """From networks at their start, which may be on a device."""
         start = networks[0].variables.on_host()
         few = [network.with_variables(start).sample() for network in networks]
@@ -64,14 +67,20 @@ class Trajectory:
             start=start,
             end=list(map(np.array, end)),
             samples=[network.x for network in few],
+            state=list(state) if any(n.model.mode is Mode.TRAINING for n in networks) else None,
             networks=few,
         )
 
-    def params(self, trained: Leaves) -> PyTree:
+    @property
+    def last(self) -> Variables:
+        """The variables after the last step."""
+        return self.start.after(self.end).with_state(self.state or [])
+
+    def params(self, variables: Variables) -> PyTree:
         """A copy of the variables as the network's library has them; or else of their floats."""
         if not self.networks:
-            return [copied(leaf) for leaf in self.start.after(trained).leaves if is_inexact(leaf)]
-        return self.networks[0].present(trained)
+            return [copied(leaf) for leaf in variables.leaves if is_inexact(leaf)]
+        return self.networks[0].present(variables.trained, variables.state)
 
     def require_networks(self) -> Sequence[Network]:
         """The networks, or the way to get them back."""
@@ -228,17 +237,18 @@ class Run(Tabular):
         they not stand alone: `predict(x)` is then `apply(params, x) - apply(initial_params, x)`.
         Under a schedule-free or lookahead optimiser, they are the ones meant for evaluation.
         """
-        return self.trajectory.params(self.trajectory.end)
+        return self.trajectory.params(self.trajectory.last)
 
     @property
     def initial_params(self) -> PyTree:
         """The same at step 0."""
-        return self.trajectory.params(self.trajectory.start.trained)
+        return self.trajectory.params(self.trajectory.start)
 
     def predict(self, x: PyTree, term: Name | None = None) -> np.ndarray:
         """The trained network's outputs at new points, less the initial ones if it is `centered`.
 
-        In a run of several terms, `term` names the one whose function is meant.
+        In a run of several terms, `term` names the one whose function is meant. A network that
+        trained in training mode predicts in inference mode.
 
         Returns:
             An array of shape (points,) for one output, and else (points, outputs). It is
@@ -250,7 +260,8 @@ class Run(Tabular):
             raise ValueError(
                 f"term={term!r} must be one of the run's terms, {list(self.term_losses)}"
             )
-        network = by_name[name].on(x)
+        start = self.trajectory.start.with_state(self.trajectory.last.state)
+        network = by_name[name].with_variables(start).for_inference().on(x)
         at = Linearisation([network]).outputs
         outputs = at(self.trajectory.end)
         return network.layout.restore(outputs - at(network.trained) if self.centered else outputs)
@@ -288,7 +299,9 @@ class Run(Tabular):
         return Table(title, list(cells), [list(cells.values())], note)
 
 
-def run_of(objective: Objective, end: Leaves, outcome: Outcome, tests: dict[int, float]) -> Run:
+def run_of(
+    objective: Objective, end: Leaves, state: Leaves, outcome: Outcome, tests: dict[int, float]
+) -> Run:
     """The run that ended at these parameters, with its held-out losses by step."""
     return Run(
         network=objective.given,
@@ -298,7 +311,7 @@ def run_of(objective: Objective, end: Leaves, outcome: Outcome, tests: dict[int,
         status=outcome.status,
         engine=outcome.engine,
         centered=bool(objective.recipe.center),
-        trajectory=Trajectory.of(objective.networks, end),
+        trajectory=Trajectory.of(objective.networks, end, state),
         test_steps=np.array(list(tests), int),
         test_losses=np.array(list(tests.values()), float),
         term_losses=by_term(outcome.term_losses.T, objective.layouts),

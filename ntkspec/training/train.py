@@ -1,6 +1,7 @@
 """`train`: one run of any network."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -30,7 +31,7 @@ def train(
     optimizer: optax.GradientTransformation,
     steps: int,
     batch_size: int | None = None,
-    loss: str = "squared",
+    loss: str | Callable[[Any, Any], Any] = "squared",
     test: tuple[PyTree, ArrayLike] | Mapping[str, Term] | None = None,
     # Stopping and watching
     tolerance: float | None = None,
@@ -62,9 +63,10 @@ def train(
 
     Args:
         network: An `MLP`, a `TwoLayerReLU` or `FourierFeatures`; a Flax Linen, Flax NNX or Equinox
-            module, in inference mode; or your own `(init, apply)`. `apply(params, x)` gives an
-            output, or a row of them, for each point. `init` is the parameters themselves, or makes
-            them as `init(key)`, Flax's `init(key, x)` or stax's `init(key, input_shape)`.
+            module, with any dropout and batch statistics; or your own `(init, apply)`.
+            `apply(params, x)` gives an output, or a row of them, for each point. It may also take
+            a `key`, and give new state as a second result. `init` is the parameters themselves, or
+            makes them as `init(key)`, Flax's `init(key, x)` or stax's `init(key, input_shape)`.
         x: The inputs: an array, or a pytree of arrays, with a row per point. Integers become
             floats unless the network needs them as they are. `TwoLayerReLU` needs unit rows.
         y: The targets. With several outputs, whole numbers from 0 are labels. For cross-entropy
@@ -73,9 +75,11 @@ def train(
         steps: The most updates to make.
         batch_size: The points per step; all by default. Each epoch is shuffled, and its last batch
             holds what is left. Each term has its own batches, or is taken whole if it is smaller.
-        loss: "squared" for ½ ‖y − f‖² at each point; or "cross_entropy", which is softmax for
-            several outputs and log(1 + exp(−y f)) for one.
-        test: Held-out `(x, y)`; with terms, a dict of further terms.
+        loss: A function of (outputs, y), which gives the batch's loss or an array whose mean is
+            that. Or "squared" for ½ ‖y − f‖² at each point; or "cross_entropy", which is softmax
+            for several outputs and log(1 + exp(−y f)) for one.
+        test: Held-out `(x, y)`; with terms, a dict of further terms. They go through the network
+            in inference mode.
 
     Stopping and watching:
         tolerance: Stops once the residual's norm is this share of the target's.
@@ -103,6 +107,7 @@ def train(
     The network:
         width: The units per hidden layer of a built-in network.
         seed: For the initial parameters, as `jax.random.key(seed)`, and for the batches' order.
+            Step t gets the key `jax.random.fold_in(jax.random.key(seed), t)`.
         trainable: What to train, in place of what the network's library would: a function of
             `(path, leaf)`, with paths such as "params/Dense_0/kernel"; a function of the leaf; a
             pytree of booleans; or a filter of NNX.
@@ -146,7 +151,7 @@ def train(
         callback=callback,
         precision=precision,
     )
-    options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
+    options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable, training=not center)
     require_traceable(libraries.find(network))
     objective = objective_of(
         network, x, y, options, weights=weights, loss=loss, reduction=reduction, center=center

@@ -158,6 +158,29 @@ class WorkingCopy:
         self.leaves = list(self.anatomy.leaves.values())
         self.trained, self.device = [self.leaves[i] for i in trained_at], self.leaves[0].device
         self._held: list[Tensor | None] = [None] * len(self.leaves)
+        positions = {id(leaf): i for i, leaf in enumerate(self.leaves)}
+        self._buffers = [
+            (layer, name, positions[id(buffer)])
+            for layer in self.anatomy.module.modules()
+            for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False)
+            if id(buffer) in positions
+        ]
+
+    def forget_buffers(self) -> None:
+        """Undoes what a pass may have written to them, or put in their places."""
+        for layer, name, i in self._buffers:
+            self._held[i] = None
+            if getattr(layer, name) is not self.leaves[i]:
+                setattr(layer, name, self.leaves[i])
+
+    def written_to(self, values: Sequence[Tensor]) -> list[int]:
+        """The positions of the buffers that no longer have those values."""
+
+        def is_same(now: Tensor, before: Tensor) -> bool:
+            return now.shape == before.shape and bool(((now == before) | before.isnan()).all())
+
+        buffers = self._buffers
+        return sorted({i for at, name, i in buffers if not is_same(getattr(at, name), values[i])})
 
     def holding(self, values: Sequence[Tensor]) -> nn.Module:
         """The module with those values. Graphs that it has made stay valid for their own values."""

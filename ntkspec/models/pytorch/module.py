@@ -1,4 +1,4 @@
-"""PyTorch: its modules, its Adam, and a function of JAX's as an operation in its graph."""
+"""PyTorch: its modules, its generators, and a function of JAX's as an operation in its graph."""
 
 import functools
 import inspect
@@ -8,17 +8,21 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-import optax
 import torch
 from torch import Tensor, nn
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import working_in
 from ntkspec.boundary import arguments
+from ntkspec.boundary.randomness import Source
 from ntkspec.models import inputs
-from ntkspec.models.model import ForeignAdam, Library, Model, Options
+from ntkspec.models.criterion import Criterion
+from ntkspec.models.model import Library, Model, Options
+from ntkspec.models.optimizer import OptimizerCopy
 from ntkspec.models.pytorch import tensors
 from ntkspec.models.pytorch.copies import Anatomy, WorkingCopy
+from ntkspec.models.pytorch.criterion import TorchCriterion
+from ntkspec.models.pytorch.optimizer import TorchOptimizerCopy
 
 
 class ModuleState:
@@ -80,13 +84,29 @@ class TorchModule(Model):
         other.snapshot = snapshot
         return other
 
+    def criteria(
+        self,
+        function: Callable[[Any, Any], Any],
+        shape: tuple[int, ...],
+        is_complex: bool,
+        dtype: np.dtype,
+    ) -> list[Criterion]:
+        """A function that closes over tensors may refuse float64."""
+        device = next(iter(self.snapshot.anatomy.leaves.values())).device
+        return [
+            TorchCriterion.of(
+                function, shape=shape, is_complex=is_complex, dtype=each, device=device
+            )
+            for each in dict.fromkeys([torch.float64, getattr(torch, dtype.name)])
+        ]
+
     def readings(self, x: object, points: int | None) -> Iterator[inputs.Reading]:
         """As they are first, since attention would add a mask that had become floats."""
         return iter(sorted(inputs.readings(x, points), key=lambda reading: not reading.as_given))
 
 
 class PyTorch(Library):
-    """Its modules, its Adam and its tensors."""
+    """Its modules, optimisers and tensors."""
 
     def adopt(self, given: object) -> Model | None:
         if isinstance(given, nn.Module):
@@ -107,19 +127,59 @@ class PyTorch(Library):
         trained = {id(leaf) for leaf in network.parameters() if leaf.requires_grad}
         return not trained.isdisjoint(map(id, given))
 
-    def in_inference_mode(self, params: PyTree) -> PyTree:
-        return (
-            ModuleState(params).anatomy.module.eval() if isinstance(params, nn.Module) else params
-        )
+    def as_it_trains(self, params: PyTree) -> PyTree:
+        if not isinstance(params, nn.Module) or params.training:
+            return params
+        norms = [a for a in params.modules() if getattr(a, "running_var", None) is not None]
+        is_fresh = any(not a.running_mean.any() and (a.running_var == 1).all() for a in norms)
+        return ModuleState(params).anatomy.module.train() if is_fresh else params
 
-    def read_adam(self, state: object, params: object) -> ForeignAdam | None:
-        if isinstance(state, torch.optim.Optimizer) or isinstance(params, nn.Module):
-            return read(state, params)
+    def sources(self, holder: object) -> list[Source]:
+        parts = holder.modules() if isinstance(holder, nn.Module) else _parts_of_loader(holder)
+        held = (value for part in parts for value in getattr(part, "__dict__", {}).values())
+        generators = {id(each): each for each in held if isinstance(each, torch.Generator)}
+        tensors_held = holder.parameters() if isinstance(holder, nn.Module) else ()
+        accelerators = {tensor.device for tensor in tensors_held} - {torch.device("cpu")}
+        own = (torch.default_generator, *generators.values())
+        return [*map(_source_of, own), *map(_source_on, accelerators)]
+
+    def copy_optimizer(
+        self, optimizer: object, params: object, trained_at: list[int]
+    ) -> OptimizerCopy | None:
+        if isinstance(optimizer, torch.optim.Optimizer) or isinstance(params, nn.Module):
+            return TorchOptimizerCopy(optimizer, params, trained_at)
         return None
 
     def call_jax(self, function: Callable[..., jax.Array], constants: PyTree, *arrays: Any) -> Any:
         is_tensor = isinstance(arrays[0], torch.Tensor)
         return InJax.apply(function, constants, *arrays) if is_tensor else None
+
+
+def _parts_of_loader(loader: object) -> list[object]:
+    batches = getattr(loader, "batch_sampler", None)
+    return [loader, getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)]
+
+
+def _source_of(generator: torch.Generator) -> Source:
+    return Source(
+        state=lambda: bytearray(generator.get_state().numpy()),
+        restore=lambda state: generator.set_state(torch.frombuffer(state, dtype=torch.uint8)),
+        seed=generator.manual_seed,
+    )
+
+
+def _source_on(device: torch.device) -> Source:
+    """An accelerator's own generator."""
+    kind = torch.get_device_module(device)
+
+    def restore(state: bytearray) -> None:
+        kind.set_rng_state(torch.frombuffer(state, dtype=torch.uint8), device)
+
+    return Source(
+        state=lambda: bytearray(kind.get_rng_state(device).numpy()),
+        restore=restore,
+        seed=lambda seed: restore(_source_of(torch.Generator(device).manual_seed(seed)).state()),
+    )
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -142,47 +202,6 @@ def _takes(module: nn.Module, /, *args: object, **kwargs: object) -> bool:
 
 
 LIBRARY = PyTorch()
-
-
-def read(optimizer: object, module: object) -> ForeignAdam:
-    """Groups may differ in their rates. A parameter that is in none has the rate 0."""
-    if not (isinstance(optimizer, torch.optim.Adam) and isinstance(module, nn.Module)):
-        raise TypeError(
-            f"adam_state is a {type(optimizer).__name__}, and the network a "
-            f"{type(module).__name__}: a PyTorch module goes with its torch.optim.Adam or AdamW"
-        )
-    groups = optimizer.param_groups
-    settings = {(*map(float, group["betas"]), float(group["eps"])) for group in groups}
-    if len(settings) > 1:
-        raise ValueError("the optimiser's groups differ in betas or eps, and must share them")
-    ((b1, b2, eps),) = settings
-    rates = {id(leaf): float(group["lr"]) for group in groups for leaf in group["params"]}
-    trained = [leaf for leaf in Anatomy.of(module).leaves.values() if leaf.requires_grad]
-    if not any(id(leaf) in rates for leaf in trained):
-        raise ValueError("the optimiser holds none of this module's parameters")
-    if any(leaf.is_complex() for leaf in trained):
-        raise ValueError("PyTorch's Adam cannot be read for complex parameters: leave it out")
-
-    states = [optimizer.state.get(leaf, {}) for leaf in trained]
-    counts = [float(state.get("step", 0)) for state in states]
-    first, second = [], []
-    for leaf, state, count in zip(trained, states, counts, strict=True):
-        if not count:  # It has had no gradient, and so has not moved.
-            first.append(np.zeros(leaf.shape))
-            second.append(np.zeros(leaf.shape))
-            continue
-        squares = tensors.to_numpy(state.get("max_exp_avg_sq", state["exp_avg_sq"]))
-        first.append(tensors.to_numpy(state["exp_avg"]))
-        # One that joined later has its own correction for the start at zero.
-        second.append(squares * ((1 - b2 ** max(counts)) / (1 - b2**count)))
-    by_leaf = [
-        rates[id(leaf)] if count else 0.0 for leaf, count in zip(trained, counts, strict=True)
-    ]
-    return ForeignAdam(
-        hyperparams={"b1": b1, "b2": b2, "eps": eps, "learning_rate": max(by_leaf)},
-        inner_state=optax.ScaleByAdamState(count=max(counts), mu=first, nu=second),
-        shares=[rate / max(by_leaf) if max(by_leaf) else 1.0 for rate in by_leaf],
-    )
 
 
 @functools.cache

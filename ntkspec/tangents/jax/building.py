@@ -1,15 +1,14 @@
 """From a model to a `JaxNetwork`: its variables, its precision, and what of it is trained."""
 
+import contextlib
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Leaves, PyTree
@@ -25,12 +24,12 @@ from ntkspec.models import inputs, libraries
 from ntkspec.models.model import (
     Model,
     Options,
-    TrainingModeError,
     is_array,
     is_inexact,
     paths,
     selected,
 )
+from ntkspec.models.modes import Mode
 from ntkspec.tangents.jacobian import Framework
 from ntkspec.tangents.jax.jacobian import JaxJacobian
 from ntkspec.tangents.jax.network import JaxNetwork
@@ -79,7 +78,28 @@ def as_format_1_drew(model: Model, x: PyTree, like: Variables) -> JaxNetwork:
     return JaxNetwork(model, structure, dataclasses.replace(like, leaves=cast, trained_at=real), x)
 
 
-def _in_a_precision_that_works(model: Model, x: PyTree, options: Options) -> Network:
+def _in_its_mode(model: Model, x: PyTree, options: Options) -> Network:
+    """As it is written, unless a call with flags and a key draws numbers or writes to state."""
+    network = None
+    # Whatever the model lacked may be a flag, a key, or leave to write. If not, it fails again.
+    with contextlib.suppress(Exception):
+        network = _in_a_precision_that_works(model, x, options)
+    if network is not None:
+        variables = network.whole(network.trained)
+        has_state = any(library.has_state(variables) for library in libraries.imported())
+        if not (has_state or (options.training and model.has_switches)):
+            return network
+    training = _in_a_precision_that_works(model.in_mode(Mode.TRAINING), x, options)
+    written_at = training.effects.written_at
+    if network is not None and not (written_at or training.draws):
+        return network
+    trained_at = [i for i in training.variables.trained_at if i not in written_at]
+    return training.with_variables(
+        dataclasses.replace(training.variables, trained_at=trained_at, written_at=written_at)
+    )
+
+
+def _in_a_precision_that_works(model: Model, x: PyTree, options: Options) -> JaxNetwork:
     leaves, structure = jax.tree.flatten(draw(model, x, options))
     # Until `apply` has been traced, every float array counts as trained.
     if not any(map(is_inexact, leaves)):  # Then its Python floats must carry the precision.
@@ -90,7 +110,7 @@ def _in_a_precision_that_works(model: Model, x: PyTree, options: Options) -> Net
     drawn = Variables(leaves=leaves, trained_at=floats, seed=options.seed, width=options.width)
 
     def traced_in(dtype: np.dtype) -> JaxNetwork:
-        cast = [_cast(leaf, dtype) if is_inexact(leaf) else copied(leaf) for leaf in leaves]
+        cast = [_cast(leaf, dtype) if is_inexact(leaf) else _kept(leaf) for leaf in leaves]
         network = JaxNetwork(model, structure, dataclasses.replace(drawn, leaves=cast), x)
         network.trace  # noqa: B018
         return network
@@ -112,6 +132,8 @@ def _in_a_precision_that_works(model: Model, x: PyTree, options: Options) -> Net
         if _draws(as_the_user_runs_it) != _draws(network):
             if options.dtype is None:
                 return as_the_user_runs_it
+            if model.mode is Mode.TRAINING:  # Any mask will do.
+                return network
             warn(
                 f"apply draws random numbers, and one key gives others in {network.dtype} than in "
                 f"your {ambient}: give those draws a dtype, or leave out dtype",
@@ -127,6 +149,11 @@ def _cast(leaf: Any, dtype: np.dtype) -> jax.Array:
         return jnp.asarray(copied(leaf), wanted)
 
 
+def _kept(leaf: Any) -> Any:
+    """A copy whose dtype stays what it is, so that a count does not widen as it goes up."""
+    return leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else copied(leaf)
+
+
 def _is_python_float(leaf: object) -> bool:
     return isinstance(leaf, float | complex) and not is_array(leaf)
 
@@ -134,22 +161,6 @@ def _is_python_float(leaf: object) -> bool:
 def _draws(network: JaxNetwork) -> list[int]:
     """The width in bits of each random draw in `apply`."""
     return [operation.params["bit_width"] for operation in network.operations("random_bits")]
-
-
-def _writes_to(network: JaxNetwork, pick: Callable[[PyTree], PyTree]) -> bool:
-    """Whether a call writes to some of the variables."""
-    written: list[bool] = []
-
-    def call(trained: Leaves, fixed: Leaves, x: PyTree) -> None:
-        params = network.model.present(network.whole(trained, fixed))
-        before = jax.tree.leaves(pick(params))
-        network.model.outputs(params, x)
-        written.extend(map(operator.is_not, before, jax.tree.leaves(pick(params))))
-
-    with working_in(network.dtype), jax.numpy_rank_promotion("allow"):
-        shapes = network.input_shapes(network.points)
-        programs.trace_of(call, network.trained, network.fixed, shapes)
-    return any(written)
 
 
 def _refuse_callbacks_in_float64(network: JaxNetwork) -> None:
@@ -164,20 +175,16 @@ def _refuse_callbacks_in_float64(network: JaxNetwork) -> None:
 
 
 def _as_the_user_means_it(network: JaxNetwork, options: Options) -> Network:
-    """Refuses layers in training mode, and trains only what the filter or the library would."""
+    """Trains only what the filter or the library would, and nothing that a pass writes to."""
     _refuse_callbacks_in_float64(network)
     variables = network.whole(network.trained)
-    params, draws = network.model.present(variables), bool(_draws(network))
-    for library in libraries.imported():
-        if fix := library.objection(params, draws, functools.partial(_writes_to, network)):
-            raise TrainingModeError(fix)
-
     if options.trainable is None:
         wanted = _trained_by_default(network, variables)
     else:
         answers = (library.select(options.trainable, variables) for library in libraries.imported())
         wanted = next(filter(None, answers), []) or selected(options.trainable, variables)
-    leaves = list(network.variables.leaves)
+    leaves, written_at = list(network.variables.leaves), network.variables.written_at
+    wanted = [flag and i not in written_at for i, flag in enumerate(wanted)]
     for i in np.flatnonzero(wanted).tolist():
         if _is_python_float(leaves[i]):
             leaves[i] = _cast(leaves[i], network.dtype)
@@ -200,9 +207,9 @@ def _as_the_user_means_it(network: JaxNetwork, options: Options) -> Network:
 
 def _trained_by_default(network: JaxNetwork, variables: PyTree) -> list[bool]:
     def trace() -> None:
-        model, shapes = network.model, network.input_shapes(network.points)
-        with working_in(network.dtype), jax.numpy_rank_promotion("allow"):
-            programs.trace_of(lambda x: model.outputs(model.present(variables), x), shapes)
+        with working_in(network.dtype):
+            call = functools.partial(network.apply, network.trained, network.fixed)
+            programs.trace_of(call, network.input_shapes(network.points))
 
     left_alone = [library.untrained(variables, trace) for library in libraries.imported()]
     return [not any(flags) for flags in zip(*left_alone, strict=True)]
@@ -231,11 +238,7 @@ def _acts_as_a_number(network: JaxNetwork, position: int) -> bool:
         trace, _ = programs.trace_of(change, widened.trained, widened.input_shapes(network.points))
     except Exception:  # It is an index or a size, at which the user's code may raise anything.
         return False
-    reached = {trace.jaxpr.invars[0]}
-    for equation in trace.eqns:
-        if any(isinstance(atom, core.Var) and atom in reached for atom in equation.invars):
-            reached.update(equation.outvars)
-    return any(isinstance(atom, core.Var) and atom in reached for atom in trace.jaxpr.outvars)
+    return programs.depends_on(trace, [0])
 
 
-FRAMEWORK = Framework(JaxNetwork, JaxJacobian, _in_a_precision_that_works, _as_the_user_means_it)
+FRAMEWORK = Framework(JaxNetwork, JaxJacobian, _in_its_mode, _as_the_user_means_it)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +15,37 @@ from ntkspec.backend import programs
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.backend.precision import is_traced, rounding_of, working_in
 from ntkspec.boundary.layout import Layout
-from ntkspec.models import inputs
-from ntkspec.models.model import Model, is_inexact
+from ntkspec.models import inputs, libraries
+from ntkspec.models.model import Model, is_array, is_inexact, paths
+from ntkspec.models.modes import Mode
 from ntkspec.tangents import network
 from ntkspec.tangents.jacobian import Verdict
 from ntkspec.tangents.jax.point_axes import keeps_points_apart
 from ntkspec.tangents.network import Network
 
+CHECKSUM_PRIME = 65_521  # Round numbers have only zeros in their low bits.
+
+
+class Effects(NamedTuple):
+    """What a step of training does beside giving outputs.
+
+    Attributes:
+        written_at: The positions of the leaves that it writes to.
+        reads_state: Whether the outputs depend on those.
+        draws: Whether it draws random numbers, from the step's key or by a count of its own.
+    """
+
+    written_at: list[int]
+    reads_state: bool
+    draws: bool
+
 
 class JaxNetwork(Network):
     """Its float arrays are arguments of compiled code. All other leaves, masks too, are constants
-    of it, since `apply` may branch on them."""
+    of it, since `apply` may branch on them.
+
+    In a run, the `fixed` leaves are followed by the number of the step, which chooses its key.
+    """
 
     def apply(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
         """The outputs, of shape (points, outputs)."""
@@ -36,8 +56,7 @@ class JaxNetwork(Network):
         return real.reshape(len(real), -1).astype(self.dtype)
 
     def _outputs(self, trained: Leaves, fixed: Leaves, x: PyTree) -> jax.Array:
-        with jax.numpy_rank_promotion("allow"):
-            outputs = self.model.outputs(self.model.present(self.whole(trained, fixed)), x)
+        outputs, _ = self._call(trained, fixed, x)
         outputs = jnp.asarray(outputs) if isinstance(outputs, list) else outputs
         if not hasattr(outputs, "shape"):
             raise TypeError(
@@ -45,6 +64,82 @@ class JaxNetwork(Network):
                 "that picks it out, as in (init, apply)"
             )
         return jnp.asarray(self._by_point(outputs, inputs.count(x)))
+
+    def _call(self, trained: Leaves, fixed: Leaves, x: PyTree) -> tuple[Any, dict[int, jax.Array]]:
+        """What the model gives, and by their positions the leaves that it has written to."""
+        model, count = self.model, len(self.variables.fixed_at)
+        variables, step = self.whole(trained, fixed[:count]), fixed[count:]
+        params = model.present(variables)
+        with jax.numpy_rank_promotion("allow"):
+            if model.mode is Mode.AS_WRITTEN:
+                return model.outputs(params, x), {}
+            # Each batch of a linearisation has a mask of its own, and keeps it.
+            number = step[0] if step else 0 if self.batch_size is None else _checksum(x)
+            for library in libraries.imported():
+                if model.mode is Mode.INFERENCE:
+                    params = library.in_inference_mode(params)
+                elif self.batch_size is not None:
+                    library.redrawn(params, number)
+            before = _by_path(model.variables_of(params))
+            if model.term is None:
+                key = jax.random.fold_in(jax.random.key(self.variables.seed), number)
+                outputs, params = model.apply_in_mode(params, x, key)
+            else:
+                outputs = model.outputs(params, x)
+        after = _by_path(model.variables_of(params))
+        changed = {path for path, leaf in before.items() if _is_new(after.get(path), leaf)}
+        return outputs, {i: after[p] for i, p in enumerate(paths(variables)) if p in changed}
+
+    def present(self, trained: Leaves, state: Leaves) -> PyTree:
+        """Its state is in JAX's arrays, since a layer writes traced values to those."""
+        return super().present(trained, list(map(jnp.array, state)))
+
+    def at_step(self, state: Leaves, fixed: Leaves, step: jax.Array) -> Leaves:
+        """What `apply` takes as `fixed` at that step of a run, which has come to that state."""
+        now = dict(zip(self.variables.written_at, state, strict=True))
+        return [
+            *(now.get(i, leaf) for i, leaf in zip(self.variables.fixed_at, fixed, strict=True)),
+            step,
+        ]
+
+    def state_after(self, trained: Leaves, fixed: Leaves, x: PyTree) -> Leaves:
+        """The leaves that a pass writes to, after that over a batch."""
+        before = dict(zip(self.variables.fixed_at, fixed, strict=False))
+        after = before | self._call(trained, fixed, x)[1]
+        return [jnp.asarray(after[i], before[i].dtype) for i in self.variables.written_at]
+
+    @functools.cached_property
+    def effects(self) -> Effects:
+        """What a step does beside giving outputs."""
+        written: list[int] = []
+
+        def call(step: jax.Array, trained: Leaves, fixed: Leaves, x: PyTree) -> PyTree:
+            outputs, state = self._call(trained, [*fixed, step], x)
+            written.extend(state)
+            return outputs
+
+        with working_in(self.dtype):
+            given = np.uint32(0), self.trained, self.fixed, self.input_shapes(self.points)
+            trace, _ = programs.trace_of(call, *given)
+        places = dict(zip(self.variables.fixed_at, itertools.count(1 + len(self.trained))))
+        counts = [i for i in written if not is_inexact(self.variables.leaves[i])]
+        is_random = any(e.primitive.name == "random_bits" for e in programs.equations(trace))
+        return Effects(
+            written_at=written,
+            reads_state=programs.depends_on(trace, [places[i] for i in written if i in places]),
+            draws=is_random and (bool(counts) or programs.depends_on(trace, [0])),
+        )
+
+    @property
+    def draws(self) -> bool:
+        return self.model.mode is Mode.TRAINING and self.effects.draws
+
+    @property
+    def is_training(self) -> bool:
+        """A count or a cache that no output reads is no sign of it."""
+        if self.draws or not self.variables.written_at:
+            return self.draws
+        return self.effects.reads_state or not self.is_pointwise
 
     def traced_inputs(self) -> PyTree:
         """The inputs as JAX's arrays. Call it in the working precision."""
@@ -101,6 +196,10 @@ class JaxNetwork(Network):
     def layout(self) -> Layout:
         (result,) = self.trace.out_avals
         return self._layout_of(result.shape, jnp.issubdtype(result.dtype, jnp.complexfloating))
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.trace.out_avals[0].shape[1:]
 
     def operations(self, name: str) -> list[Any]:
         """The operations of `apply` whose primitive's name starts with `name`."""
@@ -178,6 +277,8 @@ class JaxNetwork(Network):
 
     @functools.cached_property
     def is_pointwise(self) -> bool:
+        if self.batch_size is not None or self.draws:
+            return False
         if self.is_proved_pointwise:
             return True
         if not (self.takes_one_point and self.takes(min(self._most_points, self.points))):
@@ -269,6 +370,26 @@ def traceable(network: Network) -> JaxNetwork:
     require_traceable(network.model)
     assert isinstance(network, JaxNetwork)
     return network
+
+
+def _by_path(variables: PyTree) -> dict[str, Any]:
+    return dict(zip(paths(variables), jax.tree.leaves(variables), strict=True))
+
+
+def _is_new(after: Any, before: Any) -> bool:
+    return (
+        after is not before
+        and is_array(before)
+        and np.shape(after) == before.shape
+        and after is not None
+    )
+
+
+def _checksum(x: PyTree) -> jax.Array:
+    """A number that differs between batches, and is the same on any devices."""
+    floats = (jnp.asarray(leaf, jnp.float32) for leaf in jax.tree.leaves(x))
+    bits = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) % CHECKSUM_PRIME for leaf in floats)
+    return functools.reduce(jnp.add, (each.sum(dtype=jnp.uint32) for each in bits))
 
 
 def _differentiated(trace: core.ClosedJaxpr, trained: int) -> core.ClosedJaxpr:

@@ -1,12 +1,14 @@
 """From a module to a `TorchNetwork`, or to an error that says why it has no kernel."""
 
+import dataclasses
+
 import jax
 import numpy as np
 from torch import nn
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import is_traced, training_dtype
-from ntkspec.models.model import Options, TrainingModeError, is_inexact, selected
+from ntkspec.models.model import Options, is_inexact, selected
 from ntkspec.models.pytorch import tensors
 from ntkspec.models.pytorch.module import TorchModule
 from ntkspec.tangents.jacobian import Framework
@@ -51,33 +53,16 @@ def _attempt(model: TorchModule, x: PyTree, options: Options) -> Network:
 
 
 def _settle(network: TorchNetwork, options: Options) -> Network:
-    _refuse_training_mode(network)
     _require_whole_graph(network)
-    return network
-
-
-def _refuse_training_mode(network: TorchNetwork) -> None:
-    """The mode matters only if a pass draws random numbers or moves a buffer."""
-    module = network.copy.anatomy.module
-    is_training = any(layer.training for layer in module.modules())
-    if is_training and (network.trial.draws or _has_moved(network)):
-        raise TrainingModeError("call module.eval() first")
-    if network.trial.draws:
+    if not network.repeats_itself():
         raise ValueError(
-            "the module draws random numbers in each pass, and so has no one kernel: draw them "
-            "once, into a buffer or the inputs"
+            "two passes give other outputs, as random numbers do that come from a generator "
+            "outside the module: make that its attribute, or draw from PyTorch's own"
         )
-
-
-def _has_moved(network: TorchNetwork) -> bool:
-    module, names = network.copy.anatomy.module, network.copy.anatomy.leaves
-    after = tensors.of_module(module)
-    before = dict(zip(names, network.variables.leaves, strict=True))
-    return any(
-        not np.array_equal(tensors.to_numpy(after[name]), before[name], equal_nan=True)
-        for name, _ in module.named_buffers()
-        if is_inexact(before.get(name))
-    )
+    leaves = network.variables.leaves
+    if written_at := [i for i in network.trial.written_at if is_inexact(leaves[i])]:
+        return network.with_variables(dataclasses.replace(network.variables, written_at=written_at))
+    return network
 
 
 def _require_whole_graph(network: TorchNetwork) -> None:

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.boundary.layout import Layout
-from ntkspec.models import inputs
+from ntkspec.models import inputs, libraries
 from ntkspec.models.model import is_array, is_inexact
 from ntkspec.models.pytorch import tensors
 from ntkspec.models.pytorch.copies import WorkingCopy
@@ -36,15 +38,19 @@ class TrialPass(NamedTuple):
     """One pass at a network's own parameters, which takes the place of a trace.
 
     Attributes:
+        x: Its points.
         activations_per_point: How many numbers its operations made for each.
         rounding: That of the narrowest floats that it differentiates.
         draws: Whether it drew random numbers.
+        written_at: The positions of the buffers that it changed.
     """
 
     graph: Graph
+    x: PyTree
     activations_per_point: int
     rounding: float
     draws: bool
+    written_at: list[int]
 
 
 class TorchNetwork(Network):
@@ -72,7 +78,9 @@ class TorchNetwork(Network):
 
     def graph(self, state: State, x: PyTree) -> Graph:
         """A pass over any of its points, which are tensors."""
-        graph = self._graph(state, x)
+        changes = self.trial.draws or self.trial.written_at
+        with self._repeatable(x) if changes else contextlib.nullcontext():
+            graph = self._graph(state, x)
         if graph.outputs.shape[1] != self.layout.outputs:
             raise ValueError(
                 f"the outputs have the shape {tuple(graph.result.shape)}, but on fewer points "
@@ -81,23 +89,24 @@ class TorchNetwork(Network):
         return graph
 
     def _graph(self, state: State, x: PyTree) -> Graph:
-        is_term = self.model.term is not None
-
-        def forward(module: nn.Module) -> Tensor:
-            # The module may write to its inputs, and a term may differentiate in them.
-            given = jax.tree.map(
-                lambda leaf: leaf.clone().requires_grad_(is_term and leaf.is_floating_point()), x
-            )
-            outputs = self.model.outputs(module, given)
-            if not isinstance(outputs, Tensor):
-                raise TypeError(
-                    f"the output is a {type(outputs).__name__}, and must be one tensor: wrap the "
-                    "module in one whose forward picks it out"
-                )
-            return self._by_point(outputs, inputs.count(x))
-
-        place = f"term {self.model.term!r}" if is_term else "the module"
+        place = "the module" if self.model.term is None else f"term {self.model.term!r}"
+        forward = functools.partial(self.forward, x=x)
         return Graph(self.copy, state, forward, getattr(torch, self.dtype.name), place)
+
+    def forward(self, module: nn.Module, x: PyTree) -> Tensor:
+        """What a copy of its module gives for some points, which are tensors."""
+        is_term = self.model.term is not None
+        # The module may write to its inputs, and a term may differentiate in them.
+        given = jax.tree.map(
+            lambda leaf: leaf.clone().requires_grad_(is_term and leaf.is_floating_point()), x
+        )
+        outputs = self.model.outputs(module, given)
+        if not isinstance(outputs, Tensor):
+            raise TypeError(
+                f"the output is a {type(outputs).__name__}, and must be one tensor: wrap the "
+                "module in one whose forward picks it out"
+            )
+        return self._by_point(outputs, inputs.count(x))
 
     @functools.cached_property
     def trial(self) -> TrialPass:
@@ -116,13 +125,37 @@ class TorchNetwork(Network):
     def _trial_on(self, x: PyTree, state: State | None = None) -> TrialPass:
         state = state or self.state(self.trained, self.fixed)
         x, device = self.as_tensors(x), self.copy.device
-        with _generators_restored(device) as have_drawn, _Census(inputs.count(x)) as census:
+        with self._repeatable(x) as have_drawn, _Census(inputs.count(x)) as census:
             graph = self._graph(state, x)
             draws = have_drawn()
         rounding = max(torch.finfo(dtype).eps for dtype in {graph.outputs.dtype, *census.dtypes})
         if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
             rounding = max(rounding, TF32_ROUNDING) if torch.float32 in census.dtypes else rounding
-        return TrialPass(graph, max(1, census.activations // inputs.count(x)), rounding, draws)
+        activations = max(1, census.activations // inputs.count(x))
+        return TrialPass(graph, x, activations, rounding, draws, self.copy.written_to(state))
+
+    def _repeatable(self, x: PyTree) -> AbstractContextManager[Callable[[], bool]]:
+        """For a pass that starts from the module's own buffers, and has the batch's own mask."""
+        self.copy.forget_buffers()
+        seed = self.variables.seed + (0 if self.batch_size is None else _checksum(x))
+        return libraries.seeded(seed, self.copy.anatomy.module)
+
+    def repeats_itself(self) -> bool:
+        """Whether a second pass gives the outputs of the trial."""
+        trial = self.trial
+        with self._repeatable(trial.x):
+            again = self._graph(trial.graph.state, trial.x)
+        first, second = (graph.outputs.detach() for graph in (trial.graph, again))
+        return bool(network.are_close(first, second, network.share_allowed(self.rounding)))
+
+    @property
+    def draws(self) -> bool:
+        return self.trial.draws
+
+    @property
+    def is_training(self) -> bool:
+        layers = self.copy.anatomy.module.modules()
+        return self.draws or (bool(self.variables.written_at) and any(a.training for a in layers))
 
     @functools.cached_property
     def dense_leaves(self) -> dense.Pieces:
@@ -143,6 +176,10 @@ class TorchNetwork(Network):
         return self._layout_of(result.shape, result.is_complex())
 
     @property
+    def output_shape(self) -> tuple[int, ...]:
+        return tuple(self.trial.graph.result.shape[1:])
+
+    @property
     def rounding(self) -> float:
         return self.trial.rounding
 
@@ -153,6 +190,8 @@ class TorchNetwork(Network):
     @functools.cached_property
     def is_pointwise(self) -> bool:
         """One block is tried in full, here and at jolted parameters. Of others, the outputs are."""
+        if self.batch_size is not None or (self.draws and self.points > 1):
+            return False
         if self.points == 1 or not (self.takes(1) and self.takes(2)):
             return self.points == 1
         rng, trained = np.random.default_rng(0), self.as_tensors(self.trained)
@@ -215,15 +254,6 @@ class _Census(TorchFunctionMode):
         return results
 
 
-@contextlib.contextmanager
-def _generators_restored(device: torch.device) -> Iterator[Callable[[], bool]]:
-    """Yields what tells whether any has been used since."""
-    accelerators = [] if device.type == "cpu" else [device]
-
-    def states() -> list[Tensor]:
-        on_devices = (torch.get_device_module(each).get_rng_state(each) for each in accelerators)
-        return [torch.get_rng_state(), *on_devices]
-
-    before = states()
-    with torch.random.fork_rng(accelerators, device_type=device.type):
-        yield lambda: not all(map(torch.equal, before, states()))
+def _checksum(x: PyTree) -> int:
+    """A number that differs between batches."""
+    return sum(zlib.crc32(tensors.to_numpy(leaf).tobytes()) for leaf in jax.tree.leaves(x))

@@ -230,6 +230,7 @@ def gauss_newton(
     damping = arguments.number("damping", damping, zero=True)
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     objective = objective_of(network, x, y, options, weights=weights, center=center)
+    objective.require_steady("gauss_newton")
     objective.require_squarable()
     plan.require_use_of_checks(objective, test, for_batches=True)
     method = LevenbergMarquardt(objective, plan, damping, objective.is_to_be_balanced(balance))

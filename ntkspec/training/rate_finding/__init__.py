@@ -1,0 +1,1 @@
+"""Finding the learning rate of any optimiser, by short runs on a copy."""
