@@ -18,6 +18,7 @@ from benchmarks import (
     own_models,
     photograph,
     pytorch,
+    rate_finding,
     rates,
     solvers,
     spectra,
@@ -47,7 +48,7 @@ GROUPS = {
     **agreement.GROUPS,
 }
 # These need PyTorch, and so run only if they are named.
-KNOWN = GROUPS | pytorch.GROUPS
+KNOWN = GROUPS | pytorch.GROUPS | rate_finding.GROUPS
 REPORT_SECONDS = 590
 
 

@@ -95,12 +95,15 @@ def test_terms_have_their_shares_and_it_saves_prints_and_plots(tmp_path):
     ax = ns.plot.monitor(again, ax=Figure().subplots())
     ax.figure.savefig(tmp_path / "watch.png")
     np.testing.assert_array_equal(ax.lines[-1].get_ydata(), watch.term_shares["edge"])
-    with pytest.raises(ValueError, match="new KernelMonitor"):
-        again.record(30, PARAMS)
+    resumed = ns.load(tmp_path / "watch.npz", network=(PARAMS, terms))
+    resumed.record(25, run.params)
+    assert resumed.latest() == pytest.approx(logged, rel=1e-12)
 
 
 def test_under_adam_it_follows_the_preconditioned_matrix():
-    watch = ns.KernelMonitor((START, apply), X, LABELS, loss="cross_entropy", learning_rate=0.05)
+    watch = ns.KernelMonitor(
+        (START, apply), X, LABELS, loss="cross_entropy", optimizer=optax.adam(0.05)
+    )
     params, state, scales = adam_after(20)
     watch.record(0, START, adam_state=optax.adam(0.05).init(START))
     watch.record(20, params, adam_state=state)

@@ -121,7 +121,7 @@ def test_no_two_modules_import_each_other():
 
 
 def test_only_a_librarys_own_files_ask_for_it():
-    own_files = r"ntkspec\.(models\.(equinox|linen|nnx)|(boundary|models|tangents)\.pytorch.*)"
+    own_files = r"ntkspec\.(models\.(equinox|linen|nnx)|.*\.pytorch\b.*)"
     for name, path in MODULES.items():
         if re.fullmatch(own_files, name):
             continue

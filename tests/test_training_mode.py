@@ -309,3 +309,22 @@ def test_the_state_of_terms_goes_through_each_in_turn():
 def test_a_second_result_that_is_no_state_is_refused():
     with pytest.raises(TypeError, match="must be one array"):
         ns.curvature(({"w": np.ones(4)}, lambda p, x: (x @ p["w"], x)), X, LABELS)
+
+
+class OffByDefault(LinenNet):
+    def __call__(self, x, train=False):
+        return super().__call__(x, train)
+
+
+def test_a_flag_that_is_off_by_default_is_on_for_the_calls_about_training():
+    found = ns.curvature(OffByDefault(), X, LABELS, loss=cross_entropy, seed=SEED)
+    assert_measures(found, gauss_newton_matrix(Linen(), X, LABELS))
+    run = ns.train(OffByDefault(), X, LABELS, optimizer=SGD, steps=1)
+    assert run.params["batch_stats"]["BatchNorm_0"]["mean"].all()
+    assert ns.forecast(OffByDefault(), X, LABELS, steps=1, learning_rate=1e-6).losses[0] > 0
+
+
+def test_a_module_whose_attribute_says_training_predicts_without_dropout():
+    x = models.INPUTS["conv"]
+    run = ns.train(models.LinenConv(train=True), x, np.arange(len(x)), optimizer=SGD, steps=2)
+    assert_close(run.predict(x), np.asarray(models.LinenConv().apply(run.params, x)), within=1e-5)

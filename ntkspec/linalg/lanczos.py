@@ -258,7 +258,10 @@ def top_of_product(
     while True:
         lanczos.step()
         values, vectors = lanczos.tridiagonal.eigenpairs()
-        error = lanczos.tridiagonal.ceiling(UNLUCKY_SHARE / operator.size) - values[-1]
+        residual = lanczos.tridiagonal.off_diagonal[-1] * abs(vectors[-1, -1])
+        error = max(
+            lanczos.tridiagonal.ceiling(UNLUCKY_SHARE / operator.size) - values[-1], residual
+        )
         if error <= within * abs(values[-1]) or lanczos.products == most:
             break
     basis, duals, top = (

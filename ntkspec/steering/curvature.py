@@ -13,6 +13,7 @@ from ntkspec.backend import placement
 from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.linalg.lanczos import Top, top_of_product
+from ntkspec.linalg.operator import Operator
 from ntkspec.models.model import Filter, Options
 from ntkspec.objective.hessian import Hessian, NoCurvatureError
 from ntkspec.objective.sampling import SAMPLED_POINTS, Sample
@@ -120,11 +121,11 @@ class CurvatureEstimator:
         ranges, hessians = row_ranges(gram.layouts), self._hessians(gram)
 
         def hessian_times(u: np.ndarray) -> np.ndarray:
-            gram.require_finite(u)
             pairs = zip(hessians, ranges, strict=True)
             return np.concatenate([each.matmat(u[rows, None])[:, 0] for each, rows in pairs])
 
-        top = top_of_product(gram, hessian_times, now.variables.seed, TOP_WITHIN, MOST_PRODUCTS)
+        seed = now.variables.seed
+        top = top_of_product(_Finite(gram), hessian_times, seed, TOP_WITHIN, MOST_PRODUCTS)
         traces, trace_variance, top_variance, bias = np.zeros(len(ranges)), 0.0, 0.0, 0.0
         for i, chances in enumerate(self.sample.chances):
             parts, probe_variance = _parts_of_trace(gram, i, hessians[i], top)
@@ -171,6 +172,18 @@ class CurvatureEstimator:
                 "no rate at which it turns unstable: use find_learning_rate"
             )
         return hessians
+
+
+class _Finite(Operator):
+    """A kernel that refuses a product which its gradient has spoilt."""
+
+    def __init__(self, gram: TangentGram) -> None:
+        self._gram, self.size, self.rounding = gram, gram.size, gram.rounding
+
+    def matmat(self, block: np.ndarray) -> np.ndarray:
+        product = self._gram.matmat(block)
+        self._gram.require_finite(product)
+        return product
 
 
 def _variance_of_sum(parts: np.ndarray, chances: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 from collections.abc import Sequence
+from types import ModuleType
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.models.model import Model, Options
@@ -11,9 +12,14 @@ from ntkspec.tangents.jacobian import Framework
 from ntkspec.tangents.network import Network
 
 
+def module_for(model: Model, pattern: str) -> ModuleType:
+    """The one with the name of its framework in the `pattern`, which is imported only now."""
+    return importlib.import_module(pattern.format(model.framework))
+
+
 def framework_of(model: Model) -> Framework:
-    """The one that it names, which is imported only now."""
-    return importlib.import_module(f"ntkspec.tangents.{model.framework}.building").FRAMEWORK
+    """The one that it names."""
+    return module_for(model, "ntkspec.tangents.{}.building").FRAMEWORK
 
 
 def build(model: Model, x: object, options: Options, points: int | None = None) -> Network:

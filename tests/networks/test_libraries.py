@@ -12,7 +12,7 @@ import pytest
 from cases import long
 from compiling import compilations
 from models import INPUTS, LABELS
-from reference import jacobians_product
+from reference import assert_close, jacobians_product
 
 import ntkspec as ns
 
@@ -86,32 +86,38 @@ def equinox_training():
 
 
 @pytest.mark.parametrize(
-    ("make", "fix"),
+    ("make", "cause"),
     [
-        (lambda: pair(models.LinenConv(), train=True), "use_running_average=True"),
-        (lambda: pair(Flagged(), train=True), "deterministic=True"),
-        (Flagged, "train=False"),
-        (lambda: nnx_training(deterministic=True), r"model.eval\(\).*averages"),
-        (lambda: nnx_training(use_running_average=True), r"model.eval\(\).*drop"),
-        (lambda: (nnx_training(deterministic=False), lambda m, x: m(x)), "model.eval"),
-        (equinox_training, "inference_mode"),
-        (lambda: eqx.nn.Sequential([eqx.nn.Dropout(), eqx.nn.PReLU()]), "inference_mode"),
+        (lambda: models.LinenConv(train=True), "training mode"),
+        (lambda: pair(Flagged(), train=True), "draws random numbers"),
+        (Flagged, "draws random numbers"),
+        (lambda: nnx_training(deterministic=True), "updates its state"),
+        (lambda: nnx_training(use_running_average=True), "draws random numbers"),
+        (lambda: (nnx_training(deterministic=False), lambda m, x: m(x)), "draws random numbers"),
+        (equinox_training, "training mode"),
+        (
+            lambda: eqx.nn.Sequential(
+                [eqx.nn.Dropout(), eqx.nn.LayerNorm(INPUTS["conv"].shape[1:])]
+            ),
+            "draws random",
+        ),
         (lambda: eqx.nn.inference_mode(equinox_training()[0]), r"\(model, state\)"),
     ],
 )
-def test_training_mode_is_refused_with_the_way_out(make, fix):
-    with pytest.raises(ValueError, match=fix):
-        ns.train(make(), INPUTS["conv"], LABELS, **SHORT)
+def test_a_forecast_refuses_training_mode(make, cause):
+    with pytest.raises(ValueError, match=cause):
+        ns.forecast(make(), INPUTS["conv"], LABELS, steps=1)
 
 
-def test_it_is_refused_under_jit_too():
-    with pytest.raises(ValueError, match=r"model.eval\(\).*averages"):
-        models.import_nnx().jit(ns.empirical_kernel)(
-            nnx_training(deterministic=True), INPUTS["conv"]
-        )
+def test_the_kernel_has_batch_statistics_under_jit_too():
+    model, x = nnx_training(deterministic=True), INPUTS["conv"].astype(np.float32)
+    traced = models.import_nnx().jit(ns.empirical_kernel)(model, x)
+    assert_close(traced, ns.empirical_kernel(model, x), within=1e-4)
+    model.eval()
+    assert not np.allclose(traced, ns.empirical_kernel(model, x), rtol=0.1)
 
 
-def test_the_ways_out_work():
+def test_inference_mode_trains_centred():
     bound = models.LinenConv().bind(models.Linen("conv").variables)
     own_state = eqx.nn.inference_mode(models.EquinoxConv(jax.random.key(0)))
     for network in (pair(Flagged(), train=False), bound, own_state):

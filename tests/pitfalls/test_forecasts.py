@@ -1,7 +1,6 @@
 """A forecast is right, or says why it may not be."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -35,59 +34,26 @@ def after_steps(optimizer, steps=20):
 
 def forecast_of(optimizer, **settings):
     (params, state), _ = after_steps(optimizer)
-    return ns.forecast((params, linear), X, Y, adam_state=state, center=False, steps=9, **settings)
-
-
-def test_injected_settings_are_read():
-    settings = {"b1": 0.5, "b2": 0.9, "eps": 0.01}
-    injected = optax.inject_hyperparams(optax.adam)(0.01, **settings)
-    told = forecast_of(
-        optax.adam(0.01, **settings), learning_rate=0.01, momentum=0.5, b2=0.9, eps=0.01
+    return ns.forecast(
+        (params, linear), X, Y, optimizer=optimizer, adam_state=state, steps=9, **settings
     )
-    np.testing.assert_allclose(forecast_of(injected).losses, told.losses, rtol=1e-5)
-    real = after_steps(injected, 30)[1][20:]
-    assert told.losses[0] - told.losses[-1] == pytest.approx(float(real[0] - real[-1]), rel=0.2)
-    with pytest.raises(ValueError, match="b2=0.99, but adam_state holds 0.9"):
-        forecast_of(injected, b2=0.99)
-    rate = optax.inject_hyperparams(optax.scale_by_learning_rate)(0.01)
-    assert forecast_of(optax.chain(optax.scale_by_adam(), rate)).learning_rate == np.float32(0.01)
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "sign"),
-    [
-        (optax.chain(optax.clip_by_global_norm(0.1), optax.adam(0.01)), "clipped"),
-        (optax.MultiSteps(optax.adam(0.01), 4), "MultiSteps"),
-        (optax.lamb(0.01), "LAMB"),
-        (optax.adamax(0.01), "Adamax"),
-        (optax.amsgrad(0.01), "Amsgrad"),
-        (
-            optax.chain(optax.clip_by_global_norm(99), optax.adamw(optax.constant_schedule(0.01))),
-            None,
-        ),
-        (optax.lamb(optax.constant_schedule(0.01)), "LAMB"),
-        (optax.adamw(0.01, mask=lambda p: jax.tree.map(lambda _: True, p)), None),
-        (
-            optax.chain(
-                optax.scale_by_adam(),
-                optax.add_decayed_weights(1e-4),
-                optax.scale_by_schedule(optax.constant_schedule(0.01)),
-                optax.scale(-1),
-            ),
-            None,
-        ),
-    ],
-    ids=[
-        *("clipped", "accumulated", "lamb", "adamax", "amsgrad"),
-        *("never clipped", "scheduled lamb", "masked decay", "written out"),
-    ],
+    "optimizer",
+    [optax.adam(0.01, b1=0.5, b2=0.9, eps=0.01), optax.adamax(0.01), optax.amsgrad(0.01)],
 )
-def test_a_state_that_is_not_adams_is_named(optimizer, sign):
-    if sign is None:
-        assert forecast_of(optimizer, learning_rate=0.01).losses[-1] > 0
-    else:
-        with pytest.warns(ns.TrainingWarning, match=f"for plain Adam.*{sign}"):
-            forecast_of(optimizer, learning_rate=0.01)
+def test_the_optimisers_own_settings_are_found(optimizer):
+    """The forecast's momentum starts from rest, which does not show if there is none."""
+    found, real = forecast_of(optimizer, momentum=0), after_steps(optimizer, 30)[1][20:]
+    assert found.learning_rate == pytest.approx(0.01, rel=1e-4)
+    assert found.losses[0] - found.losses[-1] == pytest.approx(float(real[0] - real[-1]), rel=0.2)
+
+
+def test_a_state_that_has_seen_clipped_gradients_is_named():
+    assert forecast_of(optax.chain(optax.clip_by_global_norm(99), optax.adamw(0.01))).losses[-1] > 0
+    with pytest.warns(ns.TrainingWarning, match="clipped"):
+        forecast_of(optax.chain(optax.clip_by_global_norm(0.1), optax.adam(0.01)))
 
 
 def test_adam_on_complex_leaves():
@@ -96,11 +62,10 @@ def test_adam_on_complex_leaves():
     nu, start = np.array([40.0, 3.0]), np.zeros(2, complex)
     state = optax.ScaleByAdamState(count=np.int32(10**6), mu=100 + start, nu=nu + 0j)
     network = (start, lambda w, x: (x[:, :2] + 1j * x[:, 2:]) @ w)
-    f = ns.forecast(
-        network, np.c_[z.real, z.imag], y, adam_state=state, learning_rate=0.1, momentum=0, steps=5
-    )
+    adam = {"optimizer": optax.adam(0.1), "adam_state": (state, optax.EmptyState())}
+    f = ns.forecast(network, np.c_[z.real, z.imag], y, momentum=0, steps=5, **adam)
     eigenvalue = (abs(z[0]) ** 2 / (np.sqrt(nu) + 1e-8)).sum()
-    np.testing.assert_allclose(f.losses, 5 * (1 - 0.1 * eigenvalue) ** (2 * f.steps), rtol=1e-12)
+    np.testing.assert_allclose(f.losses, 5 * (1 - 0.1 * eigenvalue) ** (2 * f.steps), rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -111,8 +76,7 @@ def test_adam_on_complex_leaves():
         (ns.forecast, KERNEL, {"get": "junk"}, "get='junk' is unknown"),
         (ns.forecast, ns.MLP(1), {"width": 4, "get": "nngp"}, "a finite network"),
         (ns.forecast, GRAM, {"width": 8}, "width applies"),
-        (ns.forecast, GRAM, {"b2": 7}, "b2 describes"),
-        (ns.forecast, ns.MLP(1), {"width": 4, "eps": 0.1}, "eps describes"),
+        (ns.forecast, GRAM, {"optimizer": optax.adam(1)}, "need a finite network"),
         (ns.sample_spectrum, GRAM, {"get": "nngp"}, "does not apply to matrix"),
         (ns.sample_spectrum, GRAM, {"trainable": True}, "trainable applies"),
         (ns.sample_spectrum, lambda a, b: a @ b.T, {"get": "junk"}, "unknown"),

@@ -66,29 +66,28 @@ def test_the_filters_of_nnx_mean_what_they_do_in_flax():
             assert [leaf.shape for leaf in trained] == wanted
 
 
-def test_spectral_norm_of_nnx_in_training_mode_is_refused():
+def test_spectral_norm_of_nnx_moves_its_vector_in_training_mode():
     nnx = models.import_nnx()
     model = nnx.SpectralNorm(nnx.Linear(4, 10, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
-    with pytest.raises(ValueError, match=r"model.eval\(\)"):
-        ns.train(model, INPUTS["mlp"], LABELS, **SGD)
+    with pytest.raises(ValueError, match="updates its state"):
+        ns.forecast(model, INPUTS["mlp"], LABELS, steps=1)
+    run = ns.train(model, INPUTS["mlp"], LABELS, **SGD)
+    before, after = (jax.tree.leaves(nnx.state(m, nnx.BatchStat)) for m in (model, run.params))
+    assert run.losses[-1] < run.losses[0] and not np.allclose(before[-1], after[-1])
     model.eval()
-    with pytest.raises(ValueError, match=r"model.eval\(\)"):
-        ns.train(model, ns.Term(lambda m, x: m(x, update_stats=True), INPUTS["mlp"]), **SGD)
     assert ns.train(model, INPUTS["mlp"], LABELS, center=True, **SGD).losses[-1] < 0.5
 
 
-def test_spectral_norm_of_equinox_in_training_mode_is_refused():
+def test_spectral_norm_of_equinox_moves_its_vectors_in_training_mode():
     key = jax.random.key(0)
     make = eqx.nn.make_with_state(eqx.nn.SpectralNorm)
     model, state = make(eqx.nn.Linear(4, 10, key=key), "weight", key=key)
-    with pytest.raises(ValueError, match="inference_mode"):
-        ns.train((model, state), INPUTS["mlp"], LABELS, **SGD)
-    assert (
-        ns.train(
-            (eqx.nn.inference_mode(model), state), INPUTS["mlp"], LABELS, center=True, **SGD
-        ).losses[-1]
-        < 0.5
-    )
+    with pytest.raises(ValueError, match="updates its state"):
+        ns.forecast((model, state), INPUTS["mlp"], LABELS, steps=1)
+    run = ns.train((model, state), INPUTS["mlp"], LABELS, **SGD)
+    assert not np.allclose(jax.tree.leaves(state)[0], jax.tree.leaves(run.params[1])[0])
+    frozen = eqx.nn.inference_mode(model), state
+    assert ns.train(frozen, INPUTS["mlp"], LABELS, center=True, **SGD).losses[-1] < 0.5
 
 
 class Splitting(eqx.Module):
@@ -104,8 +103,8 @@ def test_an_equinox_model_may_split_a_key_that_it_does_not_use():
     model = Splitting(jnp.ones(2), eqx.nn.Dropout(0.5))
     kernel = ns.empirical_kernel(eqx.nn.inference_mode(model), X)
     np.testing.assert_allclose(kernel, X @ X.T, rtol=0, atol=1e-15)
-    with pytest.raises(ValueError, match="inference_mode"):
-        ns.empirical_kernel(model, X)
+    with pytest.raises(ValueError, match="draws random numbers"):
+        ns.forecast(model, X, Y, steps=1)
 
 
 def test_a_file_refuses_other_code_of_the_same_shapes(tmp_path):

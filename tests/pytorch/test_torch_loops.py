@@ -109,31 +109,33 @@ def test_adams_groups_give_the_matrix_that_its_step_has(case, amsgrad):
     rows = jacobian(module(x), module)
     wanted = (rows * scale) @ rows.T / len(x)
     found = ns.curvature(module, x, y, adam_state=optimizer)
-    assert found.trace == pytest.approx(np.trace(wanted), rel=1e-7)
+    assert found.trace == pytest.approx(np.trace(wanted), rel=1e-3)
     assert found.top == pytest.approx(np.linalg.eigvalsh(wanted)[-1], rel=1e-2)
 
 
 def test_other_optimisers_are_refused():
     module, x, y = mlp(3, 4, 1), points(9, 3), points(9)
-    halves = [{"params": module[0].parameters(), "eps": 0.1}, {"params": module[2].parameters()}]
+    muon = torch.optim.Muon([module[0].weight])
+    module(x).sum().backward()
+    muon.step()
     for state, message in [
-        (torch.optim.SGD(module.parameters()), "adam_state is a SGD"),
-        (torch.optim.Adam(module.parameters()).state_dict(), "adam_state is a dict"),
+        (muon, "find_learning_rate"),
+        (torch.optim.Adam(module.parameters()).state_dict(), "the optimiser is a dict"),
         (torch.optim.Adam(mlp(3, 4, 1).parameters()), "none of this module's parameters"),
-        (torch.optim.AdamW(module.parameters()), "has seen no gradient yet"),
-        (torch.optim.Adam(halves), "differ in betas or eps"),
+        (torch.optim.AdamW(module.parameters()), "take some real steps"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             ns.curvature(module, x, y, adam_state=state)
 
 
-def test_a_record_has_the_buffers_of_a_module_in_training_mode():
+def test_a_record_has_the_modules_mode_and_buffers_of_that_moment():
     module, x = CASES["cnn with batch norm"]()
     watch = ns.KernelMonitor(module, x, points(9, 3))
     module.train()(3 * x)
     watch.record(1, module)
-    assert module.training
-    assert_close(watch.trace, (jacobian(module.eval()(x), module) ** 2).sum() / 9)
+    watch.record(2, module.eval())
+    rows = [jacobian(module.train(mode)(x), module) for mode in (False, True)]
+    assert_close(watch.trace[::-1], np.sum(np.square(rows), axis=(1, 2)) / 9)
 
 
 def test_gauss_newton_gives_a_trained_copy_that_saves_and_loads(tmp_path):

@@ -4,6 +4,7 @@ import copy
 import random
 
 import numpy as np
+import optax
 import pytest
 import torch
 from torch import nn
@@ -219,3 +220,34 @@ def test_sgds_groups_and_momentum_are_found():
     )
     assert_measures(found, root * matrix(module, x, y, nn.MSELoss()) * root[:, None])
     assert found.max_learning_rate() == pytest.approx(3.8 / found.top)
+
+
+def test_the_rate_of_a_twin_in_jax_is_found():
+    module, x = nn.Linear(3, 1, bias=False).double(), points(40, 3)
+    y, twin = x.sum(1, keepdim=True), (module.weight.detach().numpy(), lambda w, x: x @ w.T)
+    for own, other in ((torch.optim.SGD, optax.sgd), (torch.optim.Adam, optax.adam)):
+        found = ns.find_learning_rate(module, x, y, batch_size=8, optimizer=own, loss=nn.MSELoss())
+        wanted = ns.find_learning_rate(
+            twin, x, y, batch_size=8, optimizer=other, loss=optax.squared_error
+        )
+        assert found.probed_rate == pytest.approx(wanted.probed_rate, rel=1e-5)
+        assert found.halfway_losses[0] == pytest.approx(wanted.halfway_losses[0], rel=1e-2)
+
+
+def test_muon_beside_adamw_gets_a_rate_that_trains():
+    def both(parameters, rate):
+        matrices = [each for each in parameters if each.ndim == 2]
+        others = [each for each in parameters if each.ndim != 2]
+        return torch.optim.Muon(matrices, rate), torch.optim.AdamW(others, rate)
+
+    module, x = mlp(2, 16, 2).float(), torch.randn(64, 2)
+    y = (x.prod(dim=1) > 0).long()
+    with torch.no_grad():
+        found = ns.find_learning_rate(module, x, y, loss="cross_entropy", optimizer=both)
+    optimizers = both(list(module.parameters()), found.learning_rate)
+    for _ in range(100):
+        module.zero_grad()
+        CROSS_ENTROPY(module(x), y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (module(x).argmax(dim=1) == y).float().mean() > 0.95

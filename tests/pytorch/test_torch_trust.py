@@ -102,14 +102,15 @@ def snapshot(module):
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm1d(8)])
-def test_training_mode_is_refused_where_it_matters_and_nothing_changes(layer):
+def test_training_mode_is_refused_where_it_cannot_be_right_and_nothing_changes(layer):
     module, x = around(lambda m, h: m.inner(h).tanh(), inner=layer)
     y = points(9, 2)
     module(x).sum().backward()
     module.first.bias.requires_grad_(False)
     before = snapshot(module)
-    with pytest.raises(ValueError, match="call module.eval"):
-        ns.empirical_kernel(module, x)
+    with pytest.raises(ValueError, match="forecast cannot be right for a network in training mode"):
+        ns.forecast(module, x, y, steps=3)
+    ns.empirical_kernel(module, x)
     assert snapshot(module) == before
     module.inner.eval()
     before, given = snapshot(module), x.clone()
@@ -124,7 +125,7 @@ def test_training_mode_is_refused_where_it_matters_and_nothing_changes(layer):
 def test_noise_in_inference_mode_is_refused():
     module, x = around(lambda m, h: h + torch.randn_like(h))
     with pytest.raises(ValueError, match="draws random numbers"):
-        ns.empirical_kernel(module.eval(), x)
+        ns.forecast(module.eval(), x, points(9, 2), steps=3)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +269,7 @@ import sys, numpy as np, optax, ntkspec as ns
 x, _ = ns.Sphere(1).grid(16)
 net = (np.ones(2), lambda w, x: x @ w)
 state = optax.adam(0.1).update(np.ones(2), optax.adam(0.1).init(np.ones(2)))[1]
-ns.curvature(net, x, x[:, 0], adam_state=state)
+ns.curvature(net, x, x[:, 0], optimizer=optax.adam(0.1), adam_state=state)
 ns.equalize(net, ns.Sphere(1), x).loss(x[:, 0], 0)
 assert "torch" not in sys.modules
 """

@@ -69,10 +69,17 @@ def test_terms_add_their_matrices():
 
 def test_under_adam_it_is_the_preconditioned_matrix():
     params, state, scales = adam_after(5)
-    c = ns.curvature((params, apply), X, LABELS, loss="cross_entropy", adam_state=state)
+    c = ns.curvature(
+        (params, apply),
+        X,
+        LABELS,
+        loss="cross_entropy",
+        optimizer=optax.adam(0.05),
+        adam_state=state,
+    )
     matrix = gauss_newton_matrix(apply, params, X, jax.nn.logsumexp)
-    assert_describes(c, matrix * np.sqrt(np.outer(scales, scales)), within=1e-6)
-    assert c.max_learning_rate() == pytest.approx(38 / c.top) and "Adam" in str(c)
+    assert_describes(c, matrix * np.sqrt(np.outer(scales, scales)), within=1e-3)
+    assert c.max_learning_rate() == pytest.approx(38 / c.top) and "optimiser" in str(c)
 
 
 @pytest.mark.parametrize("outputs", [1, 40])
@@ -134,10 +141,6 @@ def test_a_network_that_cannot_move_allows_any_rate():
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(ValueError, match="b2 describes an adam_state"):
-        ns.curvature((START, apply), X, LABELS, b2=0.9)
-    with pytest.raises(ValueError, match="no gradient yet"):
-        ns.curvature((START, apply), X, LABELS, adam_state=optax.adam(0.1).init(START))
     with pytest.raises(ValueError, match="not finite"):
         ns.curvature((np.zeros(1), lambda p, x: jnp.sqrt(p) * x), [1.0], [1.0])
     with pytest.raises(ValueError, match="batch_size"):

@@ -42,8 +42,11 @@ class LinenMLP(nn.Module):
 
 
 class LinenConv(nn.Module):
+    train: bool = False
+
     @nn.compact
-    def __call__(self, x, train=False):
+    def __call__(self, x):
+        train = self.train
         x = nn.BatchNorm(use_running_average=not train)(nn.Conv(3, (3, 3))(x))
         x = nn.Dropout(0.5, deterministic=not train)(nn.relu(x))
         return nn.Dense(CLASSES)(x.mean(axis=(1, 2)))

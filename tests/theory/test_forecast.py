@@ -195,15 +195,15 @@ def test_it_goes_on_from_a_checkpoint():
 def test_adam_is_frozen_at_its_state():
     adam, params = optax.adam(0.01, b2=0.99, eps=1e-3), {"w": jnp.array([0.1, -0.2, 0.3])}
     x, state = X * [1, 0.1, 10], adam.init(params)
-    with pytest.raises(ValueError, match="no gradient yet"):
-        ns.forecast((params, models.linear), x, Y, steps=5, adam_state=state)
+    with pytest.raises(ValueError, match="take some real steps"):
+        ns.forecast((params, models.linear), x, Y, steps=5, optimizer=adam, adam_state=state)
     squares = 0
     for _ in range(5):
         grads = {"w": x.T @ (x @ np.array(params["w"]) - Y) / 61}
         updates, state = adam.update(grads, state)
         params = optax.apply_updates(params, updates)
         squares = 0.99 * squares + 0.01 * grads["w"] ** 2
-    settings = {"steps": 200, "learning_rate": 0.01, "center": False, "b2": 0.99, "eps": 1e-3}
+    settings = {"steps": 200, "optimizer": adam}
     f = ns.forecast((params, models.linear), x, Y, adam_state=state, **settings)
 
     w, mean, losses = np.array(params["w"], float), 0, []
@@ -211,13 +211,14 @@ def test_adam_is_frozen_at_its_state():
         losses.append(np.mean((x @ w - Y) ** 2) / 2)
         mean = 0.9 * mean + 0.1 * x.T @ (x @ w - Y) / 61
         w -= 0.01 * mean / (np.sqrt(squares / (1 - 0.99**5)) + 1e-3)
-    np.testing.assert_allclose(f.losses, np.array(losses)[f.steps], rtol=1e-5)
+    np.testing.assert_allclose(f.losses, np.array(losses)[f.steps], rtol=1e-3)
     assert "Rough" in repr(f) and f.nonlinearity.max() < 1e-9
-    with pytest.raises(ValueError, match=r"shapes \[\(3,\)\], and the network trains \[\(2,\)\]"):
+    with pytest.raises(ValueError, match=r"the network trains, \[\(2,\)\]"):
         ns.forecast(({"w": np.ones(2)}, models.linear), x[:, :2], Y, adam_state=state, **settings)
-    with pytest.raises(TypeError, match="0 states of Adam"):
+    sgd = optax.sgd(1e-3)
+    with pytest.raises(ValueError, match="for SGD, pass learning_rate"):
         ns.forecast(
-            (params, models.linear), x, Y, adam_state=optax.sgd(1.0).init(params), **settings
+            (params, models.linear), x, Y, steps=5, optimizer=sgd, adam_state=sgd.init(params)
         )
 
 

@@ -177,16 +177,17 @@ def test_a_kernels_forecast_needs_its_batch_size_from_the_start():
         ns.forecast(X @ X.T, None, Y, steps=STEPS).at(batch_size=8)
 
 
-_ADAM = optax.adam(0.1).update(START, optax.adam(0.1).init(START))[1]
+_STATE = optax.adam(0.1).update(START, optax.adam(0.1).init(START))[1]
+_ADAM = {"optimizer": optax.adam(0.1), "adam_state": _STATE}
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"loss": "cross_entropy"}, "ns.curvature .* ns.KernelMonitor"),
-        ({"adam_state": _ADAM, "batch_size": 8}, "batch_size .* ns.curvature"),
-        ({"adam_state": _ADAM, "learning_rate": WARM_UP}, "a schedule .* ns.curvature"),
-        ({"adam_state": _ADAM, "weight_decay": 0.1}, "weight_decay .* ns.curvature"),
+        ({**_ADAM, "batch_size": 8}, "batch_size .* ns.curvature"),
+        ({**_ADAM, "learning_rate": WARM_UP}, "a schedule .* ns.curvature"),
+        ({**_ADAM, "weight_decay": 0.1}, "weight_decay .* ns.curvature"),
         ({"batch_size": 8, "reduction": "sum"}, "reduction='mean'"),
         ({"batch_size": 8, "steps": 10**7}, "step by step"),
         ({"learning_rate": lambda step: 0.1 - step / 1000}, "at step 10[01]"),

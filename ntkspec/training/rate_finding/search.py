@@ -1,7 +1,6 @@
 """`find_learning_rate`: a probe of how far a step moves the outputs, and short trials around it."""
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from ntkspec.models import libraries
 from ntkspec.models.model import Filter, Options, is_inexact
 from ntkspec.objective import loaders, terms
 from ntkspec.objective.objective import Objective, Recipe, objective_of
+from ntkspec.tangents.building import module_for
 from ntkspec.training.rate_finding.rehearsal import (
     Rehearsal,
     StepBatch,
@@ -31,16 +31,21 @@ AIMED_CHANGE = 0.4
 PROBE_STEPS, BOLD_STEPS, AVERAGED_STEPS = 25, 5, 8
 FIRST_RATE = 1e-4
 MOST_FALL, MOST_RISE = 10, 4  # in a bold step. Later ones take the square root.
-MOST_RESTARTS = 8
+# The probe starts again, at a rate so many times higher or lower, if its first step is far off.
+RESTART_FACTOR, MOST_RESTARTS, FAR_BELOW = 100, 8, 1e-5
 
 TRIAL_STEPS = 64
 WARM_UP_SHARE, JUDGED_SHARE = 0.45, 0.2  # of a trial: its first steps, and its last
-TRIALS, MOST_TRIALS = 5, 12  # The second holds only while no trial has lowered the loss.
+TRIALS, MOST_TRIALS = 5, 8  # The second holds only while no trial has lowered the loss.
 BLOWN_UP = 100  # times the first loss
-# A trial is near the best if it ends within this share of that one's loss, and of its progress.
-NEAR = 0.2
 BROKEN_BELOW = 0.5  # of the best trial's progress
-BELOW_BROKEN = 2**1.5  # The rate keeps this far from one that broke a trial.
+# A short trial favours too low a rate if the loss has soon settled, and too high a one if the
+# network is slow to start. By the share of its progress that came after its peak, the best trial's
+# rate is multiplied by between these factors. The probe's rate may move the result a little.
+LATE_SHARES, CORRECTIONS, PROBES_SAY = (0.05, 0.7), (1.6, 0.25), 1.3
+# The result keeps so far below a trial that broke, and below the highest that did not blow up: a
+# short run survives up to 1.7 times the rate from which a long one diverges.
+BELOW_BROKEN, BELOW_SURVIVED = 2**1.5, 2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,7 +105,8 @@ def find_learning_rate(
 
     A probe of 25 steps finds the rate at which a step moves the outputs by a usual amount. Up to
     five short trials, each with a warm-up and a decay, then look around that rate by factors of 2.
-    The answer is the probe's, moved to within what the trials show to be good.
+    The answer is the best trial's rate, corrected for its shortness, and kept well below any rate
+    that broke one.
 
     Args:
         network: As for `curvature`, and so are all the arguments not listed here. It is trained in
@@ -125,7 +131,7 @@ def find_learning_rate(
         >>> x = np.diag([1.0, 0.3, 0.1]) * 3**0.5  # Descent diverges from the rate 2.
         >>> found = ns.find_learning_rate((np.zeros(3), lambda w, x: x @ w), x, np.arange(3.0),
         ...                               optimizer=optax.sgd)
-        >>> 1 < found.learning_rate < 2
+        >>> 0.5 < found.learning_rate < 2
         True
     """
     if not callable(optimizer):
@@ -145,9 +151,10 @@ def find_learning_rate(
     else:
         objective = objective_of(network, x, y, options, weights=weights, loss=loss, center=center)
         batch_at = batches_of_arrays(objective, size)
-    framework = importlib.import_module(f"{__package__}.{objective.network.model.framework}")
+    framework = module_for(objective.network.model, "ntkspec.training.rate_finding.{}")
+    rehearsal = framework.REHEARSAL(objective, optimizer)
     with progress_bar(None, "learning rate", " steps", progress) as bar:
-        search = _Search(framework.REHEARSAL(objective, optimizer), batch_at, length, bar.update)
+        search = _Search(rehearsal, batch_at, length, bar.update)
         return search.result()
 
 
@@ -180,7 +187,7 @@ class _Search:
         return found
 
     def probe(self) -> float:
-        """It starts again at a lower rate if a step throws the outputs away."""
+        """The rate at which a step moves the outputs by the change that is aimed at."""
         aim, rate = AIMED_CHANGE * _unit_of_outputs(self._rehearsal.objective), FIRST_RATE
         rates, restarts, has_moved = list[float](), 0, False
         while len(rates) < PROBE_STEPS:
@@ -193,7 +200,10 @@ class _Search:
                     raise ValueError(
                         f"even the rate {rate:.0e} ruins the outputs: is the gradient finite?"
                     )
-                rate, rates = rate / MOST_FALL**2, []
+                rate, rates = rate / RESTART_FACTOR, []
+                continue
+            if not rates and change < FAR_BELOW * aim and restarts < MOST_RESTARTS:
+                rate, restarts = rate * RESTART_FACTOR, restarts + 1
                 continue
             rates, has_moved = [*rates, rate], has_moved or change > 0
             factor = float(np.clip(aim / change, 1 / MOST_FALL, MOST_RISE)) if change else MOST_RISE
@@ -216,32 +226,32 @@ class _Search:
         return float(np.mean(losses[-count:])), float(np.mean(losses[halfway : halfway + count]))
 
     def result(self) -> RateSearch:
-        """Walks by factors of 2 from the probe's rate, until the best trial has two neighbours."""
-        probed = self.probe()
-        losses = {0: self.trial(probed)}
-        budget = self._steps + (TRIALS - 1) * len(self._schedule)
-        while len(losses) < MOST_TRIALS:
-            best = min(sorted(losses), key=losses.__getitem__)
-            has_learnt = losses[best][0] < self._first_loss
-            untried = (
-                [k for k in (best - 1, best + 1) if k not in losses]
-                if has_learnt
-                else [min(losses) - 2]
+        """Walks by factors of 2 from the probe's rate, until the trials surround the answer."""
+        probed, losses = self.probe(), dict[int, tuple[float, float]]()
+        budget, coming = self._steps + TRIALS * len(self._schedule), [0]
+        while coming:
+            losses[coming[0]] = self.trial(probed * 2.0 ** coming[0])
+            tried = sorted(losses)
+            last, halfway = np.transpose([losses[k] for k in tried])
+            found = RateSearch(
+                name=self._rehearsal.objective.network.model.name,
+                learning_rate=math.nan,
+                probed_rate=probed,
+                rates=probed * 2.0 ** np.array(tried),
+                losses=last,
+                halfway_losses=halfway,
+                first_loss=self._first_loss,
+                steps=self._steps,
             )
-            if not untried or (has_learnt and self._steps + len(self._schedule) > budget):
+            if not last.min() < self._first_loss:
+                coming = [tried[0] - 2] if len(tried) < MOST_TRIALS else []
+                continue
+            best = tried[last.argmin()]
+            coming = [k for k in (best - 1, best + 1) if k not in losses]
+            if _wanted(found) > found.rates[-1] / BELOW_SURVIVED and np.isfinite(last[-1]):
+                coming.append(tried[-1] + 1)
+            if self._steps + len(self._schedule) > budget:
                 break
-            losses[untried[0]] = self.trial(probed * 2.0 ** untried[0])
-        tried = sorted(losses)
-        found = RateSearch(
-            name=self._rehearsal.objective.network.model.name,
-            learning_rate=probed,
-            probed_rate=probed,
-            rates=probed * 2.0 ** np.array(tried),
-            losses=np.array([losses[k][0] for k in tried]),
-            halfway_losses=np.array([losses[k][1] for k in tried]),
-            first_loss=self._first_loss,
-            steps=self._steps,
-        )
         return dataclasses.replace(found, learning_rate=_chosen(found))
 
 
@@ -257,24 +267,31 @@ def _unit_of_outputs(objective: Objective) -> float:
 def _verdicts(losses: np.ndarray, first_loss: float) -> list[str]:
     best = int(losses.argmin())
     progress = first_loss - losses[best]
-    if not progress > 0:
-        return ["no progress" if math.isfinite(loss) else "broke" for loss in losses]
 
     def of(place: int, loss: float) -> str:
-        if place == best:
-            return "best"
-        if loss - losses[best] <= NEAR * min(abs(losses[best]), progress):
-            return "near the best"
-        if place < best:
-            return "slower"
-        return "too fast" if first_loss - loss >= BROKEN_BELOW * progress else "broke"
+        if not math.isfinite(loss):
+            return "blew up"
+        if not progress > 0:
+            return "no progress"
+        if place <= best:
+            return "best" if place == best else "slower"
+        return "worse" if first_loss - loss >= BROKEN_BELOW * progress else "broke"
 
     return [of(place, loss) for place, loss in enumerate(losses)]
 
 
+def _wanted(found: RateSearch) -> float:
+    """The rate for a long run, from the best trial and the probe."""
+    best = found.losses.argmin()
+    late = (found.halfway_losses - found.losses[best])[best] / (
+        found.first_loss - found.losses[best]
+    )
+    centre = found.rates[best] * math.exp(np.interp(late, LATE_SHARES, np.log(CORRECTIONS)))
+    return float(np.clip(found.probed_rate, centre / PROBES_SAY, centre * PROBES_SAY))
+
+
 def _chosen(found: RateSearch) -> float:
-    """A short trial favours too high a rate while a network is slow to start, and too low a one
-    where it has soon settled. The probe errs in other ways, so each keeps the other in check."""
+    """That rate, as far as the trials show it to be safe."""
     verdicts = np.array(_verdicts(found.losses, found.first_loss))
     if "best" not in verdicts:
         warn(
@@ -283,7 +300,6 @@ def _chosen(found: RateSearch) -> float:
             TrainingWarning,
         )
         return float(found.rates[0])
-    (best,) = found.rates[verdicts == "best"]
-    highest = found.rates[np.isin(verdicts, ("best", "near the best"))].max()
-    broken = found.rates[(verdicts == "broke") & (found.rates > best)].min(initial=math.inf)
-    return float(min(np.clip(found.probed_rate, best / 2, highest), broken / BELOW_BROKEN))
+    survived = found.rates[np.isfinite(found.losses)].max()
+    broken = found.rates[verdicts == "broke"].min(initial=math.inf)
+    return float(min(_wanted(found), survived / BELOW_SURVIVED, broken / BELOW_BROKEN))
