@@ -18,7 +18,8 @@ GRID_RATES = 10  # a factor of 2 apart. A best rate at an end gets further ones,
 DEFAULT_RATE = 1e-3
 WITHIN_POINTS, WITHIN_DB = 2, 1
 # A range test raises the rate from step to step, and takes a share of that of the lowest loss.
-RANGE, SMOOTHING, RANGE_SHARE = np.geomspace(1e-5, 30, 200), 0.05, 0.1
+# Of eight shares from 0.05 to 0.7, this one did best on the set-ups for tuning.
+RANGE, SMOOTHING, RANGE_SHARE = np.geomspace(1e-5, 30, 200), 0.05, 0.2
 METHODS = ("ours", "range test", "1e-3")
 
 

@@ -10,6 +10,7 @@ import pytest
 from reference import assert_close
 
 import ntkspec as ns
+from ntkspec.objective import sampling
 from ntkspec.training.plan import epochs
 
 RNG = np.random.default_rng(0)
@@ -245,3 +246,9 @@ def test_a_loaded_monitor_goes_on(data, tmp_path):
         ns.load(path, network=MODEL)
     with pytest.raises(ValueError, match=r"ns.load\(path, network="):
         ns.load(path).record(1, START)
+
+
+def test_points_with_very_many_outputs_are_sampled_sparingly(monkeypatch):
+    monkeypatch.setattr(sampling, "MOST_ROWS", 15)
+    found, (_, trace) = ns.curvature(MODEL, BATCHES, loss=by_point), exact(by_point, X, LABELS)
+    assert found.n == 5 and abs(found.trace - trace) < 3 * found.trace_error

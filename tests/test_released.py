@@ -27,7 +27,7 @@ INTERNAL_FIELDS = {
     *("Forecast.dynamics", "Forecast.solution", "Forecast.saved_nonlinearity"),
     *(f"Equalizer.{name}" for name in ("shape", "points", "waves")),
     *(f"Equalizer.{name}" for name in ("shares", "relative", "largest")),
-    *(f"Curvature.{name}" for name in ("points", "traces", "noise", "adam_momentum")),
+    *(f"Curvature.{name}" for name in ("points", "traces", "noise", "summed_over", "dynamics")),
 }
 
 

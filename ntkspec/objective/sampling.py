@@ -16,6 +16,7 @@ from ntkspec.objective import loaders, terms
 from ntkspec.objective.objective import Objective, Recipe, Summand, objective_of
 
 SAMPLED_POINTS = 512
+MOST_ROWS = 2**22  # A point with very many outputs, such as a text's logits, needs less company.
 # A row's chance grows with its squared norm, from this many times the mean.
 LARGE_FROM = 4
 
@@ -108,18 +109,23 @@ def _source(whole: Objective, x: Any) -> tuple[PyTree, PyTree]:
 
 def _of_arrays(term: Summand, most: int | None, batch_size: int | None) -> Drawn:
     """Points that interact are dealt into batches of the user's size, as an epoch deals them."""
-    points = term.network.points
-    count = min(most or points, points)
-    is_dealt = batch_size is not None and batch_size < points
-    if not is_dealt or batch_size is None:
-        drawn = _draw(term, count, favours_large=True)
-        return _draw(term, count, favours_large=False) if drawn.term.network.mixes_points else drawn
-    in_batches = batch_size * max(1, count // batch_size)
-    drawn = _draw(term, points if count == points else in_batches, favours_large=True)
-    if drawn.term.network.is_pointwise or not term.network.takes(batch_size):
+    points, count = term.network.points, _count(term, most)
+    size = batch_size if batch_size is not None and batch_size < points else count
+    in_batches = count - count % size or count
+    drawn = _draw(term, count if count == points else in_batches, favours_large=True)
+    network = drawn.term.network
+    if network.is_pointwise or not term.network.takes(size):
         return drawn
-    favours_large = not drawn.term.network.mixes_points
-    return _in_batches(_draw(term, in_batches, favours_large, shuffles=True), batch_size)
+    if network.mixes_points:
+        in_batches = max(in_batches, size)
+    has_batches = size < points and size != count
+    return _in_batches(_draw(term, in_batches, not network.mixes_points, has_batches), size)
+
+
+def _count(term: Summand, most: int | None) -> int:
+    """How many points to draw."""
+    points, outputs = term.network.points, term.network.layout.outputs
+    return points if most is None else min(most, max(2, MOST_ROWS // outputs), points)
 
 
 def _of_batches(term: Summand, sizes: list[int], most: int | None) -> Drawn:
@@ -128,7 +134,7 @@ def _of_batches(term: Summand, sizes: list[int], most: int | None) -> Drawn:
     if not drawn.term.network.mixes_points:
         return drawn
     full = np.flatnonzero(np.repeat(np.equal(sizes, sizes[0]), sizes))
-    chosen = full[: sizes[0] * max(1, (most or len(full)) // sizes[0])]
+    chosen = full[: sizes[0] * max(1, _count(term, most) // sizes[0])]
     chances = np.full(len(chosen), len(chosen) / term.network.points)
     return _in_batches(_taken(term, chosen, chances), sizes[0])
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.backend import placement
 from ntkspec.backend.arrays import PyTree
+from ntkspec.boundary import memory
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.linalg.lanczos import Top, top_of_product
 from ntkspec.linalg.operator import Operator
@@ -24,6 +25,7 @@ from ntkspec.tangents.network import Network
 
 TOP_WITHIN = 0.01  # A bound. The error is usually far less.
 MOST_PRODUCTS = 20
+VECTORS_KEPT = 100  # over the outputs, by Lanczos' method and the probes
 PROBES = 32  # passes for the trace, at most
 # A network that is this cheap, in bytes of activations over all passes, gets up to so many.
 CHEAP_BYTES, MOST_CHEAP_PASSES = 2**27, 512
@@ -68,7 +70,8 @@ def curvature(
             loss that sums; without it, the points that are measured are one batch.
         center: Whether the outputs are taken to be 0, as at the start of a centred run.
         max_points: A term with more is measured on a random sample of this many, in which rare
-            large rows are not missed. None takes all.
+            large rows are not missed; or of fewer, if they have over 4 million outputs. None takes
+            all.
         optimizer: Your PyTorch optimiser, or your optax transformation, after some real steps. The
             matrix is then preconditioned as its steps are: by 1 / (√v̂ + ε), for Adam.
         adam_state: The state of that transformation, whether it is Adam or another.
@@ -111,6 +114,9 @@ class CurvatureEstimator:
     """
 
     def __init__(self, sample: Sample, mesh: Mesh | None = None) -> None:
+        rows = sum(layout.size for layout in sample.objective.layouts)
+        what = f"the curvature in {rows:,} outputs"
+        memory.require(8 * VECTORS_KEPT * rows, what, "lower max_points, or the size of a batch")
         self.sample, self.gram = sample, TangentGram(sample.objective.networks, mesh=mesh)
         self.offsets = sample.objective.offsets(self.gram.linearisation)
 

@@ -39,7 +39,6 @@ class Curvature(Tabular):
     trace_error: float
     products: int
     n: int
-    batch_size: int | None
     points: np.ndarray  # of each term
     traces: np.ndarray  # of each term
     # How much each term's batches shake the parameters. Under a squared loss a point's noise is
@@ -47,6 +46,7 @@ class Curvature(Tabular):
     noise: np.ndarray
     summed_over: int | None  # the points in a batch, if the loss is their sum
     dynamics: Dynamics | None  # that of the optimiser by which the matrix is preconditioned
+    batch_size: int | None = None
 
     @property
     def critical_batch_size(self) -> float:

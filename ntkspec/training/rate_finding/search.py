@@ -250,6 +250,8 @@ class _Search:
             coming = [k for k in (best - 1, best + 1) if k not in losses]
             if _wanted(found) > found.rates[-1] / BELOW_SURVIVED and np.isfinite(last[-1]):
                 coming.append(tried[-1] + 1)
+            if _wanted(found) < found.rates[0]:
+                coming.append(tried[0] - 1)
             if self._steps + len(self._schedule) > budget:
                 break
         return dataclasses.replace(found, learning_rate=_chosen(found))
