@@ -149,7 +149,7 @@ class CurvatureEstimator:
             name=now.model.name,
             top=top.value,
             trace=float(traces.sum()),
-            top_error=top.error + math.sqrt(top_variance) + bias,
+            top_error=top.error + math.sqrt(top_variance) + min(bias, top.value),
             trace_error=math.sqrt(trace_variance),
             products=len(top.duals),
             n=gram.points,
