@@ -230,10 +230,12 @@ class KernelMonitor(Tabular):
         self._tools = self._tools.following(networks)
         estimator, gauge = self._tools.estimator, self._tools.gauge
         has_optimizer = self._optimizer is not None or adam_state is not None
-        optimizer = frozen(self._optimizer, adam_state, params, now) if has_optimizer else None
-        found = None
+        optimizer = found = None
         try:
-            found = None if has_optimizer and not optimizer else estimator.measure(now, optimizer)
+            if has_optimizer:
+                optimizer = frozen(self._optimizer, adam_state, params, now)
+            if optimizer or not has_optimizer:
+                found = estimator.measure(now, optimizer)
         except NoCurvatureError as error:
             if not self._history.looks:
                 raise

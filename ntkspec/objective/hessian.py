@@ -18,7 +18,7 @@ DOUBLED_WITHIN = 1e-3
 
 
 class NoCurvatureError(ValueError):
-    """A loss has no Gauss–Newton matrix that would say what rate is stable."""
+    """A loss or an optimiser has no matrix that would say what rate is stable."""
 
 
 class Hessian(Operator):

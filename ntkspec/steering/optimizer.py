@@ -20,6 +20,7 @@ from ntkspec.backend.precision import float64
 from ntkspec.models import libraries
 from ntkspec.models.model import is_inexact, paths
 from ntkspec.models.optimizer import Memory, OptimizerCopy
+from ntkspec.objective.hessian import NoCurvatureError
 from ntkspec.tangents.network import Network
 from ntkspec.theory.dynamics import Dynamics
 from ntkspec.theory.momentum import dynamics_of
@@ -112,7 +113,8 @@ class _Impulses:
         at_rest = self.response(SMALL, Memory.NONE)
         if not np.isfinite(at_rest).all():
             raise ValueError("the optimiser's update is not finite where a gradient is 0")
-        if not at_rest.any():
+        # Near the end of a schedule, the steps that show the momentum may have the rate 0.
+        if not (at_rest.any() and self.response(SMALL, Memory.NONE, before=[0.0, 0.0]).any()):
             return None
         quiet, stirred = (self.response(SMALL, Memory.NONE, before=[size]) for size in (0.0, 1.0))
         if _are_near(quiet, stirred):
@@ -120,6 +122,7 @@ class _Impulses:
         return self._of_adaptive()
 
     def _of_descent(self) -> FrozenOptimizer:
+        self._require_rates_by_entry(self._zeros + SMALL)
         momentum, nesterov = self._momentum(self._zeros + SMALL)
         gains = self.response(SMALL) / SMALL / (1 + nesterov * momentum)
         rate = self._copy.rate or float(gains.max())
@@ -135,11 +138,11 @@ class _Impulses:
             return self.response(size, memory, before) / size
 
         now, blank, at_rest = map(gains, (Memory.ALL, Memory.THEIR_NUMBER, Memory.NONE))
-        if np.allclose(now, blank, rtol=FITS_WITHIN, atol=0) and _are_near(
-            blank, at_rest, SMALL**0.5
-        ):
+        is_blank = np.allclose(now, blank, rtol=FITS_WITHIN, atol=0)
+        if is_blank and _are_near(blank, at_rest):
             return None
-        momentum, nesterov = self._momentum(impulse)
+        self._require_rates_by_entry(impulse)
+        momentum, nesterov = self._momentum(tiny)
         # Over the gain with blank moments, no schedule is left, and no correction of the momentum's
         # start. Each zero gradient thins Adam's mean square, which is traced back to the present.
         later = ([gains(m, [0.0] * k) for m in (Memory.ALL, Memory.THEIR_NUMBER)] for k in (1, 2))
@@ -153,15 +156,22 @@ class _Impulses:
         dynamics = dynamics_of(rate, momentum, nesterov, is_averaged=True)
         return FrozenOptimizer(self._as_leaves(steady / rate), dynamics)
 
-    def _momentum(self, impulse: np.ndarray) -> tuple[float, bool]:
-        """It and whether it is Nesterov's, from the echoes of the last three steps in one."""
-        first, second, third = (
-            self.response(impulse, before=[0.0] * (2 - lag), after=lag) for lag in range(3)
-        )
+    def _require_rates_by_entry(self, impulse: np.ndarray) -> None:
+        """Each entry's response must follow its own impulse, in proportion."""
         factors = np.random.default_rng(0).choice([-2, -1, 1, 2], len(impulse))
-        scrambled = self.response(factors * impulse, before=[0.0, 0.0])
-        if not (first.any() and _are_near(scrambled, factors * first)):
-            raise ValueError(UNLIKE)
+        plain, scrambled = self.response(impulse), self.response(factors * impulse)
+        if not (plain.any() and _are_near(scrambled, factors * plain)):
+            raise NoCurvatureError(UNLIKE)
+
+    def _momentum(self, impulse: np.ndarray) -> tuple[float, bool]:
+        """It and whether it is Nesterov's, from the echoes of the last three steps in one.
+
+        The moments are blank, since an echo would be rounded away in one of half precision.
+        """
+        first, second, third = (
+            self.response(impulse, Memory.THEIR_NUMBER, before=[0.0] * (2 - lag), after=lag)
+            for lag in range(3)
+        )
         echo, later_echo = (float(each @ first / (first @ first)) for each in (second, third))
         if abs(echo) < FITS_WITHIN and abs(later_echo) < FITS_WITHIN:
             return 0.0, False
@@ -170,7 +180,7 @@ class _Impulses:
             for nesterov, expected in ((False, momentum), (True, momentum**2 / (1 + momentum))):
                 if math.isclose(echo, expected, rel_tol=FITS_WITHIN):
                     return round(momentum, 4), nesterov
-        raise ValueError(UNLIKE)
+        raise NoCurvatureError(UNLIKE)
 
     def _as_leaves(self, vector: np.ndarray) -> Leaves:
         parts = _split(np.maximum(vector, 0), self._trained)
@@ -205,7 +215,7 @@ class OptaxCopy(OptimizerCopy):
         self._optimizer, self._trained = optax.with_extra_args_support(optimizer), network.trained
         with float64():
             self._as_tree, blank = self._fitting(network, state)
-            self._params = _widened(self._as_tree(network.trained))
+            params = _widened(self._as_tree(network.trained))
             kept = _widened(jax.tree.unflatten(jax.tree.structure(blank), jax.tree.leaves(state)))
         shapes = [leaf.shape for leaf in network.trained]
         self._states = {memory: _forgetting(kept, blank, shapes, memory) for memory in Memory}
@@ -213,6 +223,17 @@ class OptaxCopy(OptimizerCopy):
         marked = jax.tree.leaves(self._as_tree([_Mark()] * len(shapes)))
         self._places = [i for i, leaf in enumerate(marked) if isinstance(leaf, _Mark)]
         self._update = programs.reusable(self._traced_update)
+        with float64():
+            # Weight decay would be all that blank moments see. If it joins the gradient, and so
+            # does not grow with the parameters, it is left out for the present moments too.
+            zeros, nothing = optax.tree.zeros_like(params), np.zeros(sum(map(math.prod, shapes)))
+            once, twice = (
+                np.asarray(self._update(nothing, self._states[Memory.NONE], at)[0])
+                for at in (params, optax.tree.scale(2, params))
+            )
+        self._params = dict.fromkeys(Memory, zeros)
+        if _are_near(twice, 2 * once):
+            self._params[Memory.ALL] = params
 
     def _fitting(
         self, network: Network, state: PyTree
@@ -242,7 +263,7 @@ class OptaxCopy(OptimizerCopy):
         try:
             updates, state = self._optimizer.update(gradients, state, params, value=-jnp.inf)
         except TypeError as error:  # It wants a line search, or keeps to one precision.
-            raise ValueError(UNLIKE) from error
+            raise NoCurvatureError(UNLIKE) from error
         moved = jax.tree.leaves(updates)
         return jnp.concatenate([moved[i].real.ravel() for i in self._places]), state
 
@@ -250,7 +271,7 @@ class OptaxCopy(OptimizerCopy):
         state = self._states[memory]
         with float64():
             for gradient in gradients:
-                update, state = self._update(gradient, state, self._params)
+                update, state = self._update(gradient, state, self._params[memory])
         return np.asarray(update, float)
 
 

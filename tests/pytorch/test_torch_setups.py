@@ -186,10 +186,11 @@ def test_random_numbers_are_held_fixed_or_named():
         ns.curvature(module, ns.Term(lambda m, x: m(x) * torch.rand(1, generator=outside), x))
 
 
-def test_a_bias_before_batch_norm_does_not_spoil_adams_limit():
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam])
+def test_a_bias_before_batch_norm_does_not_spoil_adams_limit(kind):
     module, x, y = cnn()
     module, x = module.float(), x.float()
-    optimizer = torch.optim.AdamW(module.parameters(), 3e-3)
+    optimizer = kind(module.parameters(), 3e-3, weight_decay=0.01)
     for _ in range(50):
         optimizer.zero_grad()
         CROSS_ENTROPY(module(x), y).backward()

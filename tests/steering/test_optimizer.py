@@ -74,6 +74,13 @@ ADAMS = {
         {"b2": 0.95, "eps": 1e-3},
         1,
     ),
+    "coupled decay": (
+        optax.chain(optax.add_decayed_weights(1e-2), optax.adam(RATE)),
+        RATE,
+        0.9,
+        {},
+        1,
+    ),
     "schedule": (optax.adam(optax.linear_schedule(0, RATE, 60)), RATE / 2, 0.9, {}, 1),
     "injected": (
         optax.inject_hyperparams(optax.adam)(RATE, eps=1e-15),
@@ -86,7 +93,7 @@ ADAMS = {
 }
 
 
-@pytest.mark.parametrize("name", long_after(6, ADAMS))
+@pytest.mark.parametrize("name", long_after(7, ADAMS))
 def test_adam_in_any_chain(name):
     optimizer, rate, b1, settings, shares = ADAMS[name]
     params, state = after_steps(optimizer)
@@ -104,6 +111,19 @@ def test_sgd_has_its_textbook_limit(momentum, nesterov):
     assert recorded(optimizer, *after_steps(optimizer)) == pytest.approx(
         (top_under(1), RATE / limit), rel=1e-4
     )
+
+
+def test_the_last_steps_of_a_schedule_have_no_limit_and_raise_nothing():
+    optimizer = optax.adam(lambda step: RATE * (step < 31))
+    assert np.isnan(recorded(optimizer, *after_steps(optimizer))).all()
+
+
+def test_momentum_in_half_precision_is_found_to_its_digits():
+    optimizer = optax.adamw(RATE, mu_dtype="bfloat16")
+    params, state = after_steps(optimizer)
+    top, rate_over_limit = recorded(optimizer, params, state)
+    assert top == pytest.approx(top_under(adams_scales(state)), rel=3e-3)
+    assert rate_over_limit == pytest.approx(RATE * top / 38, rel=0.05)
 
 
 def test_rmsprop_is_at_the_edge_where_its_steps_say():

@@ -36,6 +36,8 @@ class TorchOptimizerCopy(OptimizerCopy):
     def last_update(self, gradients: Sequence[np.ndarray], memory: Memory) -> np.ndarray:
         twins = {id(leaf): nn.Parameter(_widened(leaf)) for leaf in (*self._held, *self._trained)}
         optimizer = copy.deepcopy(self._optimizer, memo=dict(twins))
+        for group in optimizer.param_groups:  # Adam would add it to the gradients that we give.
+            group["weight_decay"] = 0.0
         for twin, state in optimizer.state.items():
             for name, value in state.items():
                 if isinstance(value, Tensor) and name != "step" and value.is_floating_point():
