@@ -61,6 +61,14 @@ class Watched(NamedTuple):
     offsets: np.ndarray | float
     first: Snapshot | None
 
+    @classmethod
+    def of(cls, given: dict[str, Any], offsets: np.ndarray | float) -> "Watched":
+        """From all of a new monitor's arguments but its network."""
+        code = [name for name in ("loss", "learning_rate") if callable(given[name])]
+        code += [name for name in ("optimizer", "trainable") if given[name] is not None]
+        data = {name: value for name, value in given.items() if name not in code}
+        return cls(data, code, offsets, first=None)
+
 
 class KernelHistory(NamedTuple):
     """All that a file holds of a `KernelMonitor`. One of format 3 has nothing `watched`."""
@@ -142,11 +150,9 @@ class KernelMonitor(Tabular):
         dtype: DTypeLike | None = None,
         trainable: Filter | None = None,
     ) -> None:
-        rule = dynamics_of(
-            1.0 if learning_rate is None or callable(learning_rate) else learning_rate,
-            momentum,
-            nesterov,
-        )
+        if not (learning_rate is None or callable(learning_rate)):
+            learning_rate = arguments.number("learning_rate", learning_rate)
+        rule = dynamics_of(1.0, momentum, nesterov)
         size = None if batch_size is None else arguments.integer("batch_size", batch_size, 1)
         options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable, training=True)
         is_loader = terms.find(x) is None and loaders.is_loader(x, y)
@@ -156,9 +162,7 @@ class KernelMonitor(Tabular):
             y,
             options,
             max_points=SAMPLED_POINTS if is_loader else None,
-            batch_size=size
-            if domain is None
-            else None,  # The waves need the points in their order.
+            batch_size=size if domain is None else None,  # Waves need the points in their order.
             weights=weights,
             loss=loss,
             center=center,
@@ -185,27 +189,22 @@ class KernelMonitor(Tabular):
             "center": objective.recipe.center,
             "domain": domain,
             "max_degree": max_degree,
-            "learning_rate": learning_rate
-            if callable(learning_rate)
-            else learning_rate and rule.learning_rate,
+            "learning_rate": learning_rate,
             "momentum": rule.momentum,
             "nesterov": rule.nesterov,
             "batch_size": size,
+            "optimizer": optimizer,
             "width": options.width,
             "seed": options.seed,
-            "dtype": dtype and training_dtype(dtype).name,
+            "dtype": None if dtype is None else training_dtype(dtype).name,
+            "trainable": trainable,
         }
-        code = [name for name in ("loss", "learning_rate") if callable(given[name])]
-        code += [
-            n for n, a in {"optimizer": optimizer, "trainable": trainable}.items() if a is not None
-        ]
-        data = {name: value for name, value in given.items() if name not in code}
         self._history = KernelHistory(
             name=objective.network.model.name,
             terms=[layout.term for layout in objective.layouts if layout.term is not None],
             degrees=np.arange(0) if equalizer is None else equalizer.degrees,
             looks=[],
-            watched=Watched(data, code, estimator.offsets, first=None),
+            watched=Watched.of(given, estimator.offsets),
         )
 
     def record(self, step: int, params: PyTree, adam_state: PyTree = None) -> None:

@@ -301,7 +301,7 @@ def _chosen(found: RateSearch) -> float:
             "trial_steps, or look for what keeps the network from learning",
             TrainingWarning,
         )
-        return float(found.rates[0])
+        return float(found.rates[found.losses.argmin()] / BELOW_SURVIVED)
     survived = found.rates[np.isfinite(found.losses)].max()
     broken = found.rates[verdicts == "broke"].min(initial=math.inf)
     return float(min(_wanted(found), survived / BELOW_SURVIVED, broken / BELOW_BROKEN))
