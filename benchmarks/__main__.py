@@ -13,6 +13,7 @@ from benchmarks import (
     forecasts,
     harness,
     kernels,
+    layers,
     minibatches,
     monitor,
     own_models,
@@ -34,6 +35,7 @@ GROUPS = {
     **device.GROUPS,
     **own_models.GROUPS,
     **kernels.GROUPS,
+    **layers.GROUPS,
     **forecasts.GROUPS,
     **trust.GROUPS,
     **minibatches.GROUPS,
@@ -47,7 +49,7 @@ GROUPS = {
     **agreement.GROUPS,
 }
 # These need PyTorch, and so run only if they are named.
-KNOWN = GROUPS | pytorch.GROUPS
+KNOWN = GROUPS | pytorch.GROUPS | layers.TORCH_GROUPS
 REPORT_SECONDS = 590
 
 

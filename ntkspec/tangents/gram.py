@@ -1,6 +1,7 @@
 """A finite network's empirical tangent kernel, in bounded memory."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,11 +25,11 @@ from ntkspec.tangents.linearisation import Linearisation
 from ntkspec.tangents.network import Network
 from ntkspec.tangents.rows import JacobianRows
 
-JACOBIAN_ENTRIES = 2**26
-# A block's factors meet in a matrix with a row for each point, output and position.
-MOST_FACTOR_ROWS = 4096
+# Of the rows that are held at once, of which a block of the kernel needs two sets.
+JACOBIAN_BYTES = 2**29
+MOST_ROWS = 4096  # in a block of the kernel
 # With room for fewer rows of the Jacobian than this, products with the kernel are faster.
-FEWEST_ROWS = 64
+FEWEST_ROWS = 16
 FLOPS_IN_A_PRODUCT = 6  # at least, for each parameter and point
 
 
@@ -214,13 +215,14 @@ class TangentGram(Gram):
 
     def _points_at_once(self, position: int) -> int:
         """How many points' rows of one network's Jacobian there is room for."""
-        network, positions = self.networks[position], self._row_shapes[position].positions
+        network = self.networks[position]
         outputs = network.layout.outputs
-        # Each output of a point keeps its own copy of the activations' cotangents.
-        rows = min(
-            JACOBIAN_ENTRIES // self._entries_in_a_row, network.block_size(network.layout.size)
-        )
-        return min(rows, max(MOST_FACTOR_ROWS // positions, FEWEST_ROWS, outputs)) // outputs
+        most = min(self._rows_that_fit, max(MOST_ROWS, outputs)) // outputs
+        return most and math.ceil(network.points / math.ceil(network.points / most))
+
+    @property
+    def _rows_that_fit(self) -> int:
+        return JACOBIAN_BYTES // (self._entries_in_a_row * self.networks[0].dtype.itemsize)
 
     @property
     def has_rows(self) -> bool:
@@ -240,15 +242,22 @@ class TangentGram(Gram):
         if part.start in self._kept:
             return self._kept[part.start]
         _, position, points = self._parts[part.start]
-        x = inputs.take(self.x[position], points)
-        rows = self.linearisation.jacobian.part(position).rows(self.trained, x)
+        x, network = inputs.take(self.x[position], points), self.networks[position]
+        jacobian, outputs = self.linearisation.jacobian.part(position), network.layout.outputs
+        # Each output of a point keeps its own copy of the activations' cotangents.
+        most = max(1, network.block_size(network.layout.size) // outputs)
+        size = math.ceil(inputs.count(x) / math.ceil(inputs.count(x) / most))
+        blocks = [
+            jacobian.rows(self.trained, inputs.take(x, b)) for b in cut(inputs.count(x), size)
+        ]
+        rows = blocks[0] if len(blocks) == 1 else jacobian.compute(algebra.joined, blocks)
         if self._keeps_all_rows:
             self._kept[part.start] = rows
         return rows
 
     @property
     def _keeps_all_rows(self) -> bool:
-        return self.size * self._entries_in_a_row <= JACOBIAN_ENTRIES
+        return self.size <= self._rows_that_fit
 
     @property
     def parts(self) -> list[slice]:

@@ -171,7 +171,7 @@ def squares_by_point(
     most = max(1, ENTRIES_AT_ONCE // (jacobian.row_shapes().entries * count))
 
     def on_block(x: PyTree, u: AnyArray | None) -> AnyArray:
-        return rows.squares(jacobian.rows(trained, x, u), preconditioner).reshape(-1, count)
+        return rows.squares(jacobian.rows(trained, x, u), preconditioner)
 
     most = min(most, network.block_size(network.points))
     return jacobian.in_blocks(on_block, (jacobian.points(), cotangents), most)

@@ -1,211 +1,357 @@
 """Rows of a Jacobian, and the algebra of them, for the arrays of any framework.
 
-At one point, the gradient of a dense layer's weights is the outer product of the layer's input and
-its cotangent. Two such gradients have the product (input · input′)(cotangent · cotangent′), which
-takes a + b terms for weights of a × b. A layer that is used at several positions, as in a text or
-under a derivative, has a sum of outer products. Any other leaf keeps its whole gradient.
+Two outer products have the product (left · left′)(right · right′), which takes a + b terms for
+weights of a × b. So sums of them over few positions meet in factors. Those over many are written
+out, a tile of the leaf's entries at a time, so that no array has the size rows × parameters.
 
 Every function here leaves its arrays where they lie, and can be traced.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, Self
 
 import jax
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from ntkspec.backend.arrays import AnyArray, Leaves
+from ntkspec.backend.arrays import AnyArray, Index, Leaves, added_at, in_slices, sliced
 from ntkspec.linalg.operator import cut
+from ntkspec.tangents.outer import Factor, Factored, OneHot, Outer, Piece, Whole
 
 # A symmetric product is made in up to this many strips of one triangle, of at least so many rows.
 MOST_STRIPS, STRIP_ROWS = 4, 120
-
-# Steps that each give some entries a shape, and then permute its axes.
-Order: TypeAlias = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
-
-
-class Outer(NamedTuple):
-    """Σ_p left[p] ⊗ right[p], whose factors have the shape (…, positions, entries).
-
-    Attributes:
-        order: What takes the entries of that matrix to those of its leaf.
-    """
-
-    left: AnyArray
-    right: AnyArray
-    order: Order = ()
-
-    @property
-    def pays(self) -> bool:
-        """Whether the product of two takes less work in factors."""
-        (positions, a), b = self.left.shape[-2:], self.right.shape[-1]
-        return positions**2 * (a + b) < a * b
-
-    def expanded(self) -> AnyArray:
-        """The leaf's gradients themselves, (rows, entries)."""
-        xp, rows = array_namespace(self.left), self.left.shape[0]
-        entries = self.left.mT @ self.right
-        for shape, axes in self.order:
-            entries = xp.permute_dims(entries.reshape(rows, *shape), (0, *(i + 1 for i in axes)))
-        return entries.reshape(rows, -1)
-
-    def as_matrix(self, entries: AnyArray) -> AnyArray:
-        """A value for each of the leaf's entries, laid out as left ⊗ right is."""
-        for shape, axes in reversed(self.order):
-            permuted = entries.reshape([shape[i] for i in axes])
-            entries = array_namespace(entries).permute_dims(permuted, np.argsort(axes).tolist())
-        return entries.reshape(self.left.shape[-1], self.right.shape[-1])
-
-
-class _Leaf(NamedTuple):
-    """Which arrays hold a leaf's gradient: none for zeros, one for it whole, or two factors."""
-
-    arrays: tuple[int, ...]
-    size: int
-    order: Order = ()
+# Of an array that is used as soon as it is made.
+TILE_ENTRIES = 2**22
+# Leaves of up to this many entries are put side by side, and take one product together.
+SMALL_LEAF = 2**12
+# To multiply and add up two entries of the factors' products takes as long as so many terms of one.
+PAIR_COST = 64
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class JacobianRows:
-    """Gradients in the trained leaves, of which a complex one counts as in `flattened`.
+    """Gradients in the trained leaves, with a row for each point and output.
+
+    A complex leaf counts as in `flattened`.
 
     Attributes:
-        arrays: Each of the shape (rows, positions, entries). A bias shares its layer's cotangent.
-        leaves: How each leaf's gradient is made of them.
+        arrays: Those of the `pieces`, each once: a bias shares its layer's cotangent.
+        places: Which array each leaf of the `structure` is.
+        structure: That of the `pieces`, as a pytree.
+        sizes: The entries of each trained leaf.
     """
 
     arrays: list[AnyArray]
-    leaves: tuple[_Leaf, ...] = field(metadata={"static": True})
+    places: tuple[int, ...] = field(metadata={"static": True})
+    structure: jax.tree_util.PyTreeDef = field(metadata={"static": True})
+    sizes: tuple[int, ...] = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, pieces: Sequence[Outer | AnyArray | None], sizes: Sequence[int]) -> "JacobianRows":
-        """From each leaf's factors, its whole gradient as one position, or None for zeros."""
-        arrays: dict[int, AnyArray] = {}
-        leaves = []
-        for piece, size in zip(pieces, sizes, strict=True):
-            held = piece[:2] if isinstance(piece, Outer) else [] if piece is None else [piece]
-            arrays |= {id(array): array for array in held}
-            places = tuple(list(arrays).index(id(array)) for array in held)
-            leaves.append(_Leaf(places, size, piece.order if isinstance(piece, Outer) else ()))
-        return cls(list(arrays.values()), tuple(leaves))
+    def of(cls, pieces: Sequence[Piece], sizes: Sequence[int]) -> Self:
+        """From each leaf's gradients, of which not all are None."""
+        held, structure = jax.tree.flatten(list(pieces))
+        arrays = {id(array): array for array in held}
+        places = {key: place for place, key in enumerate(arrays)}
+        return cls([*arrays.values()], tuple(places[id(a)] for a in held), structure, tuple(sizes))
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """Each leaf's gradients."""
+        return jax.tree.unflatten(self.structure, [self.arrays[i] for i in self.places])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of points and of outputs."""
+        return self.arrays[0].shape[0], max(array.shape[1] for array in self.arrays)
 
     @property
     def entries(self) -> int:
-        """How many numbers a row takes."""
+        """How many numbers a row takes, at most."""
         return max(1, sum(math.prod(array.shape[-2:]) for array in self.arrays))
 
-    @property
-    def positions(self) -> int:
-        """The most outer products that one leaf's gradient is the sum of; at least 1."""
-        return max(array.shape[-2] for array in self.arrays)
+    def map(self, function: Callable[[AnyArray], AnyArray]) -> Self:
+        """With a function of each array in its place."""
+        return dataclasses.replace(self, arrays=list(map(function, self.arrays)))
 
-    def take(self, rows: slice) -> "JacobianRows":
-        """Some of them."""
-        return JacobianRows([array[rows] for array in self.arrays], self.leaves)
+    def compacted(self) -> Self:
+        """With each leaf's gradients in whichever form takes less memory."""
+        pieces = [p.compacted() if isinstance(p, Factored) else p for p in self.pieces]
+        return self.of(pieces, self.sizes)
 
-    def outer(self, leaf: int) -> Outer | None:
-        """The factors of the leaf at that position, if it has any."""
-        held, _, order = self.leaves[leaf]
-        return Outer(self.arrays[held[0]], self.arrays[held[1]], order) if len(held) == 2 else None
+    def zeros(self, *shape: int) -> AnyArray:
+        """In the gradients' dtype, and where they lie."""
+        xp = array_namespace(*self.arrays)
+        like = next(array for array in self.arrays if xp.isdtype(array.dtype, "real floating"))
+        return xp.zeros(shape, dtype=like.dtype, device=device(like))
 
     def whole(self, leaves: Sequence[int] | None = None) -> AnyArray:
         """The gradients in those leaves, or in all, side by side: (rows, entries)."""
-        like = self.arrays[0]
-        xp, parts = array_namespace(like), []
-        for i in range(len(self.leaves)) if leaves is None else leaves:
-            held, size, _ = self.leaves[i]
-            if outer := self.outer(i):
-                parts.append(outer.expanded())
-            elif held:
-                parts.append(self.arrays[held[0]][:, 0])
-            else:
-                parts.append(xp.zeros((like.shape[0], size), dtype=like.dtype, device=device(like)))
-        return xp.concat(parts, axis=1)
+        xp, pieces, parts = array_namespace(*self.arrays), self.pieces, []
+        for i in range(len(pieces)) if leaves is None else leaves:
+            entries = self.zeros(1) if (piece := pieces[i]) is None else piece.whole().in_order()
+            parts.append(xp.broadcast_to(entries, (*self.shape, self.sizes[i])))
+        joined = xp.concat(parts, axis=2)
+        return joined.reshape(math.prod(self.shape), joined.shape[2])
+
+
+def joined(blocks: Sequence[JacobianRows]) -> JacobianRows:
+    """The rows of several blocks of points in turn."""
+    first, xp = blocks[0], array_namespace(*blocks[0].arrays)
+    if len({jax.tree.structure(block) for block in blocks}) == 1:
+        by_array = list(zip(*(block.arrays for block in blocks), strict=True))
+        if all(len({array.shape[1:] for array in arrays}) == 1 for arrays in by_array):
+            return dataclasses.replace(first, arrays=list(map(xp.concat, by_array)))
+    # The model has taken another path on some points.
+    by_leaf = (xp.concat([block.whole([i]) for block in blocks]) for i in range(len(first.sizes)))
+    pieces = [Whole(rows.reshape(-1, first.shape[1], 1, rows.shape[1])) for rows in by_leaf]
+    return JacobianRows.of(pieces, first.sizes)
 
 
 def products(first: JacobianRows, second: JacobianRows) -> AnyArray:
     """The kernel J₁ J₂ᵀ between two sets of rows, as (the first's, the second's)."""
-
-    @functools.cache
-    def inner(i: int, j: int, position: int) -> AnyArray:
-        """Between all positions of the first's array and one of the second's: (n, positions, m)."""
-        left, right = first.arrays[i], second.arrays[j][:, position]
-        return (left.reshape(-1, left.shape[2]) @ right.T).reshape(*left.shape[:2], -1)
-
-    factored, unfactored = list[int](), list[int]()
-    for i, (one, other) in enumerate(zip(first.leaves, second.leaves, strict=True)):
-        if one.arrays and other.arrays:
-            is_alike = _layout(first.outer(i)) == _layout(second.outer(i)) is not None
-            (factored if is_alike else unfactored).append(i)
-
-    def pairs(leaf: int) -> list[tuple[int, int]]:
-        return list(zip(first.leaves[leaf].arrays, second.leaves[leaf].arrays, strict=False))
-
-    like, known = first.arrays[0], {pair for leaf in factored for pair in pairs(leaf)}
-    xp, shape = array_namespace(like), (like.shape[0], second.arrays[0].shape[0])
-    total = xp.zeros(shape, dtype=like.dtype, device=device(like))
-    for leaf in factored:
-        left, right = pairs(leaf)
-        for position in range(second.arrays[left[1]].shape[1]):
-            total += xp.sum(inner(*left, position) * inner(*right, position), axis=1)
-    biases = [
-        leaf
-        for leaf in unfactored
-        if not (first.outer(leaf) or second.outer(leaf)) and pairs(leaf)[0] in known
-    ]
-    for leaf in biases:
-        total += inner(*pairs(leaf)[0], 0)[:, 0]
-    if others := [leaf for leaf in unfactored if leaf not in biases]:
-        total += first.whole(others) @ second.whole(others).T
-    return total
-
-
-def _layout(outer: Outer | None) -> tuple[object, ...] | None:
-    """Equal for outer products that can meet in factors."""
-    return outer and (outer.left.shape[-1], outer.order)
+    everything = slice(0, first.shape[0]), slice(0, second.shape[0])
+    return _Products(first, second, [everything]).blocks()[0]
 
 
 def gram(rows: JacobianRows) -> AnyArray:
     """J Jᵀ, of which little more than one triangle is computed."""
-    like = rows.arrays[0]
-    xp, count = array_namespace(like), like.shape[0]
-    strips = cut(count, math.ceil(count / np.clip(count // STRIP_ROWS, 1, MOST_STRIPS)))
-    upper = [products(rows.take(strip), rows.take(slice(strip.start, None))) for strip in strips]
-    joined = []
+    xp, (points, outputs) = array_namespace(*rows.arrays), rows.shape
+    count = np.clip(points * outputs // STRIP_ROWS, 1, MOST_STRIPS)
+    strips = cut(points, math.ceil(points / count))
+    upper = _Products(rows, rows, [(s, slice(s.start, points)) for s in strips]).blocks()
+    whole_strips = []
     for i, strip in enumerate(strips):
-        above = zip(upper[:i], strips, strict=False)
-        mirrored = [block[:, strip.start - s.start : strip.stop - s.start].T for block, s in above]
-        joined.append(xp.concat([*mirrored, upper[i]], axis=1))
-    return xp.concat(joined, axis=0)
+        mirrored = [
+            block[:, outputs * (strip.start - above.start) : outputs * (strip.stop - above.start)].T
+            for block, above in zip(upper[:i], strips, strict=False)
+        ]
+        whole_strips.append(xp.concat([*mirrored, upper[i]], axis=1))
+    return xp.concat(whole_strips, axis=0)
+
+
+class _Products:
+    """Some blocks of J₁ J₂ᵀ, each between a range of the first's points and one of the second's.
+
+    Their running `totals` have the axes (points, outputs, points, outputs). All are made together,
+    so that what has to be written out is written out once.
+    """
+
+    def __init__(
+        self, first: JacobianRows, second: JacobianRows, ranges: list[tuple[slice, slice]]
+    ) -> None:
+        self._first, self._second, self._ranges = first, second, ranges
+        self._most_rows = max(math.prod(rows.shape) for rows in (first, second))
+
+    def blocks(self) -> list[AnyArray]:
+        """They, as matrices."""
+        first, second = self._first, self._second
+        totals = [
+            first.zeros(a.stop - a.start, first.shape[1], b.stop - b.start, second.shape[1])
+            for a, b in self._ranges
+        ]
+        wholes, small, single = {}, [], []
+        pieces = _on_both(lambda rows: rows.pieces, first, second)
+        for i, (one, other) in enumerate(zip(*pieces, strict=True)):
+            if one is None or other is None:
+                continue
+            is_alike = one.layout == other.layout
+            if is_alike and isinstance(one, Factored) and isinstance(other, Factored):
+                if _is_one_product(one) and _is_one_product(other):
+                    single.append((one.terms[0], other.terms[0]))
+                elif _pays(one, other):
+                    for pair in itertools.product(one.terms, other.terms):
+                        totals = self._add_in_factors(totals, *pair)
+                elif first.sizes[i] > SMALL_LEAF:
+                    totals = self._add_in_tiles(totals, one, other)
+                else:
+                    small.append(i)
+            elif is_alike and isinstance(one, Whole) and isinstance(other, Whole):
+                wholes[i] = one.array, other.array
+            else:
+                small.append(i)
+        for one_term, other_term in single:
+            sides = [(a.array, b.array) for a, b in zip(one_term, other_term, strict=True)]
+            biases = [[i for i, pair in wholes.items() if _are_same(pair, side)] for side in sides]
+            wholes = {i: pair for i, pair in wholes.items() if i not in biases[0] + biases[1]}
+            product = functools.partial(_of_one_position, *map(len, biases))
+            totals = self._add(totals, product, one_term, other_term)
+        for i, pair in wholes.items():
+            if first.sizes[i] > SMALL_LEAF:
+                totals = self._add(totals, _of_entries, *pair)
+            else:
+                small.append(i)
+        if small:
+            both = _on_both(lambda r: r.whole(small).reshape(*r.shape, -1), first, second)
+            totals = self._add(totals, _of_entries, *both)
+        return [total.reshape(math.prod(total.shape[:2]), -1) for total in totals]
+
+    def _add(
+        self, totals: list[AnyArray], product: Callable[..., AnyArray], one: object, other: object
+    ) -> list[AnyArray]:
+        """Adds the product of two pytrees' points to each block."""
+        totals = list(totals)
+        for i, (rows, columns) in enumerate(self._ranges):
+            totals[i] += product(_taken(one, rows), _taken(other, columns))
+        return totals
+
+    def _add_in_factors(self, totals: list[AnyArray], one: Outer, other: Outer) -> list[AnyArray]:
+        """All of the one's positions meet a few of the other's at a time."""
+        one, other = _on_both(_unfolded, one, other)
+        at_a_position = math.prod(totals[0].shape) * one.left.positions
+
+        def add(totals: list[AnyArray], start: Index, size: int) -> list[AnyArray]:
+            few = jax.tree.map(lambda array: sliced(array, start, size, axis=2), other)
+            return self._add(totals, _of_factors, one, few)
+
+        return in_slices(add, totals, other.left.positions, max(1, TILE_ENTRIES // at_a_position))
+
+    def _add_in_tiles(
+        self, totals: list[AnyArray], one: Factored, other: Factored
+    ) -> list[AnyArray]:
+        """Tiles are about square, so that their factors are far smaller than they are."""
+        (left, right), entries = one.terms[0], max(1, TILE_ENTRIES // self._most_rows)
+        taps, wide = right.entries // right.channels, max(entries**0.5, entries / left.entries)
+        columns = min(right.channels, _power_of_two(int(2 * wide / taps)))
+        rows = _power_of_two(entries // (columns * taps))
+        # The product that writes a tile out has the outputs next to the side that varies with them.
+        axes = (0, 1, 3, 2) if left.array.shape[1] < right.array.shape[1] else (0, 1, 2, 3)
+
+        def add_strip(totals: list[AnyArray], start: Index, size: int) -> list[AnyArray]:
+            def strip_of(piece: Factored) -> Factored:
+                terms = piece.part("right", start, size).terms
+                return Factored(tuple(t._replace(right=Factor(t.right.vectors())) for t in terms))
+
+            add = functools.partial(add_tile, _on_both(strip_of, one, other))
+            return in_slices(add, totals, left.channels, rows)
+
+        def add_tile(strips: tuple, totals: list[AnyArray], start: Index, size: int) -> list:
+            def tile_of(strip: Factored) -> AnyArray:
+                tile = strip.part("left", start, size).matrices()
+                return array_namespace(tile).permute_dims(tile, axes).reshape(*tile.shape[:2], -1)
+
+            return self._add(totals, _of_entries, *_on_both(tile_of, *strips))
+
+        return in_slices(add_strip, totals, right.channels, columns)
+
+
+def _on_both(function: Callable[[Any], Any], one: object, other: object) -> tuple[Any, Any]:
+    """It is called once if the two are one."""
+    found = function(one)
+    return found, found if one is other else function(other)
+
+
+def _taken(tree: object, points: slice) -> object:
+    return jax.tree.map(lambda array: array[points], tree)
+
+
+def _are_same(one: Sequence[object], other: Sequence[object]) -> bool:
+    return all(a is b for a, b in zip(one, other, strict=True))
+
+
+def _power_of_two(most: int) -> int:
+    """The largest up to that; at least 1. It divides most layers' widths."""
+    return 2 ** (max(most, 1).bit_length() - 1)
+
+
+def _is_one_product(piece: Factored) -> bool:
+    term, *others = piece.terms
+    return not others and term.is_dense and term.left.positions == 1
+
+
+def _pays(one: Factored, other: Factored) -> bool:
+    """Whether the product of two rows takes less work in factors than written out."""
+    work = 0.0
+    for a, b in itertools.product(one.terms, other.terms):
+        sides = [
+            (0 if OneHot in (type(f), type(g)) else f.entries, f.array.shape[1] * g.array.shape[1])
+            for f, g in zip(a, b, strict=True)
+        ]
+        terms = sum(size * pairs for size, pairs in sides) / max(pairs for _, pairs in sides)
+        work += a.left.positions * b.left.positions * (terms + PAIR_COST)
+    return work < math.prod(one.shape)
+
+
+def _unfolded(term: Outer) -> Outer:
+    """With any windows written out."""
+    return Outer(*(side if isinstance(side, OneHot) else Factor(side.vectors()) for side in term))
+
+
+def _dots(one: Factor, other: Factor) -> AnyArray:
+    """Between the vectors at all positions of two unfolded factors: (…, the one's, the other's)."""
+    if isinstance(one, OneHot) and isinstance(other, OneHot):
+        return one.array == other.array.mT
+    if isinstance(one, OneHot):
+        return _dots(other, one).mT
+    if isinstance(other, OneHot):
+        return array_namespace(one.array).take_along_axis(one.array, other.array.mT, axis=-1)
+    return one.array @ other.array.mT
+
+
+def _dots_between_rows(one: Factor, other: Factor) -> AnyArray:
+    """The same between all their rows too, with the first three axes of each."""
+    flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[3]), (one, other))
+    return _dots(*flat).reshape(*one.array.shape[:3], *other.array.shape[:3])
+
+
+def _of_factors(one: Outer, other: Outer) -> AnyArray:
+    left, right = map(_dots_between_rows, one, other)
+    return array_namespace(right).sum(left * right, axis=(2, 5))
+
+
+def _of_one_position(left_biases: int, right_biases: int, one: Outer, other: Outer) -> AnyArray:
+    """With the products of those leaves whose gradient is one of the factors."""
+    left, right = (_of_entries(a.array, b.array) for a, b in zip(one, other, strict=True))
+    total = left * (right + left_biases if left_biases else right)
+    return total + right_biases * right if right_biases else total
+
+
+def _of_entries(one: AnyArray, other: AnyArray) -> AnyArray:
+    left, right = (array.reshape(math.prod(array.shape[:2]), -1) for array in (one, other))
+    return (left @ right.T).reshape(*one.shape[:2], *other.shape[:2])
 
 
 def squares(rows: JacobianRows, preconditioner: Leaves | None = None) -> AnyArray:
-    """The diagonal of J P Jᵀ, for a diagonal P that is laid out as the leaves are."""
-    xp = array_namespace(rows.arrays[0])
-    total = xp.zeros_like(rows.arrays[0][:, 0, 0])
-    for i, leaf in enumerate(rows.leaves):
+    """The diagonal of J P Jᵀ, as (points, outputs). P is diagonal, and laid out as the leaves."""
+    xp, total = array_namespace(*rows.arrays), rows.zeros(*rows.shape)
+    for i, piece in enumerate(rows.pieces):
         scale = None if preconditioner is None else _for_both_parts(preconditioner[i])
-        if outer := rows.outer(i):
-            total += _squares_of_factors(outer, scale)
-        elif leaf.arrays:
-            entries = rows.arrays[leaf.arrays[0]][:, 0] ** 2
-            total += xp.sum(entries, axis=1) if scale is None else entries @ scale
+        if isinstance(piece, Factored):
+            total = _add_squares(total, piece, None if scale is None else piece.as_matrix(scale))
+        elif piece is not None and scale is None:
+            total += xp.sum(piece.array**2, axis=(2, 3))
+        elif piece is not None:
+            total += piece.in_order() ** 2 @ scale
     return total
 
 
-def _squares_of_factors(outer: Outer, scale: AnyArray | None) -> AnyArray:
-    xp, (left, right, _) = array_namespace(outer.left), outer
-    if scale is None:
-        return xp.sum((left @ left.mT) * (right @ right.mT), axis=(1, 2))
-    matrix, positions = outer.as_matrix(scale), cut(left.shape[1], 1)
-    by_position = (((left * left[:, p]) @ matrix) * right * right[:, p] for p in positions)
-    return xp.sum(sum(by_position), axis=(1, 2))
+def _add_squares(total: AnyArray, piece: Factored, scale: AnyArray | None) -> AnyArray:
+    xp, terms = array_namespace(total), list(map(_unfolded, piece.terms))
+    # A scale that differs by entry can go into the factors only where one side picks a row of it.
+    others = [term for term in terms if scale is not None and not isinstance(term.left, OneHot)]
+    for left, right in (term for term in terms if term not in others):
+        if scale is not None:
+            right = Factor(right.array * scale[left.array[..., 0]])
+        for term in terms:
+            pairs = _dots(left, term.left) * _dots(right, term.right)
+            total += xp.sum(pairs, axis=(2, 3)) * (2 if term in others else 1)
+    if not others:
+        return total
+    if _is_one_product(rest := Factored(tuple(others))):
+        left, right = others[0]
+        return total + xp.sum((left.array**2 @ scale) * right.array**2, axis=(2, 3))
+
+    def add(total: AnyArray, start: Index, size: int) -> AnyArray:
+        tile = rest.part("left", start, size).matrices()
+        return total + xp.sum(tile**2 * sliced(scale, start, size, axis=0)[None, None], axis=(2, 3))
+
+    at_once = TILE_ENTRIES // (math.prod(total.shape) * rest.shape[1])
+    return in_slices(add, total, rest.shape[0], _power_of_two(at_once))
 
 
 def _for_both_parts(scale: AnyArray) -> AnyArray:
@@ -215,18 +361,35 @@ def _for_both_parts(scale: AnyArray) -> AnyArray:
 
 def transposed_times(rows: JacobianRows, values: AnyArray) -> AnyArray:
     """Jᵀ · values, in the order of `flattened` and the precision of the values."""
-    xp = array_namespace(values)
-    rows = JacobianRows([xp.astype(a, values.dtype, copy=False) for a in rows.arrays], rows.leaves)
-    pieces: list[Outer | AnyArray | None] = []
-    for i, leaf in enumerate(rows.leaves):
-        if outer := rows.outer(i):  # Each row's positions become positions of one row.
-            both = values[:, None, None] * outer.left, outer.right
-            left, right = (factor.reshape(1, -1, factor.shape[2]) for factor in both)
-            pieces.append(Outer(left, right, outer.order))
+    xp, weights = array_namespace(values), values.reshape(*rows.shape, 1, 1)
+
+    def weighted(array: AnyArray, outputs: int) -> AnyArray:
+        """As one matrix, and summed over the outputs if the other side has one for all."""
+        found = weights * array
+        found = xp.sum(found, axis=1) if outputs == 1 else found
+        return found.reshape(-1, array.shape[3])
+
+    def of_term(term: Outer) -> AnyArray:
+        left, right = (side.array for side in _unfolded(term))
+        if isinstance(term.left, OneHot):
+            return added_at(weighted(right, left.shape[1]), left.reshape(-1), term.left.size)
+        if right.shape[1] > left.shape[1]:
+            return of_term(Outer(Factor(right), Factor(left))).T
+        flat = xp.astype(right, values.dtype, copy=False).reshape(-1, right.shape[3])
+        return weighted(left, right.shape[1]).T @ flat
+
+    parts = []
+    for piece, size in zip(rows.pieces, rows.sizes, strict=True):
+        if piece is None:
+            parts.append(xp.zeros(size, dtype=values.dtype, device=device(values)))
+            continue
+        if isinstance(piece, Factored):
+            total = sum(map(of_term, piece.terms[1:]), of_term(piece.terms[0]))
         else:
-            whole = rows.arrays[leaf.arrays[0]][:, 0] if leaf.arrays else None
-            pieces.append(None if whole is None else (values @ whole)[None, None])
-    return JacobianRows.of(pieces, [leaf.size for leaf in rows.leaves]).whole()[0]
+            by_row = xp.broadcast_to(piece.array, (*rows.shape, 1, size)).reshape(len(values), size)
+            total = values @ xp.astype(by_row, values.dtype, copy=False)
+        parts.append(Whole(total.reshape(1, 1, 1, size), piece.order).in_order()[0, 0])
+    return xp.concat(parts)
 
 
 def normal_matrix(rows: JacobianRows, weights: AnyArray) -> AnyArray:

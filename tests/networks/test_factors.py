@@ -15,6 +15,7 @@ from ntkspec.models.model import Options
 from ntkspec.tangents import gram as tangent_gram
 from ntkspec.tangents.building import build
 from ntkspec.tangents.linearisation import Linearisation
+from ntkspec.tangents.outer import Factored
 
 RNG, SIDE = np.random.default_rng(0), 12
 X = RNG.normal(size=(7, SIDE))
@@ -51,7 +52,7 @@ USES = {
     "two positions": (lambda w, x: jnp.sin(jnp.stack([x, x**2], 1) @ w).sum(axis=1), True),
     "many positions": (lambda w, x: jnp.sin(x[:, :, None] * x[:, None] @ w).sum(axis=1), False),
     "tied": (lambda w, x: jnp.tanh(x @ w) @ w.T, True),
-    "tied to an embedding": (lambda w, x: w[jnp.argmax(x, axis=1)] @ w.T, False),
+    "tied to an embedding": (lambda w, x: w[jnp.argmax(x, axis=1)] @ w.T, True),
     "masked": (lambda w, x: x @ (w * jnp.tri(SIDE)), False),
     "scaled by column": (lambda w, x: x @ (w * jnp.arange(SIDE)), False),
     "normalised": (lambda w, x: x @ (w / jnp.linalg.norm(w)), False),
@@ -66,7 +67,7 @@ USES = {
         lambda w, x: jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=3)[0],
         False,
     ),
-    "rematerialised": (jax.checkpoint(lambda w, x: jnp.sin(x @ w)), False),
+    "rematerialised": (jax.checkpoint(lambda w, x: jnp.sin(x @ w)), True),
     "unused": (lambda w, x: x, False),
 }
 
@@ -76,8 +77,7 @@ def row_shapes(model, x=X):
 
 
 def factored_leaves(model):
-    shapes = row_shapes(model)
-    return sum(shapes.outer(leaf) is not None for leaf in range(len(shapes.leaves)))
+    return sum(isinstance(piece, Factored) for piece in row_shapes(model).pieces)
 
 
 @pytest.mark.usefixtures("broadcasting")
@@ -99,7 +99,7 @@ def test_every_use_of_a_matrix_is_exact(use, monkeypatch):
 def test_factors_go_in_blocks(monkeypatch):
     x, network = RNG.normal(size=(150, 5)), ns.MLP(2, outputs=2, b_std=0.1)
     whole = ns.empirical_kernel(network, x, width=20)
-    monkeypatch.setattr(tangent_gram, "MOST_FACTOR_ROWS", 1)
+    monkeypatch.setattr(tangent_gram, "MOST_ROWS", 64)
     np.testing.assert_allclose(ns.empirical_kernel(network, x, width=20), whole, rtol=0, atol=1e-13)
 
 
@@ -142,7 +142,8 @@ def test_a_residual_is_factored_with_its_equal_uses_merged(derivative, most_posi
         return derivative(u, 1)(point) + u(point) * u_x(point) - 0.1 * derivative(u_x, 0)(point)
 
     network, x = (params, jax.vmap(residual, (None, 0))), X[:, :2]
-    assert row_shapes(network, x).outer(2).left.shape[0] <= most_positions
+    (term,) = row_shapes(network, x).pieces[2].terms
+    assert term.left.positions <= most_positions
     with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
         exact = jacobians_product(params, lambda params: network[1](params, x))
     np.testing.assert_allclose(

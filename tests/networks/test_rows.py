@@ -4,57 +4,91 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cases import long_after
 from reference import assert_close
 
 from ntkspec.tangents import rows
-from ntkspec.tangents.rows import JacobianRows, Outer
+from ntkspec.tangents.outer import Factor, Factored, OneHot, Outer, Sliding, Whole, Windows
+from ntkspec.tangents.rows import JacobianRows
 
 RNG = np.random.default_rng(0)
-SIZES = [24, 6, 24, 24, 5]
-INTERLEAVED = (((4, 2, 3), (1, 0, 2)),)
+SIZES, OUTPUTS = [30, 5, 30, 30, 30], 2
+INTERLEAVED = (((5, 2, 3), (1, 0, 2)),)
 
 
-def drawn(count, kinds):
+def term_of(kind, points):
+    """With its two sides written out. A number is that of a dense layer's positions."""
+    positions = kind if isinstance(kind, int) else 3
+    left = RNG.normal(size=(points, OUTPUTS, positions, 5))
+    right = RNG.normal(size=(points, OUTPUTS if kind in (2, "table") else 1, positions, 6))
+    if kind == "table":
+        tokens = RNG.integers(5, size=(points, 1, positions, 1))
+        return Outer(OneHot(tokens, 5), Factor(right)), np.eye(5)[tokens[..., 0]], right
+    if kind == "windows":
+        image = RNG.normal(size=(points, 1, 5, 3))
+        padded = np.pad(image, [(0, 0), (0, 0), (1, 0), (0, 0)]).reshape(right.shape)
+        return Outer(Factor(left), Windows(image, (Sliding(5, 3, 2, 2, padding=1),))), left, padded
+    return Outer(Factor(left), Factor(right)), left, right
+
+
+def drawn(points, kinds):
     """Rows, and the same as one matrix. The second leaf is the first one's bias, if it can be."""
     pieces, whole = [], []
     for size, kind in zip(SIZES, kinds, strict=True):
         if isinstance(kind, tuple):
-            positions, order = kind
-            left, right = (RNG.normal(size=(count, positions, side)) for side in (4, 6))
-            pieces.append(Outer(left, right, order))
-            product = np.einsum("npa,npb->nab", left, right).reshape(count, 4, 2, 3)
-            whole.append((product.swapaxes(1, 2) if order else product).reshape(count, size))
+            terms, lefts, rights = zip(*(term_of(use, points) for use in kind[0]), strict=True)
+            pieces.append(Factored(terms, kind[1]))
+            product = sum(a.mT @ b for a, b in zip(lefts, rights, strict=True)).reshape(-1, 5, 2, 3)
+            whole.append((product.swapaxes(1, 2) if kind[1] else product).reshape(-1, size))
             continue
-        array = pieces[0].right if kind == "bias" else RNG.normal(size=(count, 1, size))
-        pieces.append(None if kind == "zeros" else array)
-        whole.append(array[:, 0] * (kind != "zeros"))
+        array = RNG.normal(size=(points, OUTPUTS, 1, size))
+        array = pieces[0].terms[0].left.array if kind == "bias" else array
+        pieces.append(None if kind == "zeros" else Whole(array))
+        whole.append(array.reshape(-1, size) * (kind != "zeros"))
     return JacobianRows.of(pieces, SIZES), np.hstack(whole)
 
 
 KINDS = [
-    [(1, ()), "bias", (3, ()), (2, INTERLEAVED), "whole"],
-    [(2, ()), "whole", "whole", (1, ()), "zeros"],
-    ["zeros", "whole", (1, INTERLEAVED), (3, INTERLEAVED), "whole"],
+    [([1], ()), "bias", (["table", 3], ()), (["windows"], INTERLEAVED), "whole"],
+    [([2], ()), "whole", "whole", ([1], ()), "zeros"],
+    ["zeros", "whole", ([1], INTERLEAVED), (["windows", "windows"], INTERLEAVED), (["table"], ())],
+    [([1], ()), "whole", (["table"], ()), ([3], INTERLEAVED), ([2], ())],
 ]
 
 
+@pytest.fixture(params=["in factors", "in tiles", "side by side"])
+def route(request, monkeypatch):
+    """Each way to a product, in pieces that leave a remainder."""
+    monkeypatch.setattr(rows, "PAIR_COST", -np.inf if request.param == "in factors" else np.inf)
+    monkeypatch.setattr(rows, "SMALL_LEAF", 100 if request.param == "side by side" else 0)
+    monkeypatch.setattr(rows, "TILE_ENTRIES", 60)
+    monkeypatch.setattr(rows, "STRIP_ROWS", 4)
+
+
+@pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("second", KINDS)
 @pytest.mark.parametrize("first", KINDS)
 def test_products_of_any_two_kinds(first, second):
     (one, matrix), (other, other_matrix) = drawn(5, first), drawn(7, second)
     assert_close(rows.products(one, other), matrix @ other_matrix.T, 1e-14)
+    assert_close(rows.gram(other), other_matrix @ other_matrix.T, 1e-14)
+    assert_close(rows.joined([one, other]).whole(), np.vstack([matrix, other_matrix]), 1e-14)
 
 
-@pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
-@pytest.mark.parametrize("kinds", KINDS)
-def test_what_is_made_of_one(kinds, place):
-    (found, matrix), values = drawn(371, kinds), RNG.random(371)
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("kinds", long_after(1, KINDS))
+def test_what_is_made_of_one_in_compiled_loops(kinds):
+    (found, matrix), values = drawn(5, kinds), RNG.random(5 * OUTPUTS)
     scales = [RNG.random(size) for size in SIZES]
+
+    def everything(found, values, scales):
+        squares = rows.squares(found), rows.squares(found, scales)
+        sums = rows.transposed_times(found, values), rows.normal_matrix(found, values)
+        return found.whole(), rows.gram(found), *squares, *sums
+
+    squares = (matrix**2).sum(axis=1), matrix**2 @ np.concatenate(scales)
+    wanted = matrix, matrix @ matrix.T, *squares, values @ matrix, matrix.T * values @ matrix
     with jax.enable_x64(True):
-        found, placed, on_leaves = jax.tree.map(place, (found, values, scales))
-        assert_close(found.whole(), matrix, 1e-14)
-        assert_close(rows.gram(found), matrix @ matrix.T, 1e-14)
-        assert_close(rows.squares(found), (matrix**2).sum(axis=1), 1e-14)
-        assert_close(rows.squares(found, on_leaves), matrix**2 @ np.concatenate(scales), 1e-14)
-        assert_close(rows.transposed_times(found, placed), values @ matrix, 1e-14)
-        assert_close(rows.normal_matrix(found, placed), matrix.T * values @ matrix, 1e-14)
+        results = jax.jit(everything)(*jax.tree.map(jnp.asarray, (found, values, scales)))
+    for result, exact in zip(results, wanted, strict=True):
+        assert_close(result, exact, 1e-14)

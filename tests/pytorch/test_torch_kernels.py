@@ -68,13 +68,13 @@ def test_between_two_sets_of_points(case, others):
     ["mlp", "tied", "frozen", "reused", "tied to a transpose", "many positions", "unused layer"],
 )
 def test_dense_layers_take_no_pass_for_each_row(case, monkeypatch):
-    monkeypatch.delattr(torch_jacobian.TorchJacobian, "_row_by_row")
+    monkeypatch.delattr(torch_jacobian.TorchJacobian, "_by_passes")
     module, x = CASES[case]()
     assert_close(ns.empirical_kernel(module, x), kernel(module, x))
 
 
 def test_dense_layers_within_inner_derivatives_take_no_pass_for_each_row(monkeypatch):
-    monkeypatch.delattr(torch_jacobian.TorchJacobian, "_row_by_row")
+    monkeypatch.delattr(torch_jacobian.TorchJacobian, "_by_passes")
     module, x = mlp(2, 80, 80, 1), points(9, 2).requires_grad_()
     own = jacobian(laplacian(module, x), module)
     found = ns.sample_spectrum(module, {"inside": ns.Term(laplacian, x)})

@@ -142,7 +142,7 @@ def test_empirical_kernel_in_little_memory(monkeypatch, entries):
     x = CIRCLE.sample(70)
     start = ns.train(NET, x, x[:, 0], **{**SMALL, "width": 30, "steps": 0}).initial_params.w
     active = (np.c_[x, np.ones(70)] @ start > 0).astype(float)
-    monkeypatch.setattr(tangent_gram, "JACOBIAN_ENTRIES", entries)
+    monkeypatch.setattr(tangent_gram, "JACOBIAN_BYTES", 8 * entries)
     exact = (x @ x.T + 1) / 2 * (active @ active.T) / 30
     np.testing.assert_allclose(ns.empirical_kernel(NET, x, width=30), exact, rtol=0, atol=1e-14)
 

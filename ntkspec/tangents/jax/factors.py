@@ -7,11 +7,10 @@ derivatives. The trace is evaluated as it is, and the compiler drops whatever go
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +19,23 @@ from jax.extend import core
 
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.tangents.rows import JacobianRows, Order, Outer, flattened, real_size
+from ntkspec.tangents.outer import (
+    Factor,
+    Factored,
+    OneHot,
+    Outer,
+    Piece,
+    Sliding,
+    Whole,
+    Windows,
+    keeps_order,
+)
+from ntkspec.tangents.rows import JacobianRows, flattened, real_size
 
 # If they keep an array's size, these leave its entries in their order.
 _RESHAPING = frozenset({"reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "copy"})
 _SCALING = frozenset({"mul", "div", "neg", "convert_element_type"})
+_INLINED = frozenset({"jit", "remat2"})
 
 
 class RowFunction(NamedTuple):
@@ -32,7 +43,7 @@ class RowFunction(NamedTuple):
 
     Attributes:
         at_points: Takes the arrays that all points share, the points, and any cotangents.
-        shapes: Those of one row, without that axis.
+        shapes: Those of one point's rows.
     """
 
     at_points: Callable[[Leaves, PyTree, Array | None], JacobianRows]
@@ -49,30 +60,40 @@ def row_function(gradient: programs.Program) -> RowFunction:
         values = _Evaluator().results(gradient.trace, [_Value(leaf, object()) for leaf in leaves])
         return _row_of(values)
 
+    trace, form = programs.trace_of(one_row, *given)
+    varies = _reached_from(trace.jaxpr, trace.jaxpr.invars[-1])
+
+    def at_one(leaves: Leaves, weights: Array | None) -> JacobianRows:
+        row = functools.partial(core.jaxpr_as_fun(trace), *leaves)
+        arrays = jax.vmap(row)(jnp.eye(outputs, dtype=dtype) if weights is None else weights)
+        pairs = zip(arrays, varies, strict=True)
+        kept = [array if is_varied or not any(varies) else array[:1] for array, is_varied in pairs]
+        return dataclasses.replace(form, arrays=kept)
+
     @jax.jit
     def at_points(shared: Leaves, x: PyTree, cotangents: Array | None) -> JacobianRows:
-        def at_one(weights: Array | None, *point: jax.Array) -> JacobianRows:
-            row = functools.partial(one_row, *shared, *point)
-            return jax.vmap(row)(jnp.eye(outputs, dtype=dtype) if weights is None else weights)
+        points = [leaf[:, None] for leaf in jax.tree.leaves(x)]
+        rows = jax.vmap(lambda point, u: at_one([*shared, *point], u))(points, cotangents)
+        return rows.compacted()
 
-        rows = jax.vmap(at_one)(cotangents, *(leaf[:, None] for leaf in jax.tree.leaves(x)))
-        return jax.tree.map(lambda a: a.reshape(math.prod(a.shape[:2]), *a.shape[2:]), rows)
-
-    return RowFunction(at_points, jax.eval_shape(one_row, *given))
+    point = form.map(lambda a: jax.ShapeDtypeStruct((1, 1, *a.shape), a.dtype))
+    return RowFunction(at_points, jax.eval_shape(JacobianRows.compacted, point))
 
 
-class _Factor(NamedTuple):
-    """An array of the shape (positions, entries). Two with one `key` are equal."""
+def _reached_from(jaxpr: core.Jaxpr, argument: core.Var) -> list[bool]:
+    """Whether each result may depend on an argument."""
+    reached = {argument}
+    for equation in jaxpr.eqns:
+        if any(isinstance(atom, core.Var) and atom in reached for atom in equation.invars):
+            reached.update(equation.outvars)
+    return [isinstance(atom, core.Var) and atom in reached for atom in jaxpr.outvars]
 
-    array: jax.Array
-    key: Hashable
 
+class _Keys(NamedTuple):
+    """Those of an outer product's two factors. Factors with one key are equal."""
 
-class _Use(NamedTuple):
-    """What one use of a layer adds to its gradient: Σ_p left[p] ⊗ right[p]."""
-
-    left: _Factor
-    right: _Factor
+    left: Hashable
+    right: Hashable
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,19 +102,22 @@ class _Value:
 
     Attributes:
         key: Two values with one key have the same entries in the same order.
-        uses: The outer products that it is the sum of, if it is known to be one.
-        order: What takes the entries of that sum to its own.
+        factored: The outer products that it is the sum of, if it is known to be one. Their arrays
+            have only the axes (positions, channels).
+        keys: Those of each of them.
     """
 
     array: Array
     key: Hashable
-    uses: tuple[_Use, ...] = ()
-    order: Order = ()
+    factored: Factored | None = None
+    keys: tuple[_Keys, ...] = ()
+
+    def made_of(self, factored: Factored, *keys: _Keys) -> "_Value":
+        return dataclasses.replace(self, factored=factored, keys=keys)
 
     @property
-    def layout(self) -> Hashable:
-        """Equal for values whose `uses` can be put together."""
-        return self.uses[0].left.array.shape[1], self.order
+    def is_zero(self) -> bool:
+        return self.key == (_ZEROS, jax.typeof(self.array).dtype)
 
 
 _ZEROS = "zeros"  # The key of the gradient of a leaf that is not used.
@@ -105,8 +129,9 @@ class _Evaluator:
     def __init__(self) -> None:
         self._keys: dict[Hashable, int] = {}
 
-    def results(self, jaxpr: core.ClosedJaxpr, given: Sequence[_Value]) -> list[_Value]:
-        known = dict(zip(jaxpr.constvars, map(_constant, jaxpr.consts), strict=True))
+    def results(self, jaxpr: Any, given: Sequence[_Value]) -> list[_Value]:
+        constants = map(_constant, getattr(jaxpr, "consts", ()))
+        known = dict(zip(jaxpr.constvars, constants, strict=True))
         known |= zip(jaxpr.invars, given, strict=True)
 
         def read(atom: core.Var | core.Literal) -> _Value:
@@ -114,7 +139,7 @@ class _Evaluator:
 
         for equation in jaxpr.eqns:
             operands = [read(atom) for atom in equation.invars]
-            if equation.primitive.name == "jit":
+            if equation.primitive.name in _INLINED:
                 results = self.results(equation.params["jaxpr"], operands)
             else:
                 results = self._evaluated(equation, operands)
@@ -146,10 +171,12 @@ def _followed(equation: core.JaxprEqn, operands: list[_Value], result: _Value) -
     first, atom = operands[0], equation.invars[0]
     if name == "broadcast_in_dim" and isinstance(atom, core.Literal) and not np.any(atom.val):
         return _Value(result.array, (_ZEROS, result.array.dtype))
-    if name == "dot_general":
-        return _product(operands, params["dimension_numbers"], result)
-    if name == "add_any" and all(each.uses and each.layout == first.layout for each in operands):
-        return _Value(result.array, result.key, first.uses + operands[1].uses, first.order)
+    if not all(np.size(operand.array) for operand in operands):
+        return result
+    if name in _MAKERS:
+        return _MAKERS[name](operands, params, result)
+    if name == "add_any":
+        return _added(first, operands[1], result)
     if name == "transpose":
         return _transposed(first, params["permutation"], result)
     if name in _RESHAPING and result.array.size == np.size(first.array):
@@ -158,99 +185,181 @@ def _followed(equation: core.JaxprEqn, operands: list[_Value], result: _Value) -
     return _scaled(name, operands, result) if name in _SCALING else result
 
 
-def _product(operands: list[_Value], dimension_numbers: PyTree, result: _Value) -> _Value:
-    summed, batched = dimension_numbers
-    shape = np.shape(operands[0].array)
-    if not all(np.size(v.array) for v in operands) or math.prod(shape[i] for i in batched[0]) > 1:
+def _product(operands: list[_Value], params: dict[str, Any], result: _Value) -> _Value:
+    summed, batched = params["dimension_numbers"]
+    if math.prod(np.shape(operands[0].array)[i] for i in batched[0]) > 1:
         return result
-    left, right = map(functools.partial(_by_position, dtype=result.array.dtype), operands, summed)
-    return dataclasses.replace(result, uses=(_Use(left, right),))
+    by_position = functools.partial(_by_position, dtype=result.array.dtype)
+    matrices, keys = zip(*map(by_position, operands, summed), strict=True)
+    return result.made_of(Factored((Outer(*map(Factor, matrices)),)), _Keys(*keys))
 
 
-def _by_position(value: _Value, summed: Sequence[int], dtype: np.dtype) -> _Factor:
-    """The positions are all the summed axes together."""
+def _convolution(operands: list[_Value], params: dict[str, Any], result: _Value) -> _Value:
+    """In a layer's gradient, the cotangent is the filter, and the result's pixels are the taps."""
+    if params["feature_group_count"] > 1:
+        return result
+    of_image, of_filter, of_result = params["dimension_numbers"]
+    (image, cotangent), dtype = operands, result.array.dtype
+    pixels, positions, taps = (
+        [np.shape(value.array)[axis] for axis in axes]
+        for value, axes in ((image, of_image), (cotangent, of_filter), (result, of_result))
+    )
+    slidings = map(
+        Sliding,
+        *(pixels[2:], positions[2:], taps[2:], params["rhs_dilation"], params["window_strides"]),
+        *([before for before, _ in params["padding"]], params["lhs_dilation"]),
+    )
+    axes = (Sliding(pixels[1], positions[1]), *slidings)
+    (left, left_key), (right, right_key) = map(
+        functools.partial(_by_position, dtype=dtype),
+        (cotangent, image),
+        (of_filter[1:], of_image[1:]),
+    )
+    found = Factored((Outer(Factor(left), Windows(right, axes)),), (), params["batch_group_count"])
+    places = np.argsort([*of_result[1:], of_result[0]]).tolist()
+    in_order = found.permuted((*taps[1:], taps[0]), tuple(places))
+    return result.made_of(in_order, _Keys(left_key, (right_key, axes)))
+
+
+def _scatter(operands: list[_Value], params: dict[str, Any], result: _Value) -> _Value:
+    """An embedding's gradient adds whole rows to a table."""
+    (table, indices, updates), numbers = operands, params["dimension_numbers"]
+    (size, *row), shape = result.array.shape or (0,), np.shape(updates.array)
+    leading = len(shape) - len(numbers.update_window_dims)
+    if (
+        numbers.scatter_dims_to_operand_dims[:1] != (0,)
+        or numbers.operand_batching_dims
+        or numbers.update_window_dims != tuple(range(leading, len(shape)))
+        or list(shape[leading:]) != (row if numbers.inserted_window_dims == (0,) else [1, *row])
+    ):
+        return result
+    starts = jnp.reshape(indices.array, (-1, np.shape(indices.array)[-1]))
+    tokens, vectors = jnp.clip(starts[:, :1], 0, size - 1), updates.array.reshape(len(starts), -1)
+    if params["mode"] != jax.lax.GatherScatterMode.CLIP:
+        is_inside = (tokens == starts[:, :1]) & (starts[:, 1:] == 0).all(axis=1, keepdims=True)
+        vectors = jnp.where(is_inside, vectors, 0)
+    return _with_rows_added(table, tokens, vectors, result)
+
+
+def _update(operands: list[_Value], params: dict[str, Any], result: _Value) -> _Value:
+    """That of an embedding of one token writes one row."""
+    table, update, *starts = operands
+    if not (table.is_zero and starts and np.shape(update.array) == (1, *result.array.shape[1:])):
+        return result
+    token = jnp.clip(starts[0].array, 0, len(result.array) - 1).reshape(1, 1)
+    return _with_rows_added(table, token, update.array.reshape(1, -1), result)
+
+
+def _with_rows_added(table: _Value, tokens: Array, vectors: Array, result: _Value) -> _Value:
+    term = Outer(OneHot(tokens.astype(int), len(result.array)), Factor(vectors))
+    found = result.made_of(Factored((term,)), _Keys(object(), object()))
+    return found if table.is_zero else _added(table, found, result)
+
+
+_MAKERS = {
+    "dot_general": _product,
+    "conv_general_dilated": _convolution,
+    "scatter-add": _scatter,
+    "dynamic_update_slice": _update,
+}
+
+
+def _by_position(value: _Value, summed: Sequence[int], dtype: np.dtype) -> tuple[Array, Hashable]:
+    """As (positions, channels), where the positions are all the summed axes; and its key."""
     shape = np.shape(value.array)
     axes = (*summed, *(axis for axis in range(len(shape)) if axis not in summed))
     positions = math.prod(shape[axis] for axis in summed)
     matrix = jnp.asarray(value.array, dtype).transpose(axes).reshape(positions, -1)
-    key = value.key if _keeps_order(shape, axes) else (value.key, shape, axes)
-    return _Factor(matrix, (key, positions, dtype))
+    key = value.key if keeps_order(shape, axes) else (value.key, shape, axes)
+    return matrix, (key, positions, dtype)
 
 
-def _keeps_order(shape: Sequence[int], axes: Sequence[int]) -> bool:
-    """Whether that permutation of the axes moves only those of length 1."""
-    return all(a < b for a, b in itertools.pairwise(axis for axis in axes if shape[axis] > 1))
+def _added(one: _Value, other: _Value, result: _Value) -> _Value:
+    if not (one.factored and other.factored and one.factored.layout == other.factored.layout):
+        return result
+    both = dataclasses.replace(one.factored, terms=one.factored.terms + other.factored.terms)
+    return result.made_of(both, *one.keys, *other.keys)
 
 
 def _transposed(value: _Value, axes: tuple[int, ...], result: _Value) -> _Value:
-    shape = np.shape(value.array)
-    if _keeps_order(shape, axes):
+    shape, keys = np.shape(value.array), value.keys
+    if keeps_order(shape, axes):
         return dataclasses.replace(value, array=result.array)
-    if not value.uses:
+    if value.factored is None:
         return result
-    for first in range(len(axes)):
-        moved_last = math.prod(shape[axis] for axis in axes[first:])
-        is_swap = _keeps_order(shape, axes[first:] + axes[:first])
-        if is_swap and value.layout == (moved_last, ()):
-            return dataclasses.replace(result, uses=tuple(_Use(b, a) for a, b in value.uses))
-    return dataclasses.replace(result, uses=value.uses, order=(*value.order, (shape, axes)))
+    if value.factored.is_transposed_by(shape, axes):
+        keys = tuple(_Keys(right, left) for left, right in keys)
+    return result.made_of(value.factored.permuted(shape, axes), *keys)
 
 
 def _scaled(name: str, operands: list[_Value], result: _Value) -> _Value:
     """The result of multiplying by a number, or of a change of dtype."""
-    value, *numbers = operands[::-1] if name == "mul" and not operands[0].uses else operands
-    if not value.uses or any(np.size(number.array) != 1 for number in numbers):
+    value, *numbers = operands[::-1] if name == "mul" and not operands[0].factored else operands
+    if not value.factored or any(np.size(number.array) != 1 for number in numbers):
         return result
-    dtype, keys = result.array.dtype, tuple(number.key for number in numbers)
+    dtype, how = result.array.dtype, (name, *(number.key for number in numbers))
     scale = jnp.reshape(numbers[0].array, ()) if numbers else -1 if name == "neg" else 1
     operation = jnp.divide if name == "div" else jnp.multiply
-    uses = [
-        _Use(
-            _Factor(operation(left.array.astype(dtype), scale), (left.key, name, keys, dtype)),
-            right if right.array.dtype == dtype else _Factor(right.array.astype(dtype), object()),
-        )
-        for left, right in value.uses
-    ]
-    return dataclasses.replace(result, uses=tuple(uses), order=value.order)
+    terms, keys = [], []
+    for (left, right), (left_key, right_key) in zip(value.factored.terms, value.keys, strict=True):
+        if right.array.dtype != dtype:
+            right, right_key = jax.tree.map(lambda array: array.astype(dtype), right), object()
+        if isinstance(left, OneHot):
+            right, right_key = Factor(operation(right.array, scale)), object()
+        else:
+            left, left_key = Factor(operation(left.array.astype(dtype), scale)), (left_key, how)
+        terms.append(Outer(left, right))
+        keys.append(_Keys(left_key, right_key))
+    return result.made_of(dataclasses.replace(value.factored, terms=tuple(terms)), *keys)
+
+
+class _Use(NamedTuple):
+    """What one use of a layer adds to its gradient."""
+
+    term: Outer
+    keys: _Keys
 
 
 def _merged(uses: Sequence[_Use], side: Literal["left", "right"]) -> list[_Use]:
     """With one use for all those whose factors on that side are equal, by summing the others."""
     merged: dict[Hashable, _Use] = {}
     other = "right" if side == "left" else "left"
-    for use in uses:
-        if (earlier := merged.get(key := getattr(use, side).key)) is not None:
-            total = getattr(earlier, other).array + getattr(use, other).array
-            use = use._replace(**{other: _Factor(total, object())})
-        merged[key] = use
+    for term, keys in uses:
+        if (earlier := merged.get(key := getattr(keys, side))) is not None:
+            total = getattr(earlier.term, other).array + getattr(term, other).array
+            term, keys = term._replace(**{other: Factor(total)}), keys._replace(**{other: object()})
+        merged[key] = _Use(term, keys)
     return list(merged.values())
 
 
 def _row_of(gradients: list[_Value]) -> JacobianRows:
-    """Equal factors become one array, so that their products are computed once."""
+    """Equal factors become one array, so that it is kept and multiplied once."""
     arrays: dict[Hashable, jax.Array] = {}
 
-    def joined(factors: Sequence[_Factor]) -> jax.Array:
-        key = tuple(factor.key for factor in factors)
-        return arrays.setdefault(key, jnp.concatenate([factor.array for factor in factors]))
+    def joined(keys: Sequence[Hashable], parts: Sequence[Array]) -> jax.Array:
+        return arrays.setdefault(tuple(keys), jnp.concatenate(parts))
 
-    def piece_of(gradient: _Value) -> Outer | jax.Array | None:
-        dtype = gradient.array.dtype
-        if gradient.key == (_ZEROS, dtype) and arrays:  # One array must stay, to count the rows.
+    def as_one_term(uses: Sequence[_Use]) -> Outer:
+        """The positions of some uses of a dense layer, one after another."""
+        # Either side may be the layer's input, which is what uses have in common.
+        ways = (_merged(_merged(uses, "left"), "right"), _merged(_merged(uses, "right"), "left"))
+        terms, keys = zip(
+            *min(ways, key=lambda way: sum(use.term.left.positions for use in way)), strict=True
+        )
+        sides = ([[each[i] for each in keys], [term[i].array for term in terms]] for i in (0, 1))
+        return Outer(*(Factor(joined(*side)) for side in sides))
+
+    def piece_of(gradient: _Value) -> Piece:
+        if gradient.is_zero and arrays:  # One array must stay, to count the rows.
             return None
-        if gradient.uses:
-            # Either side may be the layer's input, which is what uses have in common.
-            ways = (
-                _merged(_merged(gradient.uses, "left"), "right"),
-                _merged(_merged(gradient.uses, "right"), "left"),
-            )
-            fewest = min(ways, key=lambda uses: sum(len(use.left.array) for use in uses))
-            lefts, rights = zip(*fewest, strict=True)
-            outer = Outer(joined(lefts), joined(rights), gradient.order)
-            if outer.pays:
-                return outer
-        whole = flattened([jnp.conj(gradient.array)])  # JAX's gradients are conjugated.
-        return joined([_Factor(whole[None], (gradient.key, 1, dtype))])
+        if gradient.factored is None:
+            whole = flattened([jnp.conj(gradient.array)])  # JAX's gradients are conjugated.
+            return Whole(joined([(gradient.key, 1, gradient.array.dtype)], [whole[None]]))
+        uses = list(map(_Use, gradient.factored.terms, gradient.keys))
+        dense = [use for use in uses if use.term.is_dense]
+        terms = [use.term for use in uses if not use.term.is_dense]
+        terms += [as_one_term(dense)] if dense else []
+        return dataclasses.replace(gradient.factored, terms=tuple(terms))
 
     pieces = list(map(piece_of, gradients))
     return JacobianRows.of(pieces, [real_size(jnp.asarray(each.array)) for each in gradients])

@@ -15,6 +15,7 @@ from ntkspec.backend import hardware, placement, programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.backend.precision import working_in
 from ntkspec.models import inputs
+from ntkspec.models.model import is_inexact
 from ntkspec.tangents.jacobian import Jacobian, Verdict
 from ntkspec.tangents.jax import factors
 from ntkspec.tangents.jax.network import JaxNetwork
@@ -147,7 +148,8 @@ class JaxJacobian(Jacobian):
         return call
 
     def compute(self, function: Callable[..., jax.Array], *arrays: PyTree) -> jax.Array:
-        with working_in(np.result_type(*(leaf.dtype for leaf in jax.tree.leaves(arrays)))):
+        floats = [leaf.dtype for leaf in jax.tree.leaves(arrays) if is_inexact(leaf)]
+        with working_in(np.result_type(*floats)):
             return _jitted(function)(*arrays)
 
     def room_for_matrices(self) -> float:

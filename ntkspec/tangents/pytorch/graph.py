@@ -106,6 +106,7 @@ def differentiating(device: torch.device) -> Iterator[None]:
         settings.enter_context(torch.enable_grad())
         settings.enter_context(torch.autocast(device.type, enabled=False))
         settings.enter_context(sdpa_kernel(SDPBackend.MATH))
+        settings.enter_context(_full_products())
         if "torch._dynamo" in sys.modules:  # Without it nothing is compiled, and it loads slowly.
             settings.enter_context(torch.compiler.set_stance("force_eager"))
         settings.callback(setattr, torch.backends.cudnn, "enabled", had_cudnn)
@@ -114,6 +115,27 @@ def differentiating(device: torch.device) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)
         torch.clear_autocast_cache()
         settings.callback(torch.clear_autocast_cache)
+        yield
+
+
+@contextlib.contextmanager
+def _full_products() -> Iterator[None]:
+    """Switches off TF32 and bfloat16 within float32 products.
+
+    PyTorch has an older setting for all of them and a newer one for each, which must agree.
+    """
+    onednn = torch.backends.mkldnn
+    backends = torch.backends.cuda.matmul, onednn.matmul, onednn.conv, onednn.rnn
+    with contextlib.ExitStack() as settings:
+        if reduced := [each for each in backends if each.fp32_precision not in ("none", "ieee")]:
+            for each in backends:
+                settings.callback(setattr, each, "fp32_precision", each.fp32_precision)
+            with contextlib.suppress(RuntimeError):  # The caller has used only the newer ones.
+                older = torch.get_float32_matmul_precision()
+                settings.callback(torch.set_float32_matmul_precision, older)
+                torch.set_float32_matmul_precision("highest")
+            for each in reduced:
+                each.fp32_precision = "ieee"
         yield
 
 
@@ -136,6 +158,23 @@ def pass_back(
         allow_unused=True,
     )
     return [None if part is None else part.to_dense() for part in found]
+
+
+def passes_back(end: Tensor | GradientEdge, starts: Sequence[Tensor], values: Tensor) -> Gradient:
+    """One for each row of `values`: all at once, unless an operation cannot be batched."""
+    grad = functools.partial(
+        torch.autograd.grad, [end], starts, retain_graph=True, allow_unused=True
+    )
+    try:
+        return list(grad([values], is_grads_batched=True))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        by_start = zip(*(grad([row]) for row in values), strict=True)
+        return [
+            None if parts[0] is None else torch.stack([part.to_dense() for part in parts])
+            for parts in by_start
+        ]
 
 
 def random_like(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """`TorchJacobian`: products by two passes back, over graphs that are kept if they fit."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
@@ -18,13 +19,16 @@ from ntkspec.linalg.operator import cut
 from ntkspec.models import inputs
 from ntkspec.models.pytorch import tensors
 from ntkspec.tangents.jacobian import Jacobian
-from ntkspec.tangents.pytorch import dense
-from ntkspec.tangents.pytorch.graph import Graph, blaming_jvp, differentiating
+from ntkspec.tangents.outer import Whole
+from ntkspec.tangents.pytorch import factors
+from ntkspec.tangents.pytorch.graph import Graph, blaming_jvp, differentiating, passes_back
 from ntkspec.tangents.pytorch.network import TorchNetwork
-from ntkspec.tangents.rows import JacobianRows, Outer, flattened, real_size
+from ntkspec.tangents.rows import JacobianRows, real_size
 
 SHARE_KEPT = 0.25  # of the device's memory
 GRAPH_OVER_ACTIVATIONS = 3  # It has those of the pass back too, and the allocator leaves gaps.
+# Of the passes back that are taken at once, for the leaves that no rule covers.
+BATCHED_ACTIVATIONS = 2**21
 
 
 class TorchJacobian(Jacobian):
@@ -112,10 +116,10 @@ class TorchJacobian(Jacobian):
 
     def row_shapes(self) -> JacobianRows:
         (network,) = self.networks
-        pieces = dict(network.dense_leaves)
+        pieces = dict(network.layer_trial.pieces)
         for i, leaf in enumerate(network.copy.trained):
-            pieces.setdefault(i, torch.empty(1, 1, real_size(leaf), device="meta"))
-        return self._rows_of(pieces)
+            pieces.setdefault(i, Whole(torch.empty(1, 1, 1, real_size(leaf), device="meta")))
+        return self._rows_of(pieces, (1, 1))
 
     def rows(self, trained: Leaves, x: PyTree, cotangents: Tensor | None = None) -> JacobianRows:
         (network,) = self.networks
@@ -124,38 +128,50 @@ class TorchJacobian(Jacobian):
             if cotangents is None:
                 units = tensors.like(graph.outputs, np.eye(network.layout.outputs))
                 cotangents = units.expand(inputs.count(x), -1, -1)
-            pieces = {}
-            if len(cotangents) > 1:
-                tried = network.dense_leaves.keys()
-                pieces = dense.factors(graph, cotangents, network.rounding, tried)
+            twins, _, failed = network.layer_trial
+            pieces = factors.factors(graph, cotangents, network.rounding, twins, failed)
             if others := [i for i in range(len(graph.trained)) if i not in pieces]:
-                pieces.update(
-                    zip(others, self._row_by_row(graph, x, cotangents, others), strict=True)
-                )
-            return self._rows_of(pieces)
+                found = self._by_passes(graph, x, cotangents, others)
+                pieces.update(zip(others, map(Whole, found), strict=True))
+            return self._rows_of(pieces, cotangents.shape[:2])
 
-    def _rows_of(self, pieces: dict[int, Outer | Tensor | None]) -> JacobianRows:
-        sizes = list(map(real_size, self.networks[0].copy.trained))
-        return JacobianRows.of([pieces[i] for i in range(len(sizes))], sizes)
+    def _rows_of(self, pieces: factors.Pieces, shape: Sequence[int]) -> JacobianRows:
+        leaves = self.networks[0].copy.trained
+        in_order, sizes = [pieces[i] for i in range(len(leaves))], list(map(real_size, leaves))
+        if not any(in_order):  # One array must count the rows.
+            in_order[0] = Whole(leaves[0].real.new_zeros(*shape, 1, sizes[0]))
+        return JacobianRows.of(in_order, sizes)
 
-    def _row_by_row(
+    def _by_passes(
         self, graph: Graph, x: PyTree, cotangents: Tensor, positions: Sequence[int]
     ) -> list[Tensor]:
-        """By a pass back for each: over its own point, or over all if they interact."""
+        """Those leaves' whole gradients, by a batch of passes back with one for each row.
+
+        Each pass is over a few points, or over all if they interact.
+        """
         (network,), (points, k, _) = self.networks, cotangents.shape
         leaves = [graph.trained[i] for i in positions]
-        found = [cotangents.new_zeros(points * k, 1, real_size(leaf)) for leaf in leaves]
-        is_apart = points > 1 and network.is_pointwise
-        for point in range(points):
-            if is_apart:
-                graph = network.graph(graph.state, inputs.take(x, slice(point, point + 1)))
-            for row, u in enumerate(cotangents[point], start=point * k):
-                values = torch.zeros_like(graph.outputs)
-                values[0 if is_apart else point] = u
-                for rows, gradient in zip(found, graph.vjp(values, leaves), strict=True):
+        found = [cotangents.new_zeros(points * k, real_size(leaf)) for leaf in leaves]
+        in_a_point = network.trial.activations_per_point
+        few = max(1, math.isqrt(BATCHED_ACTIVATIONS // (k * in_a_point)))
+        for part in cut(points, few if few < points and network.is_pointwise else points):
+            size = part.stop - part.start
+            if size < points:
+                graph = network.graph(graph.state, inputs.take(x, part))
+            if not graph.outputs.requires_grad:
+                continue
+            flat = cotangents[part].flatten(0, 1)
+            for rows in cut(size * k, max(1, BATCHED_ACTIVATIONS // (size * in_a_point))):
+                index = torch.arange(rows.start, rows.stop, device=flat.device)
+                values = flat.new_zeros(len(index), *graph.outputs.shape)
+                values[index - rows.start, index // k] = flat[rows]
+                for whole, gradient in zip(
+                    found, passes_back(graph.outputs, leaves, values), strict=True
+                ):
                     if gradient is not None:
-                        rows[row, 0] = flattened([gradient])
-        return found
+                        parts = tensors.as_real(gradient.reshape(len(index), -1))
+                        whole[part.start * k :][rows] = parts.movedim(-1, 1).flatten(1)
+        return [whole.reshape(points, k, 1, -1) for whole in found]
 
     def in_blocks(self, function: Callable[..., Tensor], arrays: PyTree, most: int) -> Tensor:
         parts = cut(inputs.count(arrays), most)
@@ -180,6 +196,11 @@ class TorchJacobian(Jacobian):
 
 any_arrays.to_host.register(Tensor, tensors.to_numpy)
 any_arrays.to_device.register(Tensor, Tensor.double)
+
+
+@any_arrays.added_at.register(Tensor)
+def _added_at(vectors: Tensor, indices: Tensor, size: int) -> Tensor:
+    return vectors.new_zeros(size, vectors.shape[1]).index_add_(0, indices, vectors)
 
 
 @factorising.cholesky.register(Tensor)

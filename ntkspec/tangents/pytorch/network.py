@@ -22,11 +22,10 @@ from ntkspec.models.pytorch.copies import WorkingCopy
 from ntkspec.models.pytorch.module import TorchModule
 from ntkspec.tangents import network
 from ntkspec.tangents.network import Network
-from ntkspec.tangents.pytorch import dense
+from ntkspec.tangents.pytorch import factors
 from ntkspec.tangents.pytorch.graph import Graph, State, differentiating, random_like
 
 TRIAL_POINTS = 7  # A prime, so that an axis that it divides is that of the points.
-TF32_ROUNDING = 2.0**-10
 PIECES = 4  # that a batch is dealt into, beside one point alone, to see if its points interact
 # Rounding may put a unit on the other side of its kink, which changes its gradient by far more.
 ROOTS_OF_ROUNDING_ALLOWED = 30
@@ -120,15 +119,16 @@ class TorchNetwork(Network):
             graph = self._graph(state, x)
             draws = have_drawn()
         rounding = max(torch.finfo(dtype).eps for dtype in {graph.outputs.dtype, *census.dtypes})
-        if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            rounding = max(rounding, TF32_ROUNDING) if torch.float32 in census.dtypes else rounding
         return TrialPass(graph, max(1, census.activations // inputs.count(x)), rounding, draws)
 
     @functools.cached_property
-    def dense_leaves(self) -> dense.Pieces:
-        """The factors that have passed their check in the trial."""
-        graph = self.trial.graph
-        return dense.factors(graph, random_like(graph.outputs)[:, None], self.rounding)
+    def layer_trial(self) -> factors.LayerTrial:
+        """What the layers' rules make of the trial, beside a pass on another number of points."""
+        graph, twins = self.trial.graph, []
+        others = np.arange(3 if len(graph.outputs) == 2 else 2) % self.points
+        with contextlib.suppress(Exception):  # As above.
+            twins.append(self.graph(graph.state, self.as_tensors(inputs.take(self.x, others))))
+        return factors.LayerTrial.of(graph, twins, self.rounding)
 
     def takes(self, points: int) -> bool:
         try:
