@@ -40,8 +40,9 @@ def eigenpairs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `count` largest eigenvalues, and their vectors as columns; or an error with `fix`."""
     size, count = operator.size, count or operator.size
+    whole = _whole(operator, fix)
     with float64():
-        matrix = _finite(_whole(operator, fix))
+        matrix = _finite(whole)
         if isinstance(matrix, np.ndarray):
             some = {"subset_by_index": (size - count, size - 1)}
             found = linalg.eigh(
@@ -55,8 +56,9 @@ def eigenpairs(
 
 def whiten(operator: Operator, noise: float, y: np.ndarray, fix: str) -> Whitened:
     """Solves with the Cholesky factor; or an error that ends in `fix`."""
+    whole = _whole(operator, fix)
     with float64():
-        matrix = _finite(_whole(operator, fix))
+        matrix = _finite(whole)
         largest = float(matrix.diagonal().max()) + noise
         if (root := cholesky(matrix, np.full(len(y), noise))) is None:
             return Whitened(np.full(len(y), np.nan), np.full_like(y, np.nan), largest)
@@ -71,8 +73,8 @@ class Shifted:
     """
 
     def __init__(self, operator: Operator, fix: str) -> None:
+        self._matrix = _whole(operator, fix)
         with float64():
-            self._matrix = _whole(operator, fix)
             self.diagonal = np.array(to_host(self._matrix.diagonal()))
 
     def solver(self, shift: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
@@ -136,11 +138,15 @@ def _factorising(size: int) -> str:
 
 
 def _whole(operator: Operator, fix: str) -> AnyArray:
-    """The matrix, on the device if that has room. What a small card lacks, the host may have."""
+    """The matrix, on the device if that has room. What a small card lacks, the host may have.
+
+    It is not to be called within `float64`, which would move a TPU's own work to the host.
+    """
     require_size(operator.size, fix)
     one_copy = 8 * operator.size**2
     if COPIES_ON_DEVICE * one_copy <= operator.room_on_device():
-        return operator.device_matrix()
+        with float64():
+            return operator.device_matrix()
     memory.require(COPIES_ON_HOST * one_copy, _factorising(operator.size), fix)
     return operator.matrix()
 

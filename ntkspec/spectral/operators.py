@@ -4,6 +4,7 @@ import reprlib
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import training_dtype
@@ -40,10 +41,12 @@ def gram_of(
     get: object = None,
     options: Options | None = None,
     default: str = "ntk",
+    mesh: Mesh | None = None,
 ) -> Gram:
     """The operator of anything but terms. A finite network is built with the `options`.
 
-    `default` is what the call takes of a `kernel_fn` if there is no `get`.
+    `default` is what the call takes of a `kernel_fn` if there is no `get`. A `mesh` shares a
+    finite network's points.
     """
     options, wanted = options or Options(), arguments.choice("get", get or default, GETS)
     model = libraries.find(kernel)
@@ -64,7 +67,7 @@ def gram_of(
                 "empirical kernel"
             )
         require_get(get, "ntk", "a finite network")
-        return TangentGram([build(model, x, options)])
+        return TangentGram([build(model, x, options)], mesh=mesh)
     if options.dtype is not None and training_dtype(options.dtype) != np.float64:
         raise ValueError("dtype applies to a finite network: a kernel is always in float64")
     arguments.refuse(

@@ -1,16 +1,21 @@
 """`sample_spectrum`: the eigenpairs of a kernel on the user's own points."""
 
+from collections.abc import Sequence
+
+import jax
 import numpy as np
+from jax.sharding import Mesh
 from numpy.typing import ArrayLike, DTypeLike
 from scipy import fft
 
+from ntkspec.backend import placement
 from ntkspec.backend.arrays import PyTree
 from ntkspec.backend.precision import EPS
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import SpectrumWarning, warn
 from ntkspec.boundary.layout import by_row
 from ntkspec.kernels.formula import ALL_POWERS
-from ntkspec.kernels.gram import Gram
+from ntkspec.kernels.gram import Gram, KeptGram
 from ntkspec.linalg import factorising, leading
 from ntkspec.linalg.operator import Weighted
 from ntkspec.models.model import Filter, Options
@@ -43,6 +48,7 @@ def sample_spectrum(
     seed: int = 0,
     dtype: DTypeLike | None = None,
     trainable: Filter | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> SampleSpectrum:
     """The eigenpairs of `gram / n` on the points `x`, largest first.
 
@@ -66,6 +72,8 @@ def sample_spectrum(
         get: "ntk", the default, or "nngp", for a `kernel_fn`.
         rtol: LOBPCG stops once every residual is below this share of the largest eigenvalue.
         progress: Whether LOBPCG shows a bar; by default it does in a terminal.
+        devices: Those that share a finite network's points, as for `empirical_kernel`. Of any other
+            kernel they share the rows in LOBPCG's products, as in `forecast`.
 
     Returns:
         The `SampleSpectrum`, with `eigenvalues` of shape (pairs,), and `eigenvectors` of shape
@@ -86,17 +94,35 @@ def sample_spectrum(
         array([0.5, 0.5])
     """
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
-    if terms.find(x) is None:
-        gram = gram_of(kernel, x, get, options)
-        w = arguments.sample_weights(weights, gram.points)
-    else:
-        require_get(get, "ntk", "a finite network")
-        objective = objective_of(kernel, x, None, options, weights=weights)
-        gram, w = TangentGram(objective.networks), objective.point_weights
-        gram.linearisation.finite_outputs()
+    given, opened = (kernel, x, weights), (terms.Term,)
+    with placement.sharing(devices, given, opened) as (mesh, (kernel, x, weights)):
+        if terms.find(x) is None:
+            gram = gram_of(kernel, x, get, options, mesh=mesh)
+            w = arguments.sample_weights(weights, gram.points)
+        else:
+            require_get(get, "ntk", "a finite network")
+            objective = objective_of(kernel, x, None, options, weights=weights)
+            gram, w = TangentGram(objective.networks, mesh=mesh), objective.point_weights
+            gram.linearisation.finite_outputs()
+        unused = None if devices is None or isinstance(gram, TangentGram) else mesh
+        return _spectrum_of(gram, w, weights, top, rtol, options.seed, progress, unused)
+
+
+def _spectrum_of(
+    gram: Gram,
+    w: np.ndarray,
+    weights: ArrayLike | None,
+    top: int | None,
+    rtol: float,
+    seed: int,
+    progress: bool | None,
+    mesh: Mesh | None,
+) -> SampleSpectrum:
+    """`w` are the `weights` as the loss has them. A `mesh` is to share a kernel's matrix."""
     count = gram.size if top is None else arguments.integer("top", top, 1, gram.size)
     rtol = arguments.number("rtol", rtol, below=1)
-    operator, places = Weighted(gram, by_row(w, gram.layouts)), _places_on_grid(gram, w)
+    row_weights, places = by_row(w, gram.layouts), _places_on_grid(gram, w)
+    operator = Weighted(gram, row_weights)
     vectors: Eigenvectors
     residuals, lowest = np.zeros(count), np.inf
     if places is not None:
@@ -109,9 +135,15 @@ def sample_spectrum(
             every = np.linalg.eigvalsh(operator.matrix())
             _check_positive(gram, every.min(), every.max(), error=_entries_rounding(gram, every))
     else:
-        found = leading.leading_eigenpairs(operator, count, rtol, options.seed, progress)
+        if mesh is not None:
+            operator = Weighted(KeptGram(gram, None, mesh), row_weights)
+        found = leading.leading_eigenpairs(operator, count, rtol, seed, progress)
         values, columns, residuals, lowest = found
         method, vectors = "lobpcg", Columns(columns)
+    if mesh is not None and method != "lobpcg":
+        warn(
+            f"devices is not used for {gram.name}, since it is diagonalised whole", SpectrumWarning
+        )
     floor = solver_rounding(gram.size, values)
     if gram.rounding > EPS:
         floor += _entries_rounding(gram, values)

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 from numpy.typing import ArrayLike, DTypeLike
 
+from ntkspec.backend import placement
 from ntkspec.backend.arrays import PyTree
 from ntkspec.boundary import arguments
 from ntkspec.boundary.feedback import TrainingWarning, warn
@@ -14,6 +17,7 @@ from ntkspec.linalg.lanczos import extreme_eigenvalues
 from ntkspec.linalg.operator import Operator
 from ntkspec.models.model import Filter, Options
 from ntkspec.objective.objective import Objective, Summand, objective_of
+from ntkspec.objective.terms import Term
 from ntkspec.steering.adam import DEFAULT_B2, DEFAULT_EPS, FrozenAdam, adam_of
 from ntkspec.steering.rates import Curvature
 from ntkspec.tangents.gram import TangentGram
@@ -41,6 +45,7 @@ def curvature(
     seed: int = 0,
     dtype: DTypeLike | None = None,
     trainable: Filter | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Curvature:
     """Finds the learning rate for any batch size and momentum, without training.
 
@@ -57,6 +62,7 @@ def curvature(
         max_points: A term with more is measured on a random sample of this many. None takes all.
         adam_state: The optax state of Adam after some real steps, or a `torch.optim.Adam`, for the
             matrix that is preconditioned by 1 / (√v̂ + ε). `b2` and `eps` are as for `forecast`.
+        devices: Those that share the points, as for `empirical_kernel`.
 
     Returns:
         The `Curvature`, whose `learning_rate(batch_size, momentum)` is the rate to use.
@@ -68,11 +74,13 @@ def curvature(
         >>> round(c.top, 6), round(c.trace, 6), round(c.max_learning_rate(batch_size=1), 3)
         (1.0, 1.75, 0.727)
     """
-    adam = adam_of(adam_state, b2, eps, network)
-    options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
-    whole = objective_of(network, x, y, options, weights=weights, loss=loss, center=center)
-    most = None if max_points is None else arguments.integer("max_points", max_points, 2)
-    return CurvatureEstimator(whole, most).measure(whole.network, adam)
+    given = network, x, y, weights, adam_state
+    with placement.sharing(devices, given, (Term,)) as (mesh, (network, x, y, weights, adam_state)):
+        adam = adam_of(adam_state, b2, eps, network)
+        options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
+        whole = objective_of(network, x, y, options, weights=weights, loss=loss, center=center)
+        most = None if max_points is None else arguments.integer("max_points", max_points, 2)
+        return CurvatureEstimator(whole, most, mesh).measure(whole.network, adam)
 
 
 class GaussNewtonMatrix(Operator):
@@ -112,10 +120,12 @@ class CurvatureEstimator:
         offsets: What is subtracted from the outputs there.
     """
 
-    def __init__(self, whole: Objective, max_points: int | None = None) -> None:
+    def __init__(
+        self, whole: Objective, max_points: int | None = None, mesh: Mesh | None = None
+    ) -> None:
         self._whole = whole
         self._objective = whole if max_points is None else whole.sample(max_points)
-        self.gram = TangentGram(self._objective.networks)
+        self.gram = TangentGram(self._objective.networks, mesh=mesh)
         self.offsets = self._objective.offsets(self.gram.linearisation)
 
     def measure(self, now: Network, adam: FrozenAdam | None) -> Curvature:

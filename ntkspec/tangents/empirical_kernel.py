@@ -1,10 +1,15 @@
 """`empirical_kernel`: the products of a finite network's gradients, on the host or traced."""
 
+import functools
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from numpy.typing import DTypeLike
 
+from ntkspec.backend import placement
 from ntkspec.backend.arrays import Array, PyTree, to_host
 from ntkspec.backend.precision import working_in
 from ntkspec.boundary import memory
@@ -30,6 +35,7 @@ def empirical_kernel(
     seed: int = 0,
     dtype: DTypeLike | None = None,
     trainable: Filter | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Array:
     """The products ∇f(x_i)·∇f(x2_j) of a finite network at its parameters. `x2` defaults to `x`.
 
@@ -37,8 +43,12 @@ def empirical_kernel(
     in what it would train. If a point's output depends on the other points, each of `x` and `x2` is
     one batch. The network may also be a PyTorch module.
 
-    The weights of a dense layer cost little, within inner derivatives too, since their gradients
-    are never formed. Any other leaf goes through its Jacobian. The result is exact either way.
+    The gradients of dense layers, convolutions and embeddings are kept as each layer's inputs and
+    cotangents, within inner derivatives too, and memory does not grow as points × parameters. Any
+    other leaf goes through its Jacobian. The result is exact either way.
+
+    The points are shared among the `devices`. By default those are the devices of the current mesh,
+    or else those over which the points or the parameters are sharded.
 
     Under `jax.jit`, `jax.grad` and `jax.vmap` the result is traced, and in JAX's own precision. All
     the points are then taken at once, and not in blocks of bounded memory.
@@ -54,23 +64,28 @@ def empirical_kernel(
         >>> ns.empirical_kernel(ns.MLP(depth=1, outputs=10), x, x[:3], width=16).shape
         (4, 10, 3, 10)
     """
+    options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
+    with placement.sharing(devices, (network, x, x2)) as (mesh, given):
+        return placement.automatically(functools.partial(_kernel, options, mesh), *given)
+
+
+def _kernel(options: Options, mesh: Mesh | None, network: object, x: PyTree, x2: PyTree) -> Array:
     model = libraries.adopt(network)
 
     def make(options: Options) -> list[Network]:
         first = build(model, x, options)
         return [first] if x2 is None else [first, first.on(x2, "x2")]
 
-    options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable)
     networks, is_traced = traced_or_not(make, options, given=(network, x, x2))
     first, last = networks[0].layout, networks[-1].layout
-    matrix = _traced(list(map(traceable, networks))) if is_traced else _on_host(networks)
+    matrix = _traced(list(map(traceable, networks))) if is_traced else _on_host(networks, mesh)
     if first.outputs == 1:
         return matrix
     return matrix.reshape(first.points, first.outputs, last.points, last.outputs)
 
 
-def _on_host(networks: list[Network]) -> np.ndarray:
-    gram = TangentGram(networks)
+def _on_host(networks: list[Network], mesh: Mesh | None) -> np.ndarray:
+    gram = TangentGram(networks, mesh=mesh)
     if len(networks) == 1:
         return gram.matrix()
     shape = networks[0].layout.size, networks[1].layout.size

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -120,14 +120,16 @@ class TangentGram(Gram):
         if not all(part.start in self._kept for part in self.parts):
             return self.linearisation.vjp(self.trained, values)
         # The rows are at hand, which is several times faster.
-        compute, values = self.linearisation.jacobian.compute, values.astype(self.sum_dtype)
-        sums = [compute(algebra.transposed_times, self.rows(p), values[p]) for p in self.parts]
+        sums = [self.of_rows(algebra.transposed_times, part, values) for part in self.parts]
         return algebra.like(self.networks[0].trained, np.sum(placement.gather(sums), axis=0))
 
-    @property
-    def sum_dtype(self) -> np.dtype:
-        """That in which rows are added up: float64, unless the device lacks it."""
-        return training_dtype(None)
+    def of_rows(
+        self, function: Callable[..., AnyArray], part: slice, values: np.ndarray
+    ) -> AnyArray:
+        """A sum over one part's rows with their `values`, in float64 unless the device lacks it."""
+        rows, of_part = self._rows(part), values[part].astype(training_dtype(None))
+        padded = np.pad(of_part, (0, math.prod(rows.shape) - len(of_part)))
+        return self.linearisation.jacobian.compute(function, rows, padded)
 
     @property
     def inputs(self) -> np.ndarray | None:  # type: ignore[override]
@@ -226,7 +228,7 @@ class TangentGram(Gram):
 
     @property
     def has_rows(self) -> bool:
-        """Whether `rows` can be called."""
+        """Whether its blocks come from the Jacobian's rows, and `of_rows` can be called."""
         return self._parameters.preconditioner is None and bool(self._parts)
 
     @property
@@ -237,20 +239,15 @@ class TangentGram(Gram):
         in_a_product = FLOPS_IN_A_PRODUCT * self.networks[0].variables.size * self.points
         return self.size**2 * self._entries_in_a_row / in_a_product
 
-    def rows(self, part: slice) -> JacobianRows:
-        """Those of the Jacobian, in one of the `parts`."""
+    def _rows(self, part: slice) -> JacobianRows:
+        """Those of the Jacobian, in one of the `parts`. Further ones may follow, as padding."""
         if part.start in self._kept:
             return self._kept[part.start]
         _, position, points = self._parts[part.start]
         x, network = inputs.take(self.x[position], points), self.networks[position]
-        jacobian, outputs = self.linearisation.jacobian.part(position), network.layout.outputs
         # Each output of a point keeps its own copy of the activations' cotangents.
-        most = max(1, network.block_size(network.layout.size) // outputs)
-        size = math.ceil(inputs.count(x) / math.ceil(inputs.count(x) / most))
-        blocks = [
-            jacobian.rows(self.trained, inputs.take(x, b)) for b in cut(inputs.count(x), size)
-        ]
-        rows = blocks[0] if len(blocks) == 1 else jacobian.compute(algebra.joined, blocks)
+        most = max(1, network.block_size(network.layout.size) // network.layout.outputs)
+        rows = self.linearisation.jacobian.part(position).held_rows(self.trained, x, most)
         if self._keeps_all_rows:
             self._kept[part.start] = rows
         return rows
@@ -269,12 +266,11 @@ class TangentGram(Gram):
         if not self.has_rows:
             units = (np.eye(self.size, 1, -row) for row in range(rows.start, rows.stop))
             return np.stack([self.matmat(unit)[columns, 0] for unit in units])
-        left, compute = self.rows(rows), self.linearisation.jacobian.compute
-        if not self._keeps_all_rows:
-            self._kept = {rows.start: left}
-        if rows == columns:
-            return compute(algebra.gram, left)
-        return compute(algebra.products, left, self.rows(columns))
+        if not self._keeps_all_rows and rows.start not in self._kept:
+            self._kept = {}  # The last rows make room for these.
+        left = self._kept[rows.start] = self._rows(rows)
+        block = self.linearisation.jacobian.kernel(left, self._rows(columns))
+        return block[: rows.stop - rows.start, : columns.stop - columns.start]
 
     def room_on_device(self) -> float:
         return self.linearisation.jacobian.room_for_matrices() if self.has_rows else 0

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -10,6 +11,7 @@ from array_api_compat import array_namespace
 from jax.sharding import Mesh
 
 from ntkspec.backend.arrays import AnyArray, Leaves, PyTree, placed_like
+from ntkspec.models import inputs
 from ntkspec.models.model import Options
 from ntkspec.tangents import rows
 from ntkspec.tangents.network import Network
@@ -93,9 +95,27 @@ class Jacobian(abc.ABC):
         """Whether `rows` can be called."""
         return True
 
+    def held_rows(self, trained: Leaves, x: PyTree, most: int) -> JacobianRows:
+        """The rows of points from the host, of which a device takes up to `most` at a time.
+
+        The last point may be repeated, so that all blocks and all devices have as many.
+        """
+        blocks = [self.rows(trained, block) for block in dealt(x, most)]
+        return blocks[0] if len(blocks) == 1 else self.compute(rows.joined, blocks)
+
+    def kernel(self, left: JacobianRows, right: JacobianRows) -> AnyArray:
+        """The products between two sets of `held_rows`, which may be one."""
+        if left is right:
+            return self.compute(rows.gram, left)
+        return self.compute(rows.products, left, right)
+
     @abc.abstractmethod
     def in_blocks(self, function: Callable[..., AnyArray], arrays: PyTree, most: int) -> AnyArray:
         """`function` on up to `most` rows of the arrays at a time. It gives a row for each."""
+
+    def by_point(self, function: Callable[..., AnyArray], arrays: PyTree, most: int) -> AnyArray:
+        """The same for arrays with a row for each point, which its devices share."""
+        return self.in_blocks(function, arrays, most)
 
     def either(self, verdict: Verdict, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
         """What the first function gives if the verdict is true, and else the second."""
@@ -133,6 +153,15 @@ class Framework(NamedTuple):
     jacobian: type[Jacobian]
     attempt: Callable[[Any, PyTree, Options], Network]
     settle: Callable[[Any, Options], Network]
+
+
+def dealt(x: PyTree, most: int, devices: int = 1) -> list[PyTree]:
+    """Equal blocks, with up to `most` points for each device. A device's points are consecutive."""
+    points = inputs.count(x)
+    count = math.ceil(points / devices / most)
+    slots = np.arange(devices * count * math.ceil(points / devices / count))
+    by_device = np.minimum(slots, points - 1).reshape(devices, count, -1)
+    return [inputs.take(x, by_device[:, block].ravel()) for block in range(count)]
 
 
 def mean_diagonals(
@@ -174,7 +203,7 @@ def squares_by_point(
         return rows.squares(jacobian.rows(trained, x, u), preconditioner)
 
     most = min(most, network.block_size(network.points))
-    return jacobian.in_blocks(on_block, (jacobian.points(), cotangents), most)
+    return jacobian.by_point(on_block, (jacobian.points(), cotangents), most)
 
 
 def squares_by_probe(

@@ -24,13 +24,15 @@ from ntkspec.linalg.operator import cut
 from ntkspec.tangents.outer import Factor, Factored, OneHot, Outer, Piece, Whole
 
 # A symmetric product is made in up to this many strips of one triangle, of at least so many rows.
-MOST_STRIPS, STRIP_ROWS = 4, 120
+MOST_STRIPS, STRIP_ROWS = 4, 64
 # Of an array that is used as soon as it is made.
 TILE_ENTRIES = 2**22
+# Of the products between positions, which are fastest if they stay in the cache.
+PAIRS_AT_ONCE = 2**19
 # Leaves of up to this many entries are put side by side, and take one product together.
 SMALL_LEAF = 2**12
 # To multiply and add up two entries of the factors' products takes as long as so many terms of one.
-PAIR_COST = 64
+PAIR_COST = 192
 
 
 @jax.tree_util.register_dataclass
@@ -179,7 +181,7 @@ class _Products:
             sides = [(a.array, b.array) for a, b in zip(one_term, other_term, strict=True)]
             biases = [[i for i, pair in wholes.items() if _are_same(pair, side)] for side in sides]
             wholes = {i: pair for i, pair in wholes.items() if i not in biases[0] + biases[1]}
-            product = functools.partial(_of_one_position, *map(len, biases))
+            product = functools.partial(_of_one_position, len(biases[0]), len(biases[1]))
             totals = self._add(totals, product, one_term, other_term)
         for i, pair in wholes.items():
             if first.sizes[i] > SMALL_LEAF:
@@ -203,13 +205,13 @@ class _Products:
     def _add_in_factors(self, totals: list[AnyArray], one: Outer, other: Outer) -> list[AnyArray]:
         """All of the one's positions meet a few of the other's at a time."""
         one, other = _on_both(_unfolded, one, other)
-        at_a_position = math.prod(totals[0].shape) * one.left.positions
+        at_once = PAIRS_AT_ONCE // (math.prod(totals[0].shape) * one.left.positions)
 
         def add(totals: list[AnyArray], start: Index, size: int) -> list[AnyArray]:
             few = jax.tree.map(lambda array: sliced(array, start, size, axis=2), other)
             return self._add(totals, _of_factors, one, few)
 
-        return in_slices(add, totals, other.left.positions, max(1, TILE_ENTRIES // at_a_position))
+        return in_slices(add, totals, other.left.positions, _power_of_two(at_once))
 
     def _add_in_tiles(
         self, totals: list[AnyArray], one: Factored, other: Factored
@@ -293,15 +295,17 @@ def _dots(one: Factor, other: Factor) -> AnyArray:
     return one.array @ other.array.mT
 
 
-def _dots_between_rows(one: Factor, other: Factor) -> AnyArray:
-    """The same between all their rows too, with the first three axes of each."""
-    flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[3]), (one, other))
-    return _dots(*flat).reshape(*one.array.shape[:3], *other.array.shape[:3])
-
-
 def _of_factors(one: Outer, other: Outer) -> AnyArray:
-    left, right = map(_dots_between_rows, one, other)
-    return array_namespace(right).sum(left * right, axis=(2, 5))
+    """The other's points come last, so that a side that serves all outputs broadcasts in runs."""
+    xp = array_namespace(one.right.array)
+    other = jax.tree.map(lambda array: xp.permute_dims(array, (2, 1, 0, 3)), other)
+
+    def between_rows(first: Factor, second: Factor) -> AnyArray:
+        flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[3]), (first, second))
+        return _dots(*flat).reshape(*first.array.shape[:2], -1, *second.array.shape[1:3])
+
+    left, right = map(between_rows, one, other)
+    return xp.sum(left * right, axis=2).mT
 
 
 def _of_one_position(left_biases: int, right_biases: int, one: Outer, other: Outer) -> AnyArray:

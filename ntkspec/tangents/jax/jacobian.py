@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,10 @@ from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.backend.precision import working_in
 from ntkspec.models import inputs
 from ntkspec.models.model import is_inexact
-from ntkspec.tangents.jacobian import Jacobian, Verdict
+from ntkspec.tangents.jacobian import Jacobian, Verdict, dealt
 from ntkspec.tangents.jax import factors
 from ntkspec.tangents.jax.network import JaxNetwork
-from ntkspec.tangents.rows import JacobianRows
+from ntkspec.tangents.rows import JacobianRows, joined, products
 
 _jitted = functools.cache(jax.jit)
 
@@ -127,10 +127,29 @@ class JaxJacobian(Jacobian):
             shared = [*closure, *trained, *self.fixed]
             return function.at_points(shared, inputs.cast(x, dtype), cotangents)
 
+    def held_rows(self, trained: Leaves, x: PyTree, most: int) -> JacobianRows:
+        if self.mesh is None:
+            return super().held_rows(trained, x, most)
+        with working_in(dtype := self.networks[0].dtype):
+            blocks = dealt(inputs.cast(x, dtype), most, self.mesh.size)
+            found = [self.rows(trained, placement.put(block, self.mesh, 0)) for block in blocks]
+            return _over(self.mesh).joined(found)
+
+    def kernel(self, left: JacobianRows, right: JacobianRows) -> Array:
+        if self.mesh is None:
+            return super().kernel(left, right)
+        with working_in(self.networks[0].dtype):
+            return placement.gather(_over(self.mesh).kernel(left, None if left is right else right))
+
     def in_blocks(self, function: Callable[..., jax.Array], arrays: PyTree, most: int) -> jax.Array:
-        blocks, _ = inputs.in_blocks(arrays, most)
-        results = jax.lax.map(lambda block: function(*block), blocks)
-        return results.reshape(-1, *results.shape[2:])[: inputs.count(arrays)]
+        return _mapped(function, inputs.in_blocks(arrays, most)[0])[: inputs.count(arrays)]
+
+    def by_point(self, function: Callable[..., jax.Array], arrays: PyTree, most: int) -> jax.Array:
+        if self.mesh is None:
+            return self.in_blocks(function, arrays, most)
+        blocks, _ = inputs.in_blocks(arrays, most * self.mesh.size, multiple=self.mesh.size)
+        shared = jax.lax.with_sharding_constraint(blocks, placement.split(self.mesh, 1))
+        return _mapped(function, shared)[: inputs.count(arrays)]
 
     def either(self, verdict: Verdict, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
         if isinstance(verdict, bool | np.bool_):
@@ -154,3 +173,25 @@ class JaxJacobian(Jacobian):
 
     def room_for_matrices(self) -> float:
         return hardware.room_for_matrices()
+
+
+def _mapped(function: Callable[..., jax.Array], blocks: PyTree) -> jax.Array:
+    results = jax.lax.map(lambda block: function(*block), blocks)
+    return results.reshape(-1, *results.shape[2:])
+
+
+class _MeshAlgebra(NamedTuple):
+    """Compiled functions of rows that a mesh shares, whose results it shares by row too."""
+
+    joined: Callable[[list[JacobianRows]], JacobianRows]
+    kernel: Callable[[JacobianRows, JacobianRows | None], jax.Array]
+
+
+@functools.cache
+def _over(mesh: Mesh) -> _MeshAlgebra:
+    def kernel(left: JacobianRows, right: JacobianRows | None) -> jax.Array:
+        # One triangle would leave some devices more work than others.
+        return products(left, left if right is None else right)
+
+    by_row = functools.partial(jax.jit, out_shardings=placement.split(mesh, 0))
+    return _MeshAlgebra(by_row(placement.on_each(joined, mesh)), by_row(kernel))

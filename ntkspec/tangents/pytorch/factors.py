@@ -162,10 +162,11 @@ def _calls(
     for (node, axis), stack, mixed in zip(axes.items(), stacks, mixtures, strict=True):
         if stack is None or mixed is None:
             calls[node] = None
-        elif stack.dtype == cotangents.dtype and stack.numel():
-            if repeats := _repeats(stack, mixed, axis, weights, share):
-                where = PointAxis(axis, repeats, points)
-                calls[node] = Call(node, where.split(stack, leading=1), where)
+        elif stack.dtype == cotangents.dtype and (
+            repeats := _repeats(stack, mixed, axis, weights, share)
+        ):
+            where = PointAxis(axis, repeats, points)
+            calls[node] = Call(node, where.split(stack, leading=1), where)
     return calls
 
 
@@ -182,6 +183,8 @@ def _repeats(stack: Tensor, mixed: Tensor, axis: int, weights: Tensor, share: fl
     There is none if one point's outputs reach another's part. The cotangents are compared as a
     random vector sees them.
     """
+    if not mixed.numel():
+        return None
     probe = random_like(mixed.new_empty(math.prod(mixed.shape[axis + 1 :])))
     shape = math.prod(mixed.shape[:axis]), mixed.shape[axis], len(probe)
     seen = torch.stack([each.reshape(shape) @ probe for each in (mixed, *stack)], dim=-1)

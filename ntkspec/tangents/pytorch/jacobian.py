@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from torch import Tensor
 
 from ntkspec.backend import arrays as any_arrays
+from ntkspec.backend import placement
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.boundary import memory
 from ntkspec.linalg import factorising
@@ -43,7 +44,7 @@ class TorchJacobian(Jacobian):
 
     @classmethod
     def of(cls, networks: Sequence[TorchNetwork], mesh: Mesh | None = None) -> Self:
-        if mesh is not None:
+        if mesh is not None and not placement.is_current(mesh):
             raise ValueError("devices are JAX's: a PyTorch module runs where its parameters are")
         empty = cls(networks, [], [])
         return empty.on([network.x for network in networks]).with_fixed(networks[0].fixed)

@@ -23,7 +23,7 @@ from ntkspec.models.pytorch.module import TorchModule
 from ntkspec.tangents import network
 from ntkspec.tangents.network import Network
 from ntkspec.tangents.pytorch import factors
-from ntkspec.tangents.pytorch.graph import Graph, State, differentiating, random_like
+from ntkspec.tangents.pytorch.graph import Graph, State, differentiating
 
 TRIAL_POINTS = 7  # A prime, so that an axis that it divides is that of the points.
 PIECES = 4  # that a batch is dealt into, beside one point alone, to see if its points interact

@@ -184,9 +184,8 @@ class NormalMatrix(Operator):
         return self._summed(to_device)
 
     def _summed(self, placed: Callable[[AnyArray], AnyArray]) -> AnyArray:
-        gram, weights = self._gram, self._weights.astype(self._gram.sum_dtype)
-        compute = functools.partial(gram.linearisation.jacobian.compute, normal_matrix)
-        parts = (placed(compute(gram.rows(part), weights[part])) for part in gram.parts)
+        gram, weights = self._gram, self._weights
+        parts = (placed(gram.of_rows(normal_matrix, part, weights)) for part in gram.parts)
         return functools.reduce(operator.iadd, parts)
 
 
