@@ -208,7 +208,8 @@ class TangentGram(Gram):
             outputs, side = network.layout.outputs, self._points_at_once(position)
             if side * outputs < min(network.layout.size, FEWEST_ROWS):
                 return {}
-            if side < network.points and not network.is_pointwise:
+            in_one_pass = min(side, network.block_size(network.points))
+            if in_one_pass < network.points and not network.is_pointwise:
                 return {}
             for points in cut(network.points, side):
                 rows = slice(first, first + outputs * (points.stop - points.start))
@@ -247,6 +248,8 @@ class TangentGram(Gram):
         x, network = inputs.take(self.x[position], points), self.networks[position]
         # Each output of a point keeps its own copy of the activations' cotangents.
         most = max(1, network.block_size(network.layout.size) // network.layout.outputs)
+        if most < network.points and not network.is_pointwise:
+            most = network.points
         rows = self.linearisation.jacobian.part(position).held_rows(self.trained, x, most)
         if self._keeps_all_rows:
             self._kept[part.start] = rows

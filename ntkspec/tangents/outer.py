@@ -250,9 +250,14 @@ Piece: TypeAlias = Whole | Factored | None
 
 
 def _summed(term: Outer, groups: int) -> AnyArray:
-    """Over the positions, in one product for each point and group."""
+    """Over the positions, in one product for each point and group.
+
+    In memory, the outputs are followed by the side that varies with them.
+    """
     xp, right = array_namespace(term.right.array), term.right.vectors()
     left = xp.astype(term.left.vectors(), right.dtype, copy=False)
+    if groups == 1 and left.shape[1] < right.shape[1]:
+        return xp.einsum("nkpb,nkpa->nkba", right, left).mT
     if groups == 1:
         return xp.einsum("nkpa,nkpb->nkab", left, right)
     left = left.reshape(*left.shape[:3], groups, -1)

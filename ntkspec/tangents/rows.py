@@ -221,7 +221,7 @@ class _Products:
         taps, wide = right.entries // right.channels, max(entries**0.5, entries / left.entries)
         columns = min(right.channels, _power_of_two(int(2 * wide / taps)))
         rows = _power_of_two(entries // (columns * taps))
-        # The product that writes a tile out has the outputs next to the side that varies with them.
+        # Any order of a tile's entries will do, and this is the one that they have in memory.
         axes = (0, 1, 3, 2) if left.array.shape[1] < right.array.shape[1] else (0, 1, 2, 3)
 
         def add_strip(totals: list[AnyArray], start: Index, size: int) -> list[AnyArray]:
@@ -305,7 +305,8 @@ def _of_factors(one: Outer, other: Outer) -> AnyArray:
         return _dots(*flat).reshape(*first.array.shape[:2], -1, *second.array.shape[1:3])
 
     left, right = map(between_rows, one, other)
-    return xp.sum(left * right, axis=2).mT
+    is_mask = xp.isdtype(left.dtype, "bool")
+    return xp.sum(xp.where(left, right, 0.0) if is_mask else left * right, axis=2).mT
 
 
 def _of_one_position(left_biases: int, right_biases: int, one: Outer, other: Outer) -> AnyArray:

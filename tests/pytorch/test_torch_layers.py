@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from jacobians import assert_rows_are, factored_leaves
+from jacobians import assert_rows_are, factored_leaves, gram_of
 from reference import assert_close
 from torch import nn
 from torch.nn import functional
-from torch_models import Lambda, jacobian, kernel, mlp, points
+from torch_models import Lambda, around, jacobian, kernel, mlp, points
 
 import ntkspec as ns
 from ntkspec.tangents import gram, network, rows
+from ntkspec.tangents.pytorch import factors
 from ntkspec.tangents.pytorch import jacobian as torch_jacobian
 
 POINTS, WORDS = 10, 40
@@ -195,3 +196,44 @@ def test_products_are_in_full_precision_whatever_the_user_has_set(is_newer_setti
     finally:
         torch.set_float32_matmul_precision("highest")
         backends[0].fp32_precision, backends[1].fp32_precision = before
+
+
+def test_the_usual_layers_take_no_pass_to_check_them(monkeypatch):
+    monkeypatch.delattr(factors, "observed")
+    for name in ("strided", "attention", "positions first", "batch norm", "class token"):
+        module, x, _ = COVERED[name]()
+        assert_close(ns.empirical_kernel(module, x), kernel(module, x))
+
+
+# Each leaves the shape of (points, 6) as it is, and is made of operations that a proof may pass.
+MIXTURES = {
+    "softmax": lambda h: h.softmax(0),
+    "softmax from the end": lambda h: h.T.softmax(-1).T,
+    "scrambled": lambda h: h + h.T.reshape(h.shape),
+    "scrambled alone": lambda h: h.reshape(6, -1).T,
+    "rotated": lambda h: torch.cat([h[1:], h[:1]]),
+    "halves": lambda h: torch.cat([h, h.sin()]).reshape(-1, 2, 6).sum(1),
+    "mean": lambda h: h - h.mean(0, keepdim=True),
+    "product": lambda h: torch.ones(len(h), len(h)).to(h) @ h,
+    "pairs": lambda h: (h[:, None] * h[None]).sin().sum(1),
+    "layer norm": lambda h: functional.layer_norm(h.T, (len(h),)).T,
+    "batch norm": lambda h: functional.batch_norm(h, None, None, training=True),
+    "convolution": lambda h: (
+        functional.conv1d(h.T[:, None], h.new_ones(1, 1, 3), padding=1)[:, 0].T
+    ),
+    "pooling": lambda h: functional.avg_pool2d(h[None], 3, 1, 1)[0],
+}
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_points_that_mix_are_not_proved_apart(name):
+    """A zero hides it from the trial, so only the proof stands between it and a wrong kernel."""
+    module, x = around(lambda m, h: MIXTURES[name](h[:, :6]).tanh())
+    module.last = nn.Linear(6, 2).double()
+    weight = module.last.weight.detach().clone()
+    nn.init.zeros_(module.last.weight)
+    at_zero = gram_of(module, x)
+    assert at_zero.has_rows
+    module.last.weight.data = weight
+    moved = at_zero.at([leaf.detach().numpy() for leaf in module.parameters()])
+    assert_close(moved.matrix(), kernel(module, x))

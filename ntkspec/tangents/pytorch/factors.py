@@ -2,14 +2,13 @@
 
 From each leaf, the graph is followed to the first operations whose results grow with the points.
 Their cotangents give the gradients, by the rules in `layers.py`. That holds if each point's outputs
-reach only its own part of those cotangents, which one further pass checks.
+reach only its own part of those cotangents, which `point_axes.py` proves or checks.
 """
 
 import dataclasses
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -22,7 +21,8 @@ from ntkspec.tangents.network import share_allowed
 from ntkspec.tangents.outer import Factor, Factored, Outer, Piece, Whole
 from ntkspec.tangents.pytorch import layers
 from ntkspec.tangents.pytorch.graph import Graph, passes_back, random_like
-from ntkspec.tangents.pytorch.layers import Call, PointAxis, shape_of
+from ntkspec.tangents.pytorch.layers import Call
+from ntkspec.tangents.pytorch.point_axes import Growth, PointAxis, observed, shape_of
 
 # By the leaf's position. One that the graph does not use has None.
 Pieces: TypeAlias = dict[int, Piece]
@@ -53,11 +53,11 @@ def factors(
     use that no rule covers, or one behind which the points interact.
     """
     nodes = nodes_behind([graph.outputs])
-    axes = _point_axes(graph, nodes, twins)
-    uses = {i: found for i, found in _uses(graph, nodes, axes).items() if i not in left_out}
+    growth = Growth.of(graph, nodes, twins)
+    uses = {i: found for i, found in _uses(graph, nodes, growth.axes).items() if i not in left_out}
     with graph.resumed():
-        wanted = {use.node: axes[use.node] for found in uses.values() for use in found}
-        calls = _calls(graph, cotangents, wanted, share_allowed(rounding))
+        wanted = list({use.node: None for found in uses.values() for use in found})
+        calls = _calls(graph, cotangents, wanted, growth, share_allowed(rounding))
         pieces: Pieces = {}
         for i, found in uses.items():
             if not all(use.node in calls for use in found):
@@ -75,7 +75,7 @@ class LayerTrial(NamedTuple):
     Attributes:
         graphs: That pass and its twins.
         pieces: The rows there, for one cotangent.
-        failed: The leaves whose rows had another sum, as under a hook that no rule knows of.
+        failed: The leaves whose rows had another weighted sum, as under a hook that no rule knows of.
     """
 
     graphs: list[Graph]
@@ -86,33 +86,18 @@ class LayerTrial(NamedTuple):
     def of(cls, graph: Graph, twins: Sequence[Graph], rounding: float) -> "LayerTrial":
         """The arguments are those of `factors`."""
         u, failed = random_like(graph.outputs), set()
-        pieces, gradient = factors(graph, u[:, None], rounding, twins), graph.gradient(u)
+        pieces = factors(graph, u[:, None], rounding, twins)
+        weights = torch.linspace(1, 2, len(u)).to(u)
+        gradient = graph.gradient(weights[:, None] * u)
         allowed = share_allowed(rounding) * max(map(torch.linalg.vector_norm, gradient))
         with graph.resumed():
             for i, piece in pieces.items():
                 if piece is not None:
                     alone = rows.JacobianRows.of([piece], [gradient[i].numel()])
-                    total = rows.transposed_times(alone, u.new_ones(len(u)))
+                    total = rows.transposed_times(alone, weights)
                     if torch.dist(total, gradient[i].ravel()) > allowed:
                         failed.add(i)
         return cls([graph, *twins], {i: pieces[i] for i in pieces.keys() - failed}, failed)
-
-
-def _point_axes(graph: Graph, nodes: list[Node], twins: Sequence[Graph]) -> dict[Node, int]:
-    """The nodes whose results grow with the points, and the axis that does.
-
-    Without a twin of the same form it is a guess, which `_calls` checks as it does any.
-    """
-    points, names = len(graph.outputs), [node.name() for node in nodes]
-    shapes = list(map(shape_of, nodes))
-    grows = [[size % points == 0 for size in shape] for shape in shapes]
-    for twin in (twin for twin in twins if len(twin.outputs) != points):
-        others = nodes_behind([twin.outputs])
-        if names == [node.name() for node in others]:
-            pairs = zip(shapes, map(shape_of, others), strict=True)
-            grows = [[a != b for a, b in zip(*pair, strict=False)] for pair in pairs]
-            break
-    return {node: flags.index(True) for node, flags in zip(nodes, grows, strict=True) if any(flags)}
 
 
 def _uses(graph: Graph, nodes: list[Node], growing: Container[Node]) -> dict[int, list[_Use]]:
@@ -141,31 +126,33 @@ def _uses(graph: Graph, nodes: list[Node], growing: Container[Node]) -> dict[int
 
 
 def _calls(
-    graph: Graph, cotangents: Tensor, axes: dict[Node, int], share: float
+    graph: Graph, cotangents: Tensor, nodes: list[Node], growth: Growth, share: float
 ) -> dict[Node, Call | None]:
     """Those of the nodes whose cotangents fall apart by point. One that has none gives None."""
-    if not axes:
+    if not nodes:
         return {}
-    edges, (points, count, _) = [GradientEdge(node, 0) for node in axes], cotangents.shape
-    stacks: list[Tensor | None] = [None] * len(edges)
+    edges, count = [GradientEdge(node, 0) for node in nodes], cotangents.shape[1]
+    stacks: dict[Node, Tensor] = {}
     for j, u in enumerate(cotangents.unbind(1)):
-        for i, back in enumerate(graph.vjp(u, edges)):
+        for node, back in zip(nodes, graph.vjp(u, edges), strict=True):
             if back is not None and count == 1:
-                stacks[i] = back[None]
+                stacks[node] = back[None]
             elif back is not None:
-                if (stack := stacks[i]) is None:
-                    stack = stacks[i] = _stack_for(back, count, axes[edges[i].node])
-                stack[j] = back
-    weights = random_like(cotangents[..., 0])
-    mixtures = graph.vjp((weights[..., None] * cotangents).sum(1), edges)
-    calls: dict[Node, Call | None] = {}
-    for (node, axis), stack, mixed in zip(axes.items(), stacks, mixtures, strict=True):
-        if stack is None or mixed is None:
-            calls[node] = None
-        elif stack.dtype == cotangents.dtype and (
-            repeats := _repeats(stack, mixed, axis, weights, share)
-        ):
-            where = PointAxis(axis, repeats, points)
+                if node not in stacks:
+                    stacks[node] = _stack_for(back, count, growth.axes[node])
+                stacks[node][j] = back
+    calls: dict[Node, Call | None] = {node: None for node in nodes if node not in stacks}
+    places: Mapping[Node, PointAxis | None] | None = growth.proved
+    if places is None:
+        weights = random_like(cotangents[..., 0])
+        mixtures = graph.vjp((weights[..., None] * cotangents).sum(1), edges)
+        places = {
+            node: observed(stacks[node], mixed, growth.axes[node], weights, share)
+            for node, mixed in zip(nodes, mixtures, strict=True)
+            if node in stacks
+        }
+    for node, stack in stacks.items():
+        if (where := places[node]) and stack.dtype == cotangents.dtype and stack.numel():
             calls[node] = Call(node, where.split(stack, leading=1), where)
     return calls
 
@@ -175,26 +162,6 @@ def _stack_for(back: Tensor, count: int, axis: int) -> Tensor:
     if axis == 0 and back.ndim > 2:
         return back.new_empty(len(back), count, *back.shape[1:]).transpose(0, 1)
     return back.new_empty(count, *back.shape)
-
-
-def _repeats(stack: Tensor, mixed: Tensor, axis: int, weights: Tensor, share: float) -> int | None:
-    """The `PointAxis.repeats` with which each point's own weights mix its part of the cotangents.
-
-    There is none if one point's outputs reach another's part. The cotangents are compared as a
-    random vector sees them.
-    """
-    if not mixed.numel():
-        return None
-    probe = random_like(mixed.new_empty(math.prod(mixed.shape[axis + 1 :])))
-    shape = math.prod(mixed.shape[:axis]), mixed.shape[axis], len(probe)
-    seen = torch.stack([each.reshape(shape) @ probe for each in (mixed, *stack)], dim=-1)
-    positions, rest = divmod(mixed.shape[axis], len(weights))
-    for repeats in (count for count in range(1, positions + 1) if not (rest or positions % count)):
-        by_point = seen.unflatten(1, (repeats, len(weights), -1))
-        wanted, found = by_point[..., 0], (by_point[..., 1:] * weights[:, None]).sum(-1)
-        if (found - wanted).abs().max() <= share * wanted.abs().max():
-            return repeats
-    return None
 
 
 def _piece(graph: Graph, position: int, use: _Use, call: Call) -> Piece:

@@ -15,27 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from ntkspec.tangents.outer import Factor, Factored, OneHot, Outer, Piece, Sliding, Whole, Windows
-
-UNSIGNED = 2**64  # A node reports a negative integer modulo this.
-
-
-class PointAxis(NamedTuple):
-    """Where the points lie in a node's result.
-
-    Attributes:
-        axis: It runs over (repeats, points, anything else), in that order.
-        repeats: More than 1 if positions come before the points, as they do in attention.
-    """
-
-    axis: int
-    repeats: int
-    points: int
-
-    def split(self, tensor: Tensor, leading: int = 0) -> Tensor:
-        """With a first axis for the points, and then that many `leading` axes of the tensor."""
-        axis = self.axis + leading
-        by_point = tensor.unflatten(axis, (self.repeats, self.points, -1)).movedim(axis + 1, 0)
-        return by_point.flatten(axis + 1, axis + 2)
+from ntkspec.tangents.pytorch.point_axes import RESHAPING, PointAxis, kind_of, shape_of, signed
 
 
 class Call(NamedTuple):
@@ -61,11 +41,6 @@ class Call(NamedTuple):
     def setting(self, name: str, default: object = None) -> object:
         """Any other of its arguments."""
         return getattr(self.node, f"_saved_{name}", default)
-
-
-def shape_of(node: Node, result: int = 0) -> tuple[int, ...]:
-    """That of a result of the node's operation."""
-    return tuple(node._input_metadata[result].shape)
 
 
 def _operand_shape(call: Call, operand: int) -> tuple[int, ...]:
@@ -187,7 +162,7 @@ def _looked_up(call: Call, tokens: Tensor, skipped: int = -1) -> Factored:
 def _layer_norm(call: Call, operand: int) -> Piece:
     if operand != 1:
         return _summed(call, operand, call.cotangent) if operand else None
-    normalised = (call.saved("input") - call.saved("result1")) * call.saved("result2")
+    normalised = (call.saved("input") - call.saved("result1")).mul_(call.saved("result2"))
     return _summed(call, operand, call.cotangent * normalised)
 
 
@@ -203,9 +178,9 @@ def _channel_norm(call: Call, operand: int) -> Piece:
     else:
         mean, scale = node._saved_running_mean, (node._saved_running_var + node._saved_eps).rsqrt()
     grouped = given.reshape(len(given), mean.shape[-1], -1)
-    normalised = ((grouped - mean[..., None]) * scale[..., None]).reshape(*given.shape[:2], -1)
+    normalised = (grouped - mean[..., None]).mul_(scale[..., None]).reshape(*given.shape[:2], -1)
     back = call.cotangent.reshape(*call.cotangent.shape[:4], -1)
-    return _by_channel(back * call.where.split(normalised)[:, None])
+    return Whole(torch.einsum("nkics,nics->nkc", back, call.where.split(normalised))[:, :, None])
 
 
 RULES: dict[str, Callable[[Call, int], Piece]] = {
@@ -221,15 +196,10 @@ RULES: dict[str, Callable[[Call, int], Piece]] = {
     **dict.fromkeys(("NativeBatchNormBackward0", "NativeGroupNormBackward0"), _channel_norm),
 }
 
-_RESHAPING = frozenset(
-    f"{name}Backward0"
-    for name in ("View", "UnsafeView", "ReshapeAlias", "Unsqueeze", "Clone", "Alias", "Expand")
-) | {"SqueezeBackward1"}
-
 
 def only_rearranges(node: Node) -> bool:
     """Whether its result has just the entries of its operand."""
-    if node.name() in _RESHAPING:
+    if kind_of(node) in RESHAPING | {"CloneBackward", "AliasBackward", "ExpandBackward"}:
         return math.prod(shape_of(node)) == math.prod(shape_of(*node.next_functions[0]))
     return node.name() in ("TBackward0", "TransposeBackward0", "PermuteBackward0")
 
@@ -243,17 +213,13 @@ def rearranged(piece: Whole | Factored, node: Node) -> Piece:
     if name == "TBackward0":
         axes.reverse()
     elif name == "TransposeBackward0":
-        one, other = (_signed(axis) for axis in (node._saved_dim0, node._saved_dim1))
+        one, other = (signed(axis) for axis in (node._saved_dim0, node._saved_dim1))
         axes[one], axes[other] = axes[other], axes[one]
     elif name == "PermuteBackward0":
-        moved = [axes[_signed(axis)] for axis in node._saved_dims]
+        moved = [axes[signed(axis)] for axis in node._saved_dims]
         axes = list(map(moved.index, axes))
     else:
         return piece
     if isinstance(piece, Whole):
         return dataclasses.replace(piece, order=(*piece.order, (shape, tuple(axes))))
     return piece.permuted(shape, tuple(axes))
-
-
-def _signed(axis: int) -> int:
-    return axis - UNSIGNED if axis >= UNSIGNED // 2 else axis
