@@ -210,8 +210,12 @@ class Factored:
         if keeps_order(shape, axes):
             return self
         if self.is_transposed_by(shape, axes):
-            return Factored(tuple(Outer(right, left) for left, right in self.terms))
+            return self.swapped()
         return dataclasses.replace(self, order=(*self.order, (shape, axes)))
+
+    def swapped(self) -> "Factored":
+        """The transposed matrices of dense layers."""
+        return Factored(tuple(Outer(right, left) for left, right in self.terms))
 
     def is_transposed_by(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> bool:
         """Whether such a permutation only swaps the sides of dense layers' outer products."""

@@ -23,10 +23,10 @@ from ntkspec.backend.arrays import AnyArray, Index, Leaves, added_at, in_slices,
 from ntkspec.linalg.operator import cut
 from ntkspec.tangents.outer import Factor, Factored, OneHot, Outer, Piece, Whole
 
-# A symmetric product is made in up to this many strips of one triangle, of at least so many rows.
-MOST_STRIPS, STRIP_ROWS = 4, 64
-# Of an array that is used as soon as it is made.
-TILE_ENTRIES = 2**22
+# A symmetric product of n rows is made in √(n / STRIP_COST) strips of one triangle, up to so many.
+MOST_STRIPS, STRIP_COST = 4, 32
+# Of a tile of gradients, which is used as soon as it is made: in all, but at least so many a row.
+TILE_ENTRIES, TILE_DEPTH = 2**20, 2**12
 # Of the products between positions, which are fastest if they stay in the cache.
 PAIRS_AT_ONCE = 2**19
 # Leaves of up to this many entries are put side by side, and take one product together.
@@ -124,7 +124,7 @@ def products(first: JacobianRows, second: JacobianRows) -> AnyArray:
 def gram(rows: JacobianRows) -> AnyArray:
     """J Jᵀ, of which little more than one triangle is computed."""
     xp, (points, outputs) = array_namespace(*rows.arrays), rows.shape
-    count = np.clip(points * outputs // STRIP_ROWS, 1, MOST_STRIPS)
+    count = np.clip(math.isqrt(points * outputs // STRIP_COST), 1, MOST_STRIPS)
     strips = cut(points, math.ceil(points / count))
     upper = _Products(rows, rows, [(s, slice(s.start, points)) for s in strips]).blocks()
     whole_strips = []
@@ -217,12 +217,14 @@ class _Products:
         self, totals: list[AnyArray], one: Factored, other: Factored
     ) -> list[AnyArray]:
         """Tiles are about square, so that their factors are far smaller than they are."""
-        (left, right), entries = one.terms[0], max(1, TILE_ENTRIES // self._most_rows)
+        if all(term.is_dense for term in one.terms + other.terms) and _varies_on_the_right(one):
+            one, other = _on_both(Factored.swapped, one, other)
+        (left, right), entries = one.terms[0], max(TILE_DEPTH, TILE_ENTRIES // self._most_rows)
         taps, wide = right.entries // right.channels, max(entries**0.5, entries / left.entries)
         columns = min(right.channels, _power_of_two(int(2 * wide / taps)))
         rows = _power_of_two(entries // (columns * taps))
         # Any order of a tile's entries will do, and this is the one that they have in memory.
-        axes = (0, 1, 3, 2) if left.array.shape[1] < right.array.shape[1] else (0, 1, 2, 3)
+        axes = (0, 1, 3, 2) if _varies_on_the_right(one) else (0, 1, 2, 3)
 
         def add_strip(totals: list[AnyArray], start: Index, size: int) -> list[AnyArray]:
             def strip_of(piece: Factored) -> Factored:
@@ -259,6 +261,12 @@ def _are_same(one: Sequence[object], other: Sequence[object]) -> bool:
 def _power_of_two(most: int) -> int:
     """The largest up to that; at least 1. It divides most layers' widths."""
     return 2 ** (max(most, 1).bit_length() - 1)
+
+
+def _varies_on_the_right(piece: Factored) -> bool:
+    """Whether that side alone differs between a point's outputs."""
+    left, right = piece.terms[0]
+    return left.array.shape[1] < right.array.shape[1]
 
 
 def _is_one_product(piece: Factored) -> bool:

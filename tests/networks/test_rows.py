@@ -19,8 +19,8 @@ INTERLEAVED = (((5, 2, 3), (1, 0, 2)),)
 def term_of(kind, points):
     """With its two sides written out. A number is that of a dense layer's positions."""
     positions = kind if isinstance(kind, int) else 3
-    left = RNG.normal(size=(points, OUTPUTS, positions, 5))
-    right = RNG.normal(size=(points, OUTPUTS if kind in (2, "table") else 1, positions, 6))
+    left = RNG.normal(size=(points, 1 if kind == 4 else OUTPUTS, positions, 5))
+    right = RNG.normal(size=(points, OUTPUTS if kind in (2, 4, "table") else 1, positions, 6))
     if kind == "table":
         tokens = RNG.integers(5, size=(points, 1, positions, 1))
         return Outer(OneHot(tokens, 5), Factor(right)), np.eye(5)[tokens[..., 0]], right
@@ -52,7 +52,7 @@ KINDS = [
     [([1], ()), "bias", (["table", 3], ()), (["windows"], INTERLEAVED), "whole"],
     [([2], ()), "whole", "whole", ([1], ()), "zeros"],
     ["zeros", "whole", ([1], INTERLEAVED), (["windows", "windows"], INTERLEAVED), (["table"], ())],
-    [([1], ()), "whole", (["table"], ()), ([3], INTERLEAVED), ([2], ())],
+    [([1], ()), "whole", (["table"], ()), ([4], INTERLEAVED), ([2], ())],
 ]
 
 
@@ -61,8 +61,10 @@ def route(request, monkeypatch):
     """Each way to a product, in pieces that leave a remainder."""
     monkeypatch.setattr(rows, "PAIR_COST", -np.inf if request.param == "in factors" else np.inf)
     monkeypatch.setattr(rows, "SMALL_LEAF", 100 if request.param == "side by side" else 0)
-    monkeypatch.setattr(rows, "TILE_ENTRIES", 60)
-    monkeypatch.setattr(rows, "STRIP_ROWS", 4)
+    for name in ("TILE_ENTRIES", "PAIRS_AT_ONCE"):
+        monkeypatch.setattr(rows, name, 60)
+    monkeypatch.setattr(rows, "TILE_DEPTH", 4)
+    monkeypatch.setattr(rows, "STRIP_COST", 1)
 
 
 @pytest.mark.usefixtures("route")

@@ -140,6 +140,7 @@ def test_rows_equal_explicit_jacobians_without_a_pass_for_each(name, monkeypatch
     wanted = jacobian(module(x), module)
     monkeypatch.setattr(rows, "SMALL_LEAF", 0)
     monkeypatch.setattr(rows, "TILE_ENTRIES", 1000)
+    monkeypatch.setattr(rows, "TILE_DEPTH", 1)
     for pair_cost in (-np.inf, np.inf):  # In factors, and in tiles.
         monkeypatch.setattr(rows, "PAIR_COST", pair_cost)
         assert_rows_are(module, x, wanted)
