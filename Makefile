@@ -41,8 +41,8 @@ docs: $(call ready,docs) $(VENV)/.torch
 bench: $(call ready,bench)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-torch: $(call ready,bench) $(call ready,pretrained) $(VENV)/.torch
-	$(BIN)/python -m benchmarks $(or $(ARGS),torch-products torch-kernel torch-pretrained)
+bench-torch: $(VENV)/.torch $(call ready,bench) $(call ready,bench-torch)
+	$(BIN)/python -m benchmarks $(or $(ARGS),torch-products torch-kernel torch-layers torch-layers-memory torch-pretrained)
 
 wheel: | $(filter .tools/%,$(UV))
 	$(UV) build --quiet --wheel --clear --python $(PYTHON)

@@ -6,6 +6,7 @@ Everything is in float32. Each case imports its own framework, as in `pytorch.py
 import copy
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -153,12 +154,11 @@ def _torchjd(module: Any, x: Any) -> Callable[[], Any]:
     return lambda: engine.compute_gramian(module(x))
 
 
-def _gap(found: Any, wanted: Any) -> float:
-    """The median entry's, as a share of the largest. In float32 a few ReLUs may change sides."""
+def _require_equal(found: Any, wanted: Any) -> None:
+    """In float32 a few ReLUs may change sides, so it is asked of all but a few entries."""
     wanted = np.asarray(wanted)
-    gap = float(np.median(np.abs(np.reshape(found, wanted.shape) - wanted)) / wanted.max())
-    assert gap < 1e-5, gap
-    return gap
+    gaps = np.abs(np.reshape(found, wanted.shape) - wanted)
+    np.testing.assert_array_less(np.quantile(gaps, 0.9), 1e-4 * wanted.max())
 
 
 def _fastest(variants: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
@@ -172,8 +172,6 @@ def _medians(*functions: Callable[[], Any]) -> np.ndarray:
 
 def in_pytorch(case: Case) -> list[Row]:
     """Ours is the whole public call. The others' set-up is not timed."""
-    import warnings
-
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -193,7 +191,7 @@ def in_pytorch(case: Case) -> list[Row]:
     with sdpa_kernel(SDPBackend.MATH):  # The fused kernel has no rule for vmap on a CPU.
         jacrev = _fastest([functools.partial(by_leaf, chunk) for chunk in CHUNKS])
         for other in (jacrev, gramian):
-            _gap(ours(), other().detach().numpy())
+            _require_equal(ours(), other().detach().numpy())
         taken, *others = _medians(ours, jacrev, gramian)
     row = case.row(sum(leaf.numel() for leaf in params.values())) | {"ours, ms": 1e3 * taken}
     return [row | {"over vmap(jacrev)": others[0] / taken, "over TorchJD": others[1] / taken}]
@@ -218,7 +216,7 @@ def in_jax(case: Case) -> list[Row]:
     ours = [functools.partial(call, params, x) for call in (jax.jit(kernel), kernel)]
     jacrev = _fastest([functools.partial(by_leaf, chunk, params, x) for chunk in CHUNKS])
     for call in ours:
-        _gap(call(), jacrev())
+        _require_equal(call(), jacrev())
     jitted, called, baseline = _medians(*ours, jacrev)
     row = case.row(sum(leaf.size for leaf in jax.tree.leaves(params))) | {
         "jitted, ms": 1e3 * jitted
@@ -241,11 +239,15 @@ def in_little_memory(framework: str, case: Case) -> list[Row]:
 
 CASES = [
     Case("CNN", (32, POOL, 64, POOL), side=16, outputs=10, points=100),
-    Case("CNN", (32, POOL, 64, POOL), side=16, outputs=1, points=500),
     Case("ResNet", (16, 32, 64), side=16, outputs=10, points=64),
-    Case("ResNet", (16, 32, 64), side=16, outputs=1, points=128),
     Case("transformer", (128, 128), side=32, outputs=2, points=128, vocabulary=1000),
     Case("table", (32, 64), side=32, outputs=1, points=128, vocabulary=50_000),
+]
+# In PyTorch the ratio depends on how much of a call goes into copying and trying the module.
+FURTHER_CASES = [
+    Case("CNN", (32, POOL, 64, POOL), side=16, outputs=1, points=500),
+    Case("ResNet", (16, 32, 64), side=16, outputs=1, points=128),
+    Case("table", (128, 64), side=32, outputs=1, points=128, vocabulary=50_000),
 ]
 _VGG = 64, POOL, 128, POOL, 256, 256, POOL, 512, 512, POOL, 512, 512, 512
 LARGE = [
@@ -259,7 +261,10 @@ GROUPS = {
     "layers-memory": (f"{_MEMORY}, in Flax", [(in_little_memory, "Flax", case) for case in LARGE]),
 }
 TORCH_GROUPS = {
-    "torch-layers": ("The kernels of PyTorch's layers", [(in_pytorch, case) for case in CASES]),
+    "torch-layers": (
+        "The kernels of PyTorch's layers",
+        [(in_pytorch, case) for case in CASES + FURTHER_CASES],
+    ),
     "torch-layers-memory": (
         f"{_MEMORY}, in PyTorch",
         [(in_little_memory, "PyTorch", case) for case in LARGE],

@@ -176,7 +176,7 @@ GROUPS = {
     ),
     "torch-kernel": (
         "A PyTorch module's whole kernel",
-        [(kernel, "MLP 64-512-512-512-1", 500), (kernel, "CNN with BatchNorm", 100)],
+        [(kernel, "MLP 64-512-512-512-1", 500)],
     ),
     "torch-pretrained": (
         f"all-MiniLM-L6-v2 with a new head, on {TRAINING} sentences of {TOKENS} tokens",

@@ -27,7 +27,8 @@ from ntkspec.tangents.rows import JacobianRows
 
 # Of the rows that are held at once, of which a block of the kernel needs two sets.
 JACOBIAN_BYTES = 2**29
-MOST_ROWS = 4096  # in a block of the kernel
+# Two blocks' factors meet in an array with an entry for each two rows and each position.
+MOST_PAIRS = 2**24
 # With room for fewer rows of the Jacobian than this, products with the kernel are faster.
 FEWEST_ROWS = 16
 FLOPS_IN_A_PRODUCT = 6  # at least, for each parameter and point
@@ -206,7 +207,7 @@ class TangentGram(Gram):
         parts, first = {}, 0
         for position, network in enumerate(self.networks):
             outputs, side = network.layout.outputs, self._points_at_once(position)
-            if side * outputs < min(network.layout.size, FEWEST_ROWS):
+            if not side or self._rows_that_fit < min(network.layout.size, FEWEST_ROWS):
                 return {}
             in_one_pass = min(side, network.block_size(network.points))
             if in_one_pass < network.points and not network.is_pointwise:
@@ -218,9 +219,9 @@ class TangentGram(Gram):
 
     def _points_at_once(self, position: int) -> int:
         """How many points' rows of one network's Jacobian there is room for."""
-        network = self.networks[position]
-        outputs = network.layout.outputs
-        most = min(self._rows_that_fit, max(MOST_ROWS, outputs)) // outputs
+        network, positions = self.networks[position], self._row_shapes[position].positions
+        outputs, side = network.layout.outputs, math.isqrt(MOST_PAIRS // positions)
+        most = min(self._rows_that_fit, max(side, FEWEST_ROWS, outputs)) // outputs
         return most and math.ceil(network.points / math.ceil(network.points / most))
 
     @property

@@ -200,10 +200,15 @@ class Factored:
         left, right = self.terms[0]
         return self.shape, left.channels, right.channels, self.order, self.groups
 
-    def compacted(self) -> "Factored | Whole":
-        """In whichever form takes less memory."""
+    @property
+    def is_compact(self) -> bool:
+        """Whether the factors are worth keeping, since they take less memory than the gradients."""
         stored = sum(math.prod(side.array.shape[-2:]) for term in self.terms for side in term)
-        return self if self.groups == 1 and stored < math.prod(self.shape) else self.whole()
+        return self.groups == 1 and stored < math.prod(self.shape)
+
+    def compacted(self) -> "Factored | Whole":
+        """In that form if so, and else written out."""
+        return self if self.is_compact else self.whole()
 
     def permuted(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> "Factored":
         """After the entries are given that shape, and its axes are permuted."""

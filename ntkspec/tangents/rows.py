@@ -77,6 +77,12 @@ class JacobianRows:
         """How many numbers a row takes, at most."""
         return max(1, sum(math.prod(array.shape[-2:]) for array in self.arrays))
 
+    @property
+    def positions(self) -> int:
+        """The most that a leaf has which meets in factors; at least 1."""
+        factored = [p for p in self.pieces if isinstance(p, Factored) and _pays(p, p)]
+        return max((term.left.positions for piece in factored for term in piece.terms), default=1)
+
     def map(self, function: Callable[[AnyArray], AnyArray]) -> Self:
         """With a function of each array in its place."""
         return dataclasses.replace(self, arrays=list(map(function, self.arrays)))

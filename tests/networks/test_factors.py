@@ -99,7 +99,7 @@ def test_every_use_of_a_matrix_is_exact(use, monkeypatch):
 def test_factors_go_in_blocks(monkeypatch):
     x, network = RNG.normal(size=(150, 5)), ns.MLP(2, outputs=2, b_std=0.1)
     whole = ns.empirical_kernel(network, x, width=20)
-    monkeypatch.setattr(tangent_gram, "MOST_ROWS", 64)
+    monkeypatch.setattr(tangent_gram, "MOST_PAIRS", 64**2)
     np.testing.assert_allclose(ns.empirical_kernel(network, x, width=20), whole, rtol=0, atol=1e-13)
 
 

@@ -78,6 +78,11 @@ COVERED = {
         1,
         one=lambda: nn.Conv1d(8, 12, 3),
     ),
+    "frames in groups": case(
+        lambda m, x: m.one(x.flatten(0, 1)).reshape(len(x), -1),
+        (2, 4, 9),
+        one=lambda: nn.Conv1d(4, 6, 3, stride=2, dilation=2, groups=2),
+    ),
     "one convolution twice": case(
         lambda m, x: m.one(m.one(x).tanh()), (12, 5), 1, one=lambda: nn.Conv1d(12, 12, 3)
     ),

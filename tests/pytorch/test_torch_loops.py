@@ -161,7 +161,7 @@ def test_results_hold_no_graph_of_all_the_points():
     watch = ns.KernelMonitor(module, x, y)
     watch.record(0, module)
     assert np.isfinite(forecast.nonlinearity).all()
-    assert {len(own()) for own in made if own() is not None} == {7}
+    assert {len(own()) for own in made if own() is not None} == {2, 7}
 
 
 def test_results_can_be_pickled():

@@ -125,15 +125,31 @@ def _convolution(call: Call, operand: int) -> Piece:
     plain, image = call.cotangent, call.saved("input")
     if node._saved_transposed:  # Its windows lie in its result.
         plain, image = image, plain
-    steps = (
+    steps = [
         list(setting) * (len(taps) // len(setting))
         for setting in (node._saved_stride, node._saved_dilation, node._saved_padding)
-    )
+    ]
     images = Sliding(image.shape[2], image.shape[2])
     axes = images, *map(Sliding, image.shape[4:], plain.shape[4:], taps, *steps)
     left, right = (tensor.movedim(3, -1).flatten(2, -2) for tensor in (plain, image))
     found = Factored((Outer(Factor(left), Windows(right, axes)),), groups=node._saved_groups)
-    return found.permuted((rows, math.prod(taps), columns), (0, 2, 1))
+    if found.is_compact or node._saved_transposed:
+        return found.permuted((rows, math.prod(taps), columns), (0, 2, 1))
+    # PyTorch's own gradient, with a group for each point, is faster than windows of few channels.
+    (points, outputs, count), groups, (stride, dilation, padding) = (
+        plain.shape[:3],
+        found.groups,
+        steps,
+    )
+    by_group = plain.unflatten(3, (groups, -1)).movedim((2, 3), (0, 2))
+    _, gradients, _ = torch.ops.aten.convolution_backward(
+        by_group.reshape(count, -1, *plain.shape[4:]),
+        image.movedim(2, 0).reshape(count, -1, *image.shape[4:]),
+        plain.new_empty(points * outputs * rows, columns, *taps),
+        *(None, stride, padding, dilation, False, [0], points * groups, (False, True, False)),
+    )
+    by_output = gradients.reshape(points, groups, outputs, -1).transpose(1, 2)
+    return Whole(by_output.reshape(points, outputs, 1, -1))
 
 
 def _embedding(call: Call, operand: int) -> Piece:
