@@ -145,7 +145,7 @@ class Outer(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Whole:
+class Expanded:
     """A leaf's gradients themselves, as one position.
 
     Attributes:
@@ -160,7 +160,7 @@ class Whole:
         """Equal for gradients whose entries are in one order."""
         return (self.order,)
 
-    def whole(self) -> "Whole":
+    def whole(self) -> "Expanded":
         """Itself."""
         return self
 
@@ -206,7 +206,7 @@ class Factored:
         stored = sum(math.prod(side.array.shape[-2:]) for term in self.terms for side in term)
         return self.groups == 1 and stored < math.prod(self.shape)
 
-    def compacted(self) -> "Factored | Whole":
+    def compacted(self) -> "Factored | Expanded":
         """In that form if so, and else written out."""
         return self if self.is_compact else self.whole()
 
@@ -241,10 +241,10 @@ class Factored:
         """The sums themselves: (points, outputs, *shape)."""
         return functools.reduce(operator.add, (_summed(term, self.groups) for term in self.terms))
 
-    def whole(self) -> Whole:
+    def whole(self) -> Expanded:
         """The same gradients, written out."""
         matrices = self.matrices()
-        return Whole(matrices.reshape(*matrices.shape[:2], 1, -1), self.order)
+        return Expanded(matrices.reshape(*matrices.shape[:2], 1, -1), self.order)
 
     def as_matrix(self, entries: AnyArray) -> AnyArray:
         """A value for each of the leaf's entries, laid out as the matrix is."""
@@ -255,7 +255,7 @@ class Factored:
 
 
 # One leaf's gradients. None stands for zeros.
-Piece: TypeAlias = Whole | Factored | None
+Piece: TypeAlias = Expanded | Factored | None
 
 
 def _summed(term: Outer, groups: int) -> AnyArray:

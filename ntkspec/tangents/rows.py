@@ -21,7 +21,7 @@ from array_api_compat import array_namespace, device
 
 from ntkspec.backend.arrays import AnyArray, Index, Leaves, added_at, in_slices, sliced
 from ntkspec.linalg.operator import cut
-from ntkspec.tangents.outer import Factor, Factored, OneHot, Outer, Piece, Whole
+from ntkspec.tangents.outer import Expanded, Factor, Factored, OneHot, Outer, Piece
 
 # A symmetric product of n rows is made in √(n / STRIP_COST) strips of one triangle, up to so many.
 MOST_STRIPS, STRIP_COST = 4, 32
@@ -117,7 +117,7 @@ def joined(blocks: Sequence[JacobianRows]) -> JacobianRows:
             return dataclasses.replace(first, arrays=list(map(xp.concat, by_array)))
     # The model has taken another path on some points.
     by_leaf = (xp.concat([block.whole([i]) for block in blocks]) for i in range(len(first.sizes)))
-    pieces = [Whole(rows.reshape(-1, first.shape[1], 1, rows.shape[1])) for rows in by_leaf]
+    pieces = [Expanded(rows.reshape(-1, first.shape[1], 1, rows.shape[1])) for rows in by_leaf]
     return JacobianRows.of(pieces, first.sizes)
 
 
@@ -179,7 +179,7 @@ class _Products:
                     totals = self._add_in_tiles(totals, one, other)
                 else:
                     small.append(i)
-            elif is_alike and isinstance(one, Whole) and isinstance(other, Whole):
+            elif is_alike and isinstance(one, Expanded) and isinstance(other, Expanded):
                 wholes[i] = one.array, other.array
             else:
                 small.append(i)
@@ -407,7 +407,7 @@ def transposed_times(rows: JacobianRows, values: AnyArray) -> AnyArray:
         else:
             by_row = xp.broadcast_to(piece.array, (*rows.shape, 1, size)).reshape(len(values), size)
             total = values @ xp.astype(by_row, values.dtype, copy=False)
-        parts.append(Whole(total.reshape(1, 1, 1, size), piece.order).in_order()[0, 0])
+        parts.append(Expanded(total.reshape(1, 1, 1, size), piece.order).in_order()[0, 0])
     return xp.concat(parts)
 
 

@@ -8,7 +8,7 @@ from cases import long_after
 from reference import assert_close
 
 from ntkspec.tangents import rows
-from ntkspec.tangents.outer import Factor, Factored, OneHot, Outer, Sliding, Whole, Windows
+from ntkspec.tangents.outer import Expanded, Factor, Factored, OneHot, Outer, Sliding, Windows
 from ntkspec.tangents.rows import JacobianRows
 
 RNG = np.random.default_rng(0)
@@ -43,7 +43,7 @@ def drawn(points, kinds):
             continue
         array = RNG.normal(size=(points, OUTPUTS, 1, size))
         array = pieces[0].terms[0].left.array if kind == "bias" else array
-        pieces.append(None if kind == "zeros" else Whole(array))
+        pieces.append(None if kind == "zeros" else Expanded(array))
         whole.append(array.reshape(-1, size) * (kind != "zeros"))
     return JacobianRows.of(pieces, SIZES), np.hstack(whole)
 

@@ -20,13 +20,13 @@ from jax.extend import core
 from ntkspec.backend import programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
 from ntkspec.tangents.outer import (
+    Expanded,
     Factor,
     Factored,
     OneHot,
     Outer,
     Piece,
     Sliding,
-    Whole,
     Windows,
     keeps_order,
 )
@@ -354,7 +354,7 @@ def _row_of(gradients: list[_Value]) -> JacobianRows:
             return None
         if gradient.factored is None:
             whole = flattened([jnp.conj(gradient.array)])  # JAX's gradients are conjugated.
-            return Whole(joined([(gradient.key, 1, gradient.array.dtype)], [whole[None]]))
+            return Expanded(joined([(gradient.key, 1, gradient.array.dtype)], [whole[None]]))
         uses = list(map(_Use, gradient.factored.terms, gradient.keys))
         dense = [use for use in uses if use.term.is_dense]
         terms = [use.term for use in uses if not use.term.is_dense]

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import jax
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
@@ -18,11 +19,11 @@ from torch.autograd.graph import GradientEdge, Node
 from ntkspec.models.pytorch.tensors import leaf_of, nodes_behind
 from ntkspec.tangents import rows
 from ntkspec.tangents.network import share_allowed
-from ntkspec.tangents.outer import Factor, Factored, Outer, Piece, Whole
+from ntkspec.tangents.outer import Expanded, Factor, Factored, Outer, Piece
 from ntkspec.tangents.pytorch import layers
 from ntkspec.tangents.pytorch.graph import Graph, passes_back, random_like
 from ntkspec.tangents.pytorch.layers import Call
-from ntkspec.tangents.pytorch.point_axes import Growth, PointAxis, observed, shape_of
+from ntkspec.tangents.pytorch.point_axes import GrowingNodes, PointAxis, observed, shape_of
 
 # By the leaf's position. One that the graph does not use has None.
 Pieces: TypeAlias = dict[int, Piece]
@@ -53,11 +54,11 @@ def factors(
     use that no rule covers, or one behind which the points interact.
     """
     nodes = nodes_behind([graph.outputs])
-    growth = Growth.of(graph, nodes, twins)
-    uses = {i: found for i, found in _uses(graph, nodes, growth.axes).items() if i not in left_out}
+    growing = GrowingNodes.of(graph, nodes, twins)
+    uses = {i: found for i, found in _uses(graph, nodes, growing.axes).items() if i not in left_out}
     with graph.resumed():
         wanted = list({use.node: None for found in uses.values() for use in found})
-        calls = _calls(graph, cotangents, wanted, growth, share_allowed(rounding))
+        calls = _calls(graph, cotangents, wanted, growing, share_allowed(rounding))
         pieces: Pieces = {}
         for i, found in uses.items():
             if not all(use.node in calls for use in found):
@@ -66,7 +67,11 @@ def factors(
             if None not in parts:
                 piece = _added([part for part in parts if part])
                 pieces[i] = piece.compacted() if isinstance(piece, Factored) else piece
-        return pieces
+        # A factor may be a view of the module's tensors, which take other values in place.
+        reused = {leaf.untyped_storage().data_ptr() for leaf in graph.copy.leaves}
+        return jax.tree.map(
+            lambda a: a.clone() if a.untyped_storage().data_ptr() in reused else a, pieces
+        )
 
 
 class LayerTrial(NamedTuple):
@@ -75,7 +80,7 @@ class LayerTrial(NamedTuple):
     Attributes:
         graphs: That pass and its twins.
         pieces: The rows there, for one cotangent.
-        failed: The leaves whose rows had another weighted sum, as under a hook that no rule knows of.
+        failed: The leaves whose rows had another weighted sum, as they do under a hook.
     """
 
     graphs: list[Graph]
@@ -126,7 +131,7 @@ def _uses(graph: Graph, nodes: list[Node], growing: Container[Node]) -> dict[int
 
 
 def _calls(
-    graph: Graph, cotangents: Tensor, nodes: list[Node], growth: Growth, share: float
+    graph: Graph, cotangents: Tensor, nodes: list[Node], growing: GrowingNodes, share: float
 ) -> dict[Node, Call | None]:
     """Those of the nodes whose cotangents fall apart by point. One that has none gives None."""
     if not nodes:
@@ -139,15 +144,15 @@ def _calls(
                 stacks[node] = back[None]
             elif back is not None:
                 if node not in stacks:
-                    stacks[node] = _stack_for(back, count, growth.axes[node])
+                    stacks[node] = _stack_for(back, count, growing.axes[node])
                 stacks[node][j] = back
     calls: dict[Node, Call | None] = {node: None for node in nodes if node not in stacks}
-    places: Mapping[Node, PointAxis | None] | None = growth.proved
+    places: Mapping[Node, PointAxis | None] | None = growing.proved
     if places is None:
         weights = random_like(cotangents[..., 0])
         mixtures = graph.vjp((weights[..., None] * cotangents).sum(1), edges)
         places = {
-            node: observed(stacks[node], mixed, growth.axes[node], weights, share)
+            node: observed(stacks[node], mixed, growing.axes[node], weights, share)
             for node, mixed in zip(nodes, mixtures, strict=True)
             if node in stacks
         }
@@ -177,17 +182,17 @@ def _piece(graph: Graph, position: int, use: _Use, call: Call) -> Piece:
     source, entries = use.node.next_functions[use.operand], of_operand.whole().in_order()
     values = entries.reshape(-1, *shape_of(*source))
     (found,) = passes_back(GradientEdge(*source), [leaf], values)
-    return None if found is None else Whole(found.reshape(*entries.shape[:2], 1, -1))
+    return None if found is None else Expanded(found.reshape(*entries.shape[:2], 1, -1))
 
 
-def _added(parts: list[Whole | Factored]) -> Piece:
+def _added(parts: list[Expanded | Factored]) -> Piece:
     """The sum of several uses' gradients. Those of a dense layer become positions of one."""
     factored = [part for part in parts if isinstance(part, Factored)]
     if len(parts) < 2:
         return next(iter(parts), None)
     if len(factored) < len(parts) or len({part.layout for part in factored}) > 1:
         entries = functools.reduce(torch.add, (part.whole().in_order() for part in parts))
-        return Whole(entries[:, :, None])
+        return Expanded(entries[:, :, None])
     terms = [term for part in factored for term in part.terms]
     if dense := [term for term in terms if term.is_dense]:
         joined = Outer(*(_side_by_side(side) for side in zip(*dense, strict=True)))

@@ -20,7 +20,7 @@ from ntkspec.linalg.operator import cut
 from ntkspec.models import inputs
 from ntkspec.models.pytorch import tensors
 from ntkspec.tangents.jacobian import Jacobian
-from ntkspec.tangents.outer import Whole
+from ntkspec.tangents.outer import Expanded
 from ntkspec.tangents.pytorch import factors
 from ntkspec.tangents.pytorch.graph import Graph, blaming_jvp, differentiating, passes_back
 from ntkspec.tangents.pytorch.network import TorchNetwork
@@ -119,7 +119,7 @@ class TorchJacobian(Jacobian):
         (network,) = self.networks
         pieces = dict(network.layer_trial.pieces)
         for i, leaf in enumerate(network.copy.trained):
-            pieces.setdefault(i, Whole(torch.empty(1, 1, 1, real_size(leaf), device="meta")))
+            pieces.setdefault(i, Expanded(torch.empty(1, 1, 1, real_size(leaf), device="meta")))
         return self._rows_of(pieces, (1, 1))
 
     def rows(self, trained: Leaves, x: PyTree, cotangents: Tensor | None = None) -> JacobianRows:
@@ -133,14 +133,14 @@ class TorchJacobian(Jacobian):
             pieces = factors.factors(graph, cotangents, network.rounding, twins, failed)
             if others := [i for i in range(len(graph.trained)) if i not in pieces]:
                 found = self._by_passes(graph, x, cotangents, others)
-                pieces.update(zip(others, map(Whole, found), strict=True))
+                pieces.update(zip(others, map(Expanded, found), strict=True))
             return self._rows_of(pieces, cotangents.shape[:2])
 
     def _rows_of(self, pieces: factors.Pieces, shape: Sequence[int]) -> JacobianRows:
         leaves = self.networks[0].copy.trained
         in_order, sizes = [pieces[i] for i in range(len(leaves))], list(map(real_size, leaves))
         if not any(in_order):  # One array must count the rows.
-            in_order[0] = Whole(leaves[0].real.new_zeros(*shape, 1, sizes[0]))
+            in_order[0] = Expanded(leaves[0].real.new_zeros(*shape, 1, sizes[0]))
         return JacobianRows.of(in_order, sizes)
 
     def _by_passes(

@@ -14,8 +14,24 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ntkspec.tangents.outer import Factor, Factored, OneHot, Outer, Piece, Sliding, Whole, Windows
-from ntkspec.tangents.pytorch.point_axes import RESHAPING, PointAxis, kind_of, shape_of, signed
+from ntkspec.tangents.outer import (
+    Expanded,
+    Factor,
+    Factored,
+    OneHot,
+    Outer,
+    Piece,
+    Sliding,
+    Windows,
+)
+from ntkspec.tangents.pytorch.point_axes import (
+    RESHAPING,
+    PointAxis,
+    kind_of,
+    saved,
+    shape_of,
+    signed,
+)
 
 
 class Call(NamedTuple):
@@ -29,18 +45,9 @@ class Call(NamedTuple):
     cotangent: Tensor
     where: PointAxis
 
-    def saved(self, name: str) -> Tensor:
-        """A tensor that has the points where the result has, as (points, 1, …)."""
-        tensor = getattr(self.node, f"_saved_{name}")
-        # The working copy's parameters take other values in place.
-        is_parameter = isinstance(tensor._base if tensor._is_view() else tensor, torch.nn.Parameter)
-        return self.where.split(tensor.detach().clone() if is_parameter else tensor.detach())[
-            :, None
-        ]
-
-    def setting(self, name: str, default: object = None) -> object:
-        """Any other of its arguments."""
-        return getattr(self.node, f"_saved_{name}", default)
+    def by_point(self, name: str) -> Tensor:
+        """A saved tensor that has the points where the result has, as (points, 1, …)."""
+        return self.where.split(saved(self.node, name).detach())[:, None]
 
 
 def _operand_shape(call: Call, operand: int) -> tuple[int, ...]:
@@ -52,13 +59,13 @@ def _product(call: Call, operand: int) -> Piece:
     node, back, shape = call.node, call.cotangent, _operand_shape(call, operand)
     names = _MULTIPLIED[node.name()]
     is_first = names[operand] == next(filter(None, names))
-    if call.setting("alpha", 1) != 1 or math.prod(shape[:-2]) > 1:
+    if saved(call.node, "alpha", 1) != 1 or math.prod(shape[:-2]) > 1:
         return None
     if call.where.axis != max(len(shape) - 2, 0) + is_first:
         return None
-    given = call.saved(names[operand + 1 if is_first else operand - 1])
+    given = call.by_point(names[operand + 1 if is_first else operand - 1])
     if len(shape) == 1:
-        return None if is_first else Whole(back[:, :, None] @ given)
+        return None if is_first else Expanded(back[:, :, None] @ given)
     if len(shape) == 3:
         back, given = back[:, :, 0], given[:, :, 0]
     left, right = (back.mT, given.mT) if is_first else (given, back)
@@ -76,7 +83,7 @@ _MULTIPLIED = {
 def _affine(call: Call, operand: int) -> Piece:
     if operand:
         return _product(call, operand)
-    return _summed(call, operand, call.cotangent) if call.setting("beta") == 1 else None
+    return _summed(call, operand, call.cotangent) if saved(call.node, "beta") == 1 else None
 
 
 def _summed(call: Call, operand: int, entries: Tensor) -> Piece:
@@ -87,18 +94,18 @@ def _summed(call: Call, operand: int, entries: Tensor) -> Piece:
         return None
     total = entries.sum_to_size(*entries.shape[:2], *shape)
     if entries.shape[2:] == shape == (1, shape[-1]):
-        return Whole(entries)  # A dense layer's cotangent itself, whose products it shares.
-    return Whole(total.reshape(*entries.shape[:2], 1, -1))
+        return Expanded(entries)  # A dense layer's cotangent itself, whose products it shares.
+    return Expanded(total.reshape(*entries.shape[:2], 1, -1))
 
 
 def _added(call: Call, operand: int) -> Piece:
     sign = -1 if operand and call.node.name() == "SubBackward0" else 1
-    scale = sign * call.setting("alpha", 1) if operand else 1  # type: ignore[operator]
+    scale = sign * saved(call.node, "alpha", 1) if operand else 1
     return _summed(call, operand, call.cotangent if scale == 1 else scale * call.cotangent)
 
 
 def _multiplied(call: Call, operand: int) -> Piece:
-    other = (call.node._saved_self if operand else call.node._saved_other).detach()
+    other = saved(call.node, "self" if operand else "other").detach()
     by_point = call.where.split(other.to(call.cotangent).expand(shape_of(call.node)))
     return _summed(call, operand, call.cotangent * by_point[:, None])
 
@@ -107,13 +114,13 @@ def _repeated(call: Call, operand: int) -> Piece:
     """Instance normalisation repeats its weights for each point."""
     back, shape = call.cotangent, _operand_shape(call, operand)
     if call.where.repeats == 1 and back.shape[2:] == shape:
-        return Whole(back.reshape(*back.shape[:2], 1, -1))
+        return Expanded(back.reshape(*back.shape[:2], 1, -1))
     return None
 
 
-def _by_channel(entries: Tensor) -> Whole:
+def _by_channel(entries: Tensor) -> Expanded:
     """The sums over a point's images and pixels, from (points, outputs, images, channels, …)."""
-    return Whole(entries.sum((2, *range(4, entries.ndim)))[:, :, None])
+    return Expanded(entries.sum((2, *range(4, entries.ndim)))[:, :, None])
 
 
 def _convolution(call: Call, operand: int) -> Piece:
@@ -122,46 +129,51 @@ def _convolution(call: Call, operand: int) -> Piece:
     if operand == 2:
         return _by_channel(call.cotangent)
     node, (rows, columns, *taps) = call.node, _operand_shape(call, operand)
-    plain, image = call.cotangent, call.saved("input")
-    if node._saved_transposed:  # Its windows lie in its result.
+    plain, image = call.cotangent, call.by_point("input")
+    if saved(node, "transposed"):  # Its windows lie in its result.
         plain, image = image, plain
-    steps = [
-        list(setting) * (len(taps) // len(setting))
-        for setting in (node._saved_stride, node._saved_dilation, node._saved_padding)
-    ]
+    steps = _steps(node, len(taps))
     images = Sliding(image.shape[2], image.shape[2])
     axes = images, *map(Sliding, image.shape[4:], plain.shape[4:], taps, *steps)
     left, right = (tensor.movedim(3, -1).flatten(2, -2) for tensor in (plain, image))
-    found = Factored((Outer(Factor(left), Windows(right, axes)),), groups=node._saved_groups)
-    if found.is_compact or node._saved_transposed:
+    found = Factored((Outer(Factor(left), Windows(right, axes)),), groups=saved(node, "groups"))
+    if found.is_compact or saved(node, "transposed"):
         return found.permuted((rows, math.prod(taps), columns), (0, 2, 1))
-    # PyTorch's own gradient, with a group for each point, is faster than windows of few channels.
-    (points, outputs, count), groups, (stride, dilation, padding) = (
-        plain.shape[:3],
-        found.groups,
-        steps,
-    )
-    by_group = plain.unflatten(3, (groups, -1)).movedim((2, 3), (0, 2))
+    return _by_groups(node, plain, image)
+
+
+def _steps(node: Node, axes: int) -> list[list[int]]:
+    """A convolution's strides, dilations and paddings. One number may stand for all the axes."""
+    settings = (list(saved(node, name)) for name in ("stride", "dilation", "padding"))
+    return [setting * (axes // len(setting)) for setting in settings]
+
+
+def _by_groups(node: Node, back: Tensor, image: Tensor) -> Expanded:
+    """PyTorch's own gradient, with a group for each point. Windows of few channels are slower."""
+    (points, outputs, count), groups = back.shape[:3], saved(node, "groups")
+    rows, columns, *taps = shape_of(*node.next_functions[1])
+    stride, dilation, padding = _steps(node, len(taps))
+    by_group = back.unflatten(3, (groups, -1)).movedim((2, 3), (0, 2))
     _, gradients, _ = torch.ops.aten.convolution_backward(
-        by_group.reshape(count, -1, *plain.shape[4:]),
+        by_group.reshape(count, -1, *back.shape[4:]),
         image.movedim(2, 0).reshape(count, -1, *image.shape[4:]),
-        plain.new_empty(points * outputs * rows, columns, *taps),
+        back.new_empty(points * outputs * rows, columns, *taps),
         *(None, stride, padding, dilation, False, [0], points * groups, (False, True, False)),
     )
     by_output = gradients.reshape(points, groups, outputs, -1).transpose(1, 2)
-    return Whole(by_output.reshape(points, outputs, 1, -1))
+    return Expanded(by_output.reshape(points, outputs, 1, -1))
 
 
 def _embedding(call: Call, operand: int) -> Piece:
     node, back = call.node, call.cotangent
-    if node._saved_scale_grad_by_freq or call.where.axis == back.ndim - 3:
+    if saved(node, "scale_grad_by_freq") or call.where.axis == back.ndim - 3:
         return None
-    return _looked_up(call, call.saved("indices"), skipped=node._saved_padding_idx)
+    return _looked_up(call, call.by_point("indices"), skipped=saved(node, "padding_idx"))
 
 
 def _indexed(call: Call, operand: int) -> Piece:
     """As in `table[tokens]`."""
-    tokens, *others = call.node._saved_indices
+    tokens, *others = saved(call.node, "indices")
     if others or tokens.dtype not in (torch.int32, torch.int64) or call.where.axis >= tokens.ndim:
         return None
     return _looked_up(call, call.where.split(tokens) % _operand_shape(call, operand)[0])
@@ -178,7 +190,7 @@ def _looked_up(call: Call, tokens: Tensor, skipped: int = -1) -> Factored:
 def _layer_norm(call: Call, operand: int) -> Piece:
     if operand != 1:
         return _summed(call, operand, call.cotangent) if operand else None
-    normalised = (call.saved("input") - call.saved("result1")).mul_(call.saved("result2"))
+    normalised = (call.by_point("input") - call.by_point("result1")).mul_(call.by_point("result2"))
     return _summed(call, operand, call.cotangent * normalised)
 
 
@@ -188,15 +200,16 @@ def _channel_norm(call: Call, operand: int) -> Piece:
         return None
     if operand == 2:
         return _by_channel(call.cotangent)
-    node, given = call.node, call.node._saved_input.detach()
-    if call.setting("training", True):
-        mean, scale = node._saved_result1.detach(), node._saved_result2.detach()
+    node, given = call.node, saved(call.node, "input").detach()
+    if saved(call.node, "training", True):
+        mean, scale = saved(node, "result1").detach(), saved(node, "result2").detach()
     else:
-        mean, scale = node._saved_running_mean, (node._saved_running_var + node._saved_eps).rsqrt()
+        mean, variance = saved(node, "running_mean"), saved(node, "running_var")
+        scale = (variance + saved(node, "eps")).rsqrt()
     grouped = given.reshape(len(given), mean.shape[-1], -1)
     normalised = (grouped - mean[..., None]).mul_(scale[..., None]).reshape(*given.shape[:2], -1)
     back = call.cotangent.reshape(*call.cotangent.shape[:4], -1)
-    return Whole(torch.einsum("nkics,nics->nkc", back, call.where.split(normalised))[:, :, None])
+    return Expanded(torch.einsum("nkics,nics->nkc", back, call.where.split(normalised))[:, :, None])
 
 
 RULES: dict[str, Callable[[Call, int], Piece]] = {
@@ -220,7 +233,7 @@ def only_rearranges(node: Node) -> bool:
     return node.name() in ("TBackward0", "TransposeBackward0", "PermuteBackward0")
 
 
-def rearranged(piece: Whole | Factored, node: Node) -> Piece:
+def rearranged(piece: Expanded | Factored, node: Node) -> Piece:
     """The gradients of such a node's operand, from those of its result; None for any other node."""
     if not only_rearranges(node):
         return None
@@ -229,13 +242,13 @@ def rearranged(piece: Whole | Factored, node: Node) -> Piece:
     if name == "TBackward0":
         axes.reverse()
     elif name == "TransposeBackward0":
-        one, other = (signed(axis) for axis in (node._saved_dim0, node._saved_dim1))
+        one, other = (signed(axis) for axis in (saved(node, "dim0"), saved(node, "dim1")))
         axes[one], axes[other] = axes[other], axes[one]
     elif name == "PermuteBackward0":
-        moved = [axes[signed(axis)] for axis in node._saved_dims]
+        moved = [axes[signed(axis)] for axis in saved(node, "dims")]
         axes = list(map(moved.index, axes))
     else:
         return piece
-    if isinstance(piece, Whole):
+    if isinstance(piece, Expanded):
         return dataclasses.replace(piece, order=(*piece.order, (shape, tuple(axes))))
     return piece.permuted(shape, tuple(axes))

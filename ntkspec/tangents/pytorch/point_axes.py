@@ -7,7 +7,7 @@ along it. For any other, one further pass back shows it.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.autograd.graph import Node
 from ntkspec.models.pytorch.tensors import nodes_behind
 from ntkspec.tangents.pytorch.graph import Graph, random_like
 
+_RESULTS = "_input_metadata"  # What a node knows of its operation's results, as `grad` reads it.
 UNSIGNED = 2**64  # A node reports a negative integer modulo this.
 
 
@@ -38,7 +39,7 @@ class PointAxis(NamedTuple):
         return by_point.flatten(axis + 1, axis + 2)
 
 
-class Growth(NamedTuple):
+class GrowingNodes(NamedTuple):
     """The nodes whose results grow with the points.
 
     Attributes:
@@ -50,7 +51,7 @@ class Growth(NamedTuple):
     proved: dict[Node, PointAxis] | None = None
 
     @classmethod
-    def of(cls, graph: Graph, nodes: list[Node], twins: Sequence[Graph]) -> "Growth":
+    def of(cls, graph: Graph, nodes: list[Node], twins: Sequence[Graph]) -> "GrowingNodes":
         """The `twins` are other passes. Without one of the same form, the axes are a guess."""
         points, names = len(graph.outputs), [node.name() for node in nodes]
         for twin in (twin for twin in twins if len(twin.outputs) != points):
@@ -71,7 +72,12 @@ def _first_axes(nodes: list[Node], grows: list[list[bool]]) -> dict[Node, int]:
 
 def shape_of(node: Node, result: int = 0) -> tuple[int, ...]:
     """That of a result of the node's operation."""
-    return tuple(node._input_metadata[result].shape)
+    return tuple(getattr(node, _RESULTS)[result].shape)
+
+
+def saved(node: Node, name: str, default: object = None) -> Any:
+    """An argument or a result of its operation, which it keeps for the pass back."""
+    return getattr(node, f"_saved_{name}", default)
 
 
 def signed(axis: int) -> int:
@@ -104,13 +110,15 @@ _ALONG: dict[str, Callable[[Node, int, int], Iterable[int]]] = {
     **{f"{name}Backward": lambda *_: () for name in _BY_POINT},
     **{f"{name}Backward": lambda _, i, axes: range(0 if i else 1, axes) for name in _BY_IMAGE},
     **{
-        f"{name}Backward": lambda node, *_: [signed(node._saved_dim)]
+        f"{name}Backward": lambda node, *_: [signed(saved(node, "dim"))]
         for name in ("Softmax", "LogSoftmax", "SafeSoftmax")
     },
     **dict.fromkeys(("MmBackward", "BmmBackward"), lambda _, i, __: [-1 - i]),
     "AddmmBackward": lambda _, i, __: [-i] if i else [],
-    "NativeLayerNormBackward": lambda node, *_: range(-len(node._saved_normalized_shape), 0),
-    "NativeBatchNormBackward": lambda node, _, axes: range(0 if node._saved_training else 1, axes),
+    "NativeLayerNormBackward": lambda node, *_: range(-len(saved(node, "normalized_shape")), 0),
+    "NativeBatchNormBackward": lambda node, _, axes: range(
+        0 if saved(node, "training") else 1, axes
+    ),
 }
 
 
