@@ -166,9 +166,9 @@ class Expanded:
 
     def in_order(self) -> AnyArray:
         """With the leaf's own order of entries: (points, outputs, entries)."""
-        xp, entries, rows = array_namespace(self.array), self.array, self.array.shape[:2]
+        entries, rows = self.array, self.array.shape[:2]
         for shape, axes in self.order:
-            moved = (axis + 2 for axis in axes)
+            xp, moved = array_namespace(entries), (axis + 2 for axis in axes)
             entries = xp.permute_dims(entries.reshape(*rows, *shape), (0, 1, *moved))
         return entries.reshape(*rows, -1)
 

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -290,7 +291,8 @@ def _pays(one: Factored, other: Factored) -> bool:
         ]
         terms = sum(size * pairs for size, pairs in sides) / max(pairs for _, pairs in sides)
         work += a.left.positions * b.left.positions * (terms + PAIR_COST)
-    return work < math.prod(one.shape)
+    size = math.prod(one.shape)
+    return work < (size if size > SMALL_LEAF else 2 * size)  # A small leaf is copied once more.
 
 
 def _unfolded(term: Outer) -> Outer:
@@ -397,17 +399,18 @@ def transposed_times(rows: JacobianRows, values: AnyArray) -> AnyArray:
         flat = xp.astype(right, values.dtype, copy=False).reshape(-1, right.shape[3])
         return weighted(left, right.shape[1]).T @ flat
 
-    parts = []
+    parts, shape = [], rows.shape
     for piece, size in zip(rows.pieces, rows.sizes, strict=True):
         if piece is None:
-            parts.append(xp.zeros(size, dtype=values.dtype, device=device(values)))
-            continue
-        if isinstance(piece, Factored):
-            total = sum(map(of_term, piece.terms[1:]), of_term(piece.terms[0]))
+            total = xp.zeros(size, dtype=values.dtype, device=device(values))
+        elif isinstance(piece, Factored):
+            total = functools.reduce(operator.add, map(of_term, piece.terms))
         else:
-            by_row = xp.broadcast_to(piece.array, (*rows.shape, 1, size)).reshape(len(values), size)
+            by_row = xp.broadcast_to(piece.array, (*shape, 1, size)).reshape(len(values), size)
             total = values @ xp.astype(by_row, values.dtype, copy=False)
-        parts.append(Expanded(total.reshape(1, 1, 1, size), piece.order).in_order()[0, 0])
+        if piece is not None and piece.order:
+            total = Expanded(total.reshape(1, 1, 1, size), piece.order).in_order()
+        parts.append(total.reshape(size))
     return xp.concat(parts)
 
 

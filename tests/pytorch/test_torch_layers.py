@@ -158,10 +158,10 @@ def test_as_many_points_as_another_axis_has_entries(name, count):
     assert_close(ns.empirical_kernel(module, x[:count]), kernel(module, x[:count]))
 
 
-@pytest.mark.parametrize("batched", [50, 2**21])
+@pytest.mark.parametrize("batched", [1, 1000, 2**21])
 @pytest.mark.parametrize("name", [name for name in OTHERS if name != "bag"])
 def test_other_layers_are_exact_too(name, batched, monkeypatch):
-    monkeypatch.setattr(torch_jacobian, "BATCHED_ACTIVATIONS", batched)
+    monkeypatch.setattr(torch_jacobian, "BATCHED_ENTRIES", batched)
     module, x, _ = OTHERS[name]()
     assert_rows_are(module, x, jacobian(module(x), module))
 

@@ -28,8 +28,8 @@ from ntkspec.tangents.rows import JacobianRows, real_size
 
 SHARE_KEPT = 0.25  # of the device's memory
 GRAPH_OVER_ACTIVATIONS = 3  # It has those of the pass back too, and the allocator leaves gaps.
-# Of the passes back that are taken at once, for the leaves that no rule covers.
-BATCHED_ACTIVATIONS = 2**21
+# Of the activations and gradients in a batch of passes back, for the leaves that no rule covers.
+BATCHED_ENTRIES = 2**21
 
 
 class TorchJacobian(Jacobian):
@@ -153,8 +153,8 @@ class TorchJacobian(Jacobian):
         (network,), (points, k, _) = self.networks, cotangents.shape
         leaves = [graph.trained[i] for i in positions]
         found = [cotangents.new_zeros(points * k, real_size(leaf)) for leaf in leaves]
-        in_a_point = network.trial.activations_per_point
-        few = max(1, math.isqrt(BATCHED_ACTIVATIONS // (k * in_a_point)))
+        in_a_point = network.trial.activations_per_point + sum(map(real_size, leaves))
+        few = max(1, math.isqrt(BATCHED_ENTRIES // (k * in_a_point)))
         for part in cut(points, few if few < points and network.is_pointwise else points):
             size = part.stop - part.start
             if size < points:
@@ -162,7 +162,7 @@ class TorchJacobian(Jacobian):
             if not graph.outputs.requires_grad:
                 continue
             flat = cotangents[part].flatten(0, 1)
-            for rows in cut(size * k, max(1, BATCHED_ACTIVATIONS // (size * in_a_point))):
+            for rows in cut(size * k, max(1, BATCHED_ENTRIES // (size * in_a_point))):
                 index = torch.arange(rows.start, rows.stop, device=flat.device)
                 values = flat.new_zeros(len(index), *graph.outputs.shape)
                 values[index - rows.start, index // k] = flat[rows]
