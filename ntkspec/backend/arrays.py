@@ -48,6 +48,12 @@ def added_at(vectors: AnyArray, indices: AnyArray, size: int) -> AnyArray:
     return jax.ops.segment_sum(vectors, indices, size)
 
 
+@added_at.register
+def _added_on_host(vectors: np.ndarray, indices: np.ndarray, size: int) -> np.ndarray:
+    np.add.at(total := np.zeros((size, vectors.shape[1]), vectors.dtype), indices, vectors)
+    return total
+
+
 def in_slices(
     step: Callable[[Carry, Index, int], Carry], carry: Carry, length: int, most: int
 ) -> Carry:

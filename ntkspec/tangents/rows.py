@@ -34,6 +34,8 @@ PAIRS_AT_ONCE = 2**19
 SMALL_LEAF = 2**12
 # To multiply and add up two entries of the factors' products takes as long as so many terms of one.
 PAIR_COST = 192
+# The same for an entry that is looked up by its token.
+LOOKUP_COST = 64
 
 
 @jax.tree_util.register_dataclass
@@ -211,6 +213,8 @@ class _Products:
 
     def _add_in_factors(self, totals: list[AnyArray], one: Outer, other: Outer) -> list[AnyArray]:
         """All of the one's positions meet a few of the other's at a time."""
+        if _work_by_token(one, other) < _work_by_position(one, other):
+            return self._add(totals, _of_lookups, one, other)
         one, other = _on_both(_unfolded, one, other)
         at_once = PAIRS_AT_ONCE // (math.prod(totals[0].shape) * one.left.positions)
 
@@ -283,16 +287,27 @@ def _is_one_product(piece: Factored) -> bool:
 
 def _pays(one: Factored, other: Factored) -> bool:
     """Whether the product of two rows takes less work in factors than written out."""
-    work = 0.0
-    for a, b in itertools.product(one.terms, other.terms):
-        sides = [
-            (0 if OneHot in (type(f), type(g)) else f.entries, f.array.shape[1] * g.array.shape[1])
-            for f, g in zip(a, b, strict=True)
-        ]
-        terms = sum(size * pairs for size, pairs in sides) / max(pairs for _, pairs in sides)
-        work += a.left.positions * b.left.positions * (terms + PAIR_COST)
+    pairs = itertools.product(one.terms, other.terms)
+    work = sum(min(_work_by_position(*pair), _work_by_token(*pair)) for pair in pairs)
     size = math.prod(one.shape)
     return work < (size if size > SMALL_LEAF else 2 * size)  # A small leaf is copied once more.
+
+
+def _work_by_position(one: Outer, other: Outer) -> float:
+    """For two rows, in terms of a product. A side that serves all outputs takes its share."""
+    sides = [
+        (0 if OneHot in (type(a), type(b)) else a.entries, a.array.shape[1] * b.array.shape[1])
+        for a, b in zip(one, other, strict=True)
+    ]
+    terms = sum(size * pairs for size, pairs in sides) / max(pairs for _, pairs in sides)
+    return one.left.positions * other.left.positions * (terms + PAIR_COST)
+
+
+def _work_by_token(one: Outer, other: Outer) -> float:
+    """The same for `_of_lookups`."""
+    if not (isinstance(one.left, OneHot) and isinstance(other.left, OneHot)):
+        return math.inf
+    return one.left.positions * one.right.entries * LOOKUP_COST / one.right.array.shape[1]
 
 
 def _unfolded(term: Outer) -> Outer:
@@ -323,6 +338,37 @@ def _of_factors(one: Outer, other: Outer) -> AnyArray:
     left, right = map(between_rows, one, other)
     is_mask = xp.isdtype(left.dtype, "bool")
     return xp.sum(xp.where(left, right, 0.0) if is_mask else left * right, axis=2).mT
+
+
+def _of_lookups(one: Outer, other: Outer) -> AnyArray:
+    """Between an embedding's uses, in work that grows as the positions and not as their square.
+
+    A channel at a time, the other's gradients are written into a table that has only the one's
+    tokens, and a last row for all the rest. The one's positions then read it.
+    """
+    xp, ours, theirs = array_namespace(one.right.array), one.right.array, other.right.array
+    (points, outputs, positions, channels), others = ours.shape, len(theirs)
+    tokens = xp.concat([term.left.array[:, 0].reshape(-1) for term in (one, other)])
+    known = xp.sort(tokens[: (count := points * positions)])
+    slots = xp.clip(xp.searchsorted(known, tokens), 0, count - 1)
+    slots = xp.where(xp.take(known, slots) == tokens, slots, count)
+    columns = xp.arange(others, device=device(ours))[:, None]
+    places = (slots[count:].reshape(others, -1) * others + columns).reshape(-1)
+    # Flattening lays each channel's entries side by side.
+    read, written = (
+        xp.permute_dims(array, axes).reshape(-1).reshape(channels, -1)
+        for array, axes in ((ours, (3, 0, 1, 2)), (theirs, (3, 0, 2, 1)))
+    )
+
+    def add(total: AnyArray, channel: Index, _: int) -> AnyArray:
+        left, right = (sliced(array, channel, 1, axis=0) for array in (read, written))
+        table = added_at(right.reshape(len(places), -1), places, (count + 1) * others)
+        found = xp.take(table.reshape(count + 1, -1), slots[:count], axis=0)
+        return total + left.reshape(points, outputs, -1) @ found.reshape(points, positions, -1)
+
+    shape = points, outputs, others * theirs.shape[1]
+    total = in_slices(add, xp.zeros(shape, dtype=ours.dtype, device=device(ours)), channels, 1)
+    return total.reshape(points, outputs, others, -1)
 
 
 def _of_one_position(left_biases: int, right_biases: int, one: Outer, other: Outer) -> AnyArray:
@@ -411,7 +457,7 @@ def transposed_times(rows: JacobianRows, values: AnyArray) -> AnyArray:
         if piece is not None and piece.order:
             total = Expanded(total.reshape(1, 1, 1, size), piece.order).in_order()
         parts.append(total.reshape(size))
-    return xp.concat(parts)
+    return xp.concat(parts) if len(parts) > 1 else parts[0]
 
 
 def normal_matrix(rows: JacobianRows, weights: AnyArray) -> AnyArray:

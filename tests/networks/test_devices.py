@@ -129,6 +129,7 @@ def test_points_that_interact(points, cpus):
 def test_each_device_does_its_share_of_the_arithmetic(pair_cost, cpus, monkeypatch):
     """By the compiler's own count, of the programs for rows, blocks, products and the diagonal."""
     monkeypatch.setattr(rows, "PAIR_COST", pair_cost)
+    monkeypatch.setattr(rows, "LOOKUP_COST", np.inf)
     monkeypatch.setattr(rows, "SMALL_LEAF", 0)
     monkeypatch.setattr(rows, "MOST_STRIPS", 1)
     counts, compiled, multiply = [], programs._executable, jacobian.JaxJacobian.kernel

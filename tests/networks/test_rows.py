@@ -56,10 +56,12 @@ KINDS = [
 ]
 
 
-@pytest.fixture(params=["in factors", "in tiles", "side by side"])
+@pytest.fixture(params=["in factors", "by token", "in tiles", "side by side"])
 def route(request, monkeypatch):
     """Each way to a product, in pieces that leave a remainder."""
-    monkeypatch.setattr(rows, "PAIR_COST", -np.inf if request.param == "in factors" else np.inf)
+    pair_cost = {"in factors": -np.inf, "by token": -4}.get(request.param, np.inf)
+    monkeypatch.setattr(rows, "PAIR_COST", pair_cost)
+    monkeypatch.setattr(rows, "LOOKUP_COST", -np.inf if request.param == "by token" else np.inf)
     monkeypatch.setattr(rows, "SMALL_LEAF", 100 if request.param == "side by side" else 0)
     for name in ("TILE_ENTRIES", "PAIRS_AT_ONCE"):
         monkeypatch.setattr(rows, name, 60)

@@ -146,8 +146,10 @@ def test_rows_equal_explicit_jacobians_without_a_pass_for_each(name, monkeypatch
     monkeypatch.setattr(rows, "SMALL_LEAF", 0)
     monkeypatch.setattr(rows, "TILE_ENTRIES", 1000)
     monkeypatch.setattr(rows, "TILE_DEPTH", 1)
-    for pair_cost in (-np.inf, np.inf):  # In factors, and in tiles.
+    # In factors, by token for an embedding, and in tiles.
+    for pair_cost, lookup_cost in ((-np.inf, np.inf), (0, -np.inf), (np.inf, np.inf)):
         monkeypatch.setattr(rows, "PAIR_COST", pair_cost)
+        monkeypatch.setattr(rows, "LOOKUP_COST", lookup_cost)
         assert_rows_are(module, x, wanted)
 
 

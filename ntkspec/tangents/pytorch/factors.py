@@ -100,7 +100,7 @@ class LayerTrial(NamedTuple):
                 if piece is not None:
                     alone = rows.JacobianRows.of([piece], [gradient[i].numel()])
                     total = rows.transposed_times(alone, weights)
-                    if torch.dist(total, gradient[i].ravel()) > allowed:
+                    if torch.linalg.vector_norm(total.sub_(gradient[i].ravel())) > allowed:
                         failed.add(i)
         return cls([graph, *twins], {i: pieces[i] for i in pieces.keys() - failed}, failed)
 

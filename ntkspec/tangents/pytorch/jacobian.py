@@ -201,7 +201,9 @@ any_arrays.to_device.register(Tensor, Tensor.double)
 
 @any_arrays.added_at.register(Tensor)
 def _added_at(vectors: Tensor, indices: Tensor, size: int) -> Tensor:
-    return vectors.new_zeros(size, vectors.shape[1]).index_add_(0, indices, vectors)
+    total = vectors.new_zeros(size, vectors.shape[1])
+    total.squeeze(1).index_add_(0, indices, vectors.squeeze(1))  # Lone numbers are far faster flat.
+    return total
 
 
 @factorising.cholesky.register(Tensor)

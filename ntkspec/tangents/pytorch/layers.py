@@ -137,7 +137,8 @@ def _convolution(call: Call, operand: int) -> Piece:
     axes = images, *map(Sliding, image.shape[4:], plain.shape[4:], taps, *steps)
     left, right = (tensor.movedim(3, -1).flatten(2, -2) for tensor in (plain, image))
     found = Factored((Outer(Factor(left), Windows(right, axes)),), groups=saved(node, "groups"))
-    if found.is_compact or saved(node, "transposed"):
+    are_shared = plain.shape[1] > 1 and found.groups == 1  # The windows serve several outputs.
+    if found.is_compact or are_shared or saved(node, "transposed"):
         return found.permuted((rows, math.prod(taps), columns), (0, 2, 1))
     return _by_groups(node, plain, image)
 
@@ -209,7 +210,7 @@ def _channel_norm(call: Call, operand: int) -> Piece:
     grouped = given.reshape(len(given), mean.shape[-1], -1)
     normalised = (grouped - mean[..., None]).mul_(scale[..., None]).reshape(*given.shape[:2], -1)
     back = call.cotangent.reshape(*call.cotangent.shape[:4], -1)
-    return Expanded(torch.einsum("nkics,nics->nkc", back, call.where.split(normalised))[:, :, None])
+    return _by_channel(back * call.where.split(normalised)[:, None])
 
 
 RULES: dict[str, Callable[[Call, int], Piece]] = {
