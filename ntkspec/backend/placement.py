@@ -61,7 +61,12 @@ def sharing(
         yield None, given
         return
     spread: list[jax.Array] = []
-    _replaced(given, lambda array: spread.append(array) or array, opened)  # type: ignore[func-returns-value]
+
+    def noted(array: jax.Array) -> jax.Array:
+        spread.append(array)
+        return array
+
+    _replaced(given, noted, opened)
     with contextlib.ExitStack() as scope:
         if devices is None and current.size > 1:
             # A model may name its axes, so it stays current, with the compiler free to choose.
@@ -101,7 +106,8 @@ def _replaced(
     """With a function of each array that lies on several devices. Dicts keep their order."""
     inner = functools.partial(_replaced, change=change, opened=opened)
     if isinstance(given, jax.Array):
-        return change(given) if len(given.sharding.device_set) > 1 else given
+        sharding = getattr(given, "sharding", None)  # A traced array has none.
+        return change(given) if sharding and len(sharding.device_set) > 1 else given
     if isinstance(given, opened):
         return dataclasses.replace(given, **inner(vars(given)))  # type: ignore[type-var]
     if type(given) is dict:

@@ -1,5 +1,6 @@
 """The rows of each kind of layer in PyTorch, beside explicit Jacobians."""
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -245,3 +246,11 @@ def test_points_that_mix_are_not_proved_apart(name):
     module.last.weight.data = weight
     moved = at_zero.at([leaf.detach().numpy() for leaf in module.parameters()])
     assert_close(moved.matrix(), kernel(module, x))
+
+
+def test_a_module_ignores_jaxs_mesh_and_refuses_its_devices(cpus):
+    module, x = mlp(3, 8, 1), points(POINTS, 3)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=cpus)):
+        assert_close(ns.empirical_kernel(module, x), kernel(module, x))
+        with pytest.raises(ValueError, match="devices are JAX's"):
+            ns.empirical_kernel(module, x, devices=cpus)
