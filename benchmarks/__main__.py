@@ -13,6 +13,7 @@ from benchmarks import (
     forecasts,
     harness,
     kernels,
+    layers,
     minibatches,
     monitor,
     own_models,
@@ -35,6 +36,7 @@ GROUPS = {
     **device.GROUPS,
     **own_models.GROUPS,
     **kernels.GROUPS,
+    **layers.GROUPS,
     **forecasts.GROUPS,
     **trust.GROUPS,
     **minibatches.GROUPS,
@@ -48,7 +50,7 @@ GROUPS = {
     **agreement.GROUPS,
 }
 # These need PyTorch, and so run only if they are named.
-KNOWN = GROUPS | pytorch.GROUPS | rate_finding.GROUPS
+KNOWN = GROUPS | pytorch.GROUPS | layers.TORCH_GROUPS | rate_finding.GROUPS
 REPORT_SECONDS = 590
 
 

@@ -142,6 +142,8 @@ def test_no_class_name_means_two_things():
 
 def test_no_module_reaches_into_anothers_underscore_members():
     named_tuples = {"_replace", "_asdict", "_fields", "_make"}
+    # PyTorch's `Node` declares it, and has no other way to tell the shapes of a node's results.
+    of_pytorch = {"_input_metadata"}
     for path in (ROOT / "ntkspec").rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         reached = {
@@ -152,7 +154,8 @@ def test_no_module_reaches_into_anothers_underscore_members():
         reached |= {
             a.name for node in nodes if isinstance(node, ast.ImportFrom) for a in node.names
         }
-        assert not {name for name in reached if re.match("_[^_]", name)} - named_tuples, path
+        private = {name for name in reached if re.match("_[^_]", name)}
+        assert not private - named_tuples - of_pytorch, path
 
 
 EXAMPLES = re.findall(

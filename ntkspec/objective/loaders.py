@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ntkspec.backend import placement
 from ntkspec.backend.arrays import PyTree
 from ntkspec.models import inputs, libraries
 from ntkspec.models.model import Options
@@ -86,7 +87,7 @@ def is_loader(x: object, y: object) -> bool:
 def _batches_of(loader: Iterable[object]) -> Iterator[LoadedBatch]:
     count = 0
     for count, given in enumerate(loader, start=1):
-        x, y = _parts(given)
+        x, y = jax.tree.map(_gathered, _parts(given))
         batch = LoadedBatch(
             *(
                 inputs.as_arrays(f"the {n} of batch {count}", a)
@@ -101,6 +102,11 @@ def _batches_of(loader: Iterable[object]) -> Iterator[LoadedBatch]:
         yield batch
     if not count:
         raise ValueError("the loader gave no batch: it is empty, or has been read already")
+
+
+def _gathered(leaf: object) -> object:
+    """A batch may be spread over the devices of several processes."""
+    return placement.gather(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
 def _parts(batch: object) -> tuple[object, object]:

@@ -18,6 +18,7 @@ from ntkspec.linalg.operator import Operator
 from ntkspec.models.model import Filter, Options
 from ntkspec.objective.hessian import Hessian, NoCurvatureError
 from ntkspec.objective.sampling import SAMPLED_POINTS, Sample
+from ntkspec.objective.terms import Term
 from ntkspec.steering.optimizer import FrozenOptimizer, required
 from ntkspec.steering.rates import Curvature
 from ntkspec.tangents.gram import TangentGram
@@ -75,6 +76,7 @@ def curvature(
         optimizer: Your PyTorch optimiser, or your optax transformation, after some real steps. The
             matrix is then preconditioned as its steps are: by 1 / (√v̂ + ε), for Adam.
         adam_state: The state of that transformation, whether it is Adam or another.
+        devices: Those that share the points, as for `empirical_kernel`.
 
     Returns:
         The `Curvature`, whose `learning_rate(batch_size, momentum)` is the rate to use.
@@ -87,7 +89,8 @@ def curvature(
         (1.0, 1.75, 0.727)
     """
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable, training=True)
-    with placement.working_on(devices) as mesh:
+    given = network, x, y, weights, adam_state
+    with placement.sharing(devices, given, (Term,)) as (mesh, (network, x, y, weights, adam_state)):
         sample = Sample.of(
             network,
             x,

@@ -1,7 +1,8 @@
 """A finite network's empirical tangent kernel, in bounded memory."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,11 +25,12 @@ from ntkspec.tangents.linearisation import Linearisation
 from ntkspec.tangents.network import Network
 from ntkspec.tangents.rows import JacobianRows
 
-JACOBIAN_ENTRIES = 2**26
-# A block's factors meet in a matrix with a row for each point, output and position.
-MOST_FACTOR_ROWS = 4096
+# Of the rows that are held at once, of which a block of the kernel needs two sets.
+JACOBIAN_BYTES = 2**29
+# Two blocks' factors meet in an array with an entry for each two rows and each position.
+MOST_PAIRS = 2**24
 # With room for fewer rows of the Jacobian than this, products with the kernel are faster.
-FEWEST_ROWS = 64
+FEWEST_ROWS = 16
 FLOPS_IN_A_PRODUCT = 6  # at least, for each parameter and point
 
 
@@ -119,14 +121,16 @@ class TangentGram(Gram):
         if not all(part.start in self._kept for part in self.parts):
             return self.linearisation.vjp(self.trained, values)
         # The rows are at hand, which is several times faster.
-        compute, values = self.linearisation.jacobian.compute, values.astype(self.sum_dtype)
-        sums = [compute(algebra.transposed_times, self.rows(p), values[p]) for p in self.parts]
+        sums = [self.of_rows(algebra.transposed_times, part, values) for part in self.parts]
         return algebra.like(self.networks[0].trained, np.sum(placement.gather(sums), axis=0))
 
-    @property
-    def sum_dtype(self) -> np.dtype:
-        """That in which rows are added up: float64, unless the device lacks it."""
-        return training_dtype(None)
+    def of_rows(
+        self, function: Callable[..., AnyArray], part: slice, values: np.ndarray
+    ) -> AnyArray:
+        """A sum over one part's rows with their `values`, in float64 unless the device lacks it."""
+        rows, of_part = self._rows(part), values[part].astype(training_dtype(None))
+        padded = np.pad(of_part, (0, math.prod(rows.shape) - len(of_part)))
+        return self.linearisation.jacobian.compute(function, rows, padded)
 
     @property
     def inputs(self) -> np.ndarray | None:  # type: ignore[override]
@@ -203,9 +207,10 @@ class TangentGram(Gram):
         parts, first = {}, 0
         for position, network in enumerate(self.networks):
             outputs, side = network.layout.outputs, self._points_at_once(position)
-            if side * outputs < min(network.layout.size, FEWEST_ROWS):
+            if not side or self._rows_that_fit < min(network.layout.size, FEWEST_ROWS):
                 return {}
-            if side < network.points and not network.is_pointwise:
+            in_one_pass = min(side, network.block_size(network.points))
+            if in_one_pass < network.points and not network.is_pointwise:
                 return {}
             for points in cut(network.points, side):
                 rows = slice(first, first + outputs * (points.stop - points.start))
@@ -215,16 +220,17 @@ class TangentGram(Gram):
     def _points_at_once(self, position: int) -> int:
         """How many points' rows of one network's Jacobian there is room for."""
         network, positions = self.networks[position], self._row_shapes[position].positions
-        outputs = network.layout.outputs
-        # Each output of a point keeps its own copy of the activations' cotangents.
-        rows = min(
-            JACOBIAN_ENTRIES // self._entries_in_a_row, network.block_size(network.layout.size)
-        )
-        return min(rows, max(MOST_FACTOR_ROWS // positions, FEWEST_ROWS, outputs)) // outputs
+        outputs, side = network.layout.outputs, math.isqrt(MOST_PAIRS // positions)
+        most = min(self._rows_that_fit, max(side, FEWEST_ROWS, outputs)) // outputs
+        return most and math.ceil(network.points / math.ceil(network.points / most))
+
+    @property
+    def _rows_that_fit(self) -> int:
+        return JACOBIAN_BYTES // (self._entries_in_a_row * self.networks[0].dtype.itemsize)
 
     @property
     def has_rows(self) -> bool:
-        """Whether `rows` can be called."""
+        """Whether its blocks come from the Jacobian's rows, and `of_rows` can be called."""
         return self._parameters.preconditioner is None and bool(self._parts)
 
     @property
@@ -235,20 +241,24 @@ class TangentGram(Gram):
         in_a_product = FLOPS_IN_A_PRODUCT * self.networks[0].variables.size * self.points
         return self.size**2 * self._entries_in_a_row / in_a_product
 
-    def rows(self, part: slice) -> JacobianRows:
-        """Those of the Jacobian, in one of the `parts`."""
+    def _rows(self, part: slice) -> JacobianRows:
+        """Those of the Jacobian, in one of the `parts`. Further ones may follow, as padding."""
         if part.start in self._kept:
             return self._kept[part.start]
         _, position, points = self._parts[part.start]
-        x = inputs.take(self.x[position], points)
-        rows = self.linearisation.jacobian.part(position).rows(self.trained, x)
+        x, network = inputs.take(self.x[position], points), self.networks[position]
+        # Each output of a point keeps its own copy of the activations' cotangents.
+        most = max(1, network.block_size(network.layout.size) // network.layout.outputs)
+        if most < network.points and not network.is_pointwise:
+            most = network.points
+        rows = self.linearisation.jacobian.part(position).held_rows(self.trained, x, most)
         if self._keeps_all_rows:
             self._kept[part.start] = rows
         return rows
 
     @property
     def _keeps_all_rows(self) -> bool:
-        return self.size * self._entries_in_a_row <= JACOBIAN_ENTRIES
+        return self.size <= self._rows_that_fit
 
     @property
     def parts(self) -> list[slice]:
@@ -260,12 +270,11 @@ class TangentGram(Gram):
         if not self.has_rows:
             units = (np.eye(self.size, 1, -row) for row in range(rows.start, rows.stop))
             return np.stack([self.matmat(unit)[columns, 0] for unit in units])
-        left, compute = self.rows(rows), self.linearisation.jacobian.compute
-        if not self._keeps_all_rows:
-            self._kept = {rows.start: left}
-        if rows == columns:
-            return compute(algebra.gram, left)
-        return compute(algebra.products, left, self.rows(columns))
+        if not self._keeps_all_rows and rows.start not in self._kept:
+            self._kept = {}  # The last rows make room for these.
+        left = self._kept[rows.start] = self._rows(rows)
+        block = self.linearisation.jacobian.kernel(left, self._rows(columns))
+        return block[: rows.stop - rows.start, : columns.stop - columns.start]
 
     def room_on_device(self) -> float:
         return self.linearisation.jacobian.room_for_matrices() if self.has_rows else 0

@@ -201,6 +201,8 @@ def _mask_of(name: str, parameter: Tensor) -> Tensor | None:
     if not (parameter.requires_grad and parameter.is_floating_point()):
         return None
     with torch.inference_mode(False), torch.enable_grad():
+        if _leaves_alone(parameter):
+            return None
         probe = torch.linspace(PROBE_SIZE, 2 * PROBE_SIZE, parameter.numel())
         probe = probe.reshape(parameter.shape).to(parameter.device, parameter.dtype)
         (found,) = torch.autograd.grad(parameter, parameter, probe.clone())
@@ -212,6 +214,20 @@ def _mask_of(name: str, parameter: Tensor) -> Tensor | None:
                 "are not those of its kernel: remove the hook, and leave scales to the optimiser"
             )
         return found != 0
+
+
+def _leaves_alone(parameter: Tensor) -> bool:
+    """Whether a gradient that is one number, repeated, comes back as the very same memory."""
+    number = parameter.new_full((), PROBE_SIZE)
+    try:
+        (found,) = torch.autograd.grad(parameter, parameter, number.expand_as(parameter))
+    except RuntimeError:  # A hook has tried to write to it.
+        return False
+    return (
+        found.data_ptr() == number.data_ptr()
+        and not any(found.stride())
+        and bool(number == PROBE_SIZE)
+    )
 
 
 def _views_in(module: nn.Module) -> list[tuple[View, Tensor]]:

@@ -24,11 +24,10 @@ from ntkspec.models.pytorch.copies import WorkingCopy
 from ntkspec.models.pytorch.module import TorchModule
 from ntkspec.tangents import network
 from ntkspec.tangents.network import Network
-from ntkspec.tangents.pytorch import dense
-from ntkspec.tangents.pytorch.graph import Graph, State, differentiating, random_like
+from ntkspec.tangents.pytorch import factors
+from ntkspec.tangents.pytorch.graph import Graph, State, differentiating
 
 TRIAL_POINTS = 7  # A prime, so that an axis that it divides is that of the points.
-TF32_ROUNDING = 2.0**-10
 PIECES = 4  # that a batch is dealt into, beside one point alone, to see if its points interact
 # Rounding may put a unit on the other side of its kink, which changes its gradient by far more.
 ROOTS_OF_ROUNDING_ALLOWED = 30
@@ -124,13 +123,11 @@ class TorchNetwork(Network):
 
     def _trial_on(self, x: PyTree, state: State | None = None) -> TrialPass:
         state = state or self.state(self.trained, self.fixed)
-        x, device = self.as_tensors(x), self.copy.device
+        x = self.as_tensors(x)
         with self._repeatable(x) as have_drawn, _Census(inputs.count(x)) as census:
             graph = self._graph(state, x)
             draws = have_drawn()
         rounding = max(torch.finfo(dtype).eps for dtype in {graph.outputs.dtype, *census.dtypes})
-        if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            rounding = max(rounding, TF32_ROUNDING) if torch.float32 in census.dtypes else rounding
         activations = max(1, census.activations // inputs.count(x))
         return TrialPass(graph, x, activations, rounding, draws, self.copy.written_to(state))
 
@@ -158,10 +155,13 @@ class TorchNetwork(Network):
         return self.draws or (bool(self.variables.written_at) and any(a.training for a in layers))
 
     @functools.cached_property
-    def dense_leaves(self) -> dense.Pieces:
-        """The factors that have passed their check in the trial."""
-        graph = self.trial.graph
-        return dense.factors(graph, random_like(graph.outputs)[:, None], self.rounding)
+    def layer_trial(self) -> factors.LayerTrial:
+        """What the layers' rules make of the trial, beside a pass on another number of points."""
+        graph, twins = self.trial.graph, []
+        others = np.arange(3 if len(graph.outputs) == 2 else 2) % self.points
+        with contextlib.suppress(Exception):  # As above.
+            twins.append(self.graph(graph.state, self.as_tensors(inputs.take(self.x, others))))
+        return factors.LayerTrial.of(graph, twins, self.rounding)
 
     def takes(self, points: int) -> bool:
         try:
