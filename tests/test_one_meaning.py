@@ -213,13 +213,14 @@ def test_a_record_sees_a_mask_as_it_is_then():
 
 
 @pytest.mark.usefixtures("broadcasting")
-def test_a_record_takes_a_module_in_training_mode():
+def test_a_record_takes_a_module_in_the_mode_that_it_has_then():
     case = models.NNX("conv")
     watch = ns.KernelMonitor(case.given, case.x, models.LABELS)
     watch.record(0, case.given)
     case.given.train()
     watch.record(1, case.given)
-    assert watch.trace[1] == pytest.approx(watch.trace[0], rel=1e-12)
+    in_training = ns.curvature(case.given, case.x, models.LABELS).trace
+    assert watch.trace[1] == pytest.approx(in_training) != watch.trace[0]
 
 
 def with_pass_back(rule):

@@ -195,6 +195,10 @@ class Library(abc.ABC):
         """Whether they hold any that this library's layers write to in training mode."""
         return False
 
+    def parameters(self, variables: PyTree) -> list[bool]:
+        """Which leaves this library trains even if a layer writes to them."""
+        return [False] * len(jax.tree.leaves(variables))
+
     def as_it_trains(self, params: PyTree) -> PyTree:
         """A copy in training mode, if it normalises by running statistics that have never been
         updated, since it cannot be trained so. Anything else comes back as it is."""

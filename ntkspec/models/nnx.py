@@ -91,6 +91,10 @@ class NNX(Library):
     def has_state(self, variables: PyTree) -> bool:
         return not all(map(_is(nnx.Param), _of_kind(nnx.Variable, variables)))
 
+    def parameters(self, variables: PyTree) -> list[bool]:
+        """`SpectralNorm` scales its weights in place."""
+        return marks(variables, _is(nnx.Variable), _is(nnx.Param))
+
     def as_it_trains(self, params: PyTree) -> PyTree:
         def switched(node: PyTree) -> PyTree:
             if not isinstance(node, nnx.Module):

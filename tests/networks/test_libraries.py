@@ -97,7 +97,11 @@ def equinox_training():
         (equinox_training, "training mode"),
         (
             lambda: eqx.nn.Sequential(
-                [eqx.nn.Dropout(), eqx.nn.LayerNorm(INPUTS["conv"].shape[1:])]
+                [
+                    eqx.nn.Lambda(jax.numpy.ravel),
+                    eqx.nn.Dropout(),
+                    eqx.nn.Linear(32, 10, key=jax.random.key(0)),
+                ]
             ),
             "draws random",
         ),

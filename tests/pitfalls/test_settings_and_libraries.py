@@ -74,6 +74,7 @@ def test_spectral_norm_of_nnx_moves_its_vector_in_training_mode():
     run = ns.train(model, INPUTS["mlp"], LABELS, **SGD)
     before, after = (jax.tree.leaves(nnx.state(m, nnx.BatchStat)) for m in (model, run.params))
     assert run.losses[-1] < run.losses[0] and not np.allclose(before[-1], after[-1])
+    assert [leaf.shape for leaf in run.trajectory.end] == [(10,), (4, 10)]
     model.eval()
     assert ns.train(model, INPUTS["mlp"], LABELS, center=True, **SGD).losses[-1] < 0.5
 

@@ -142,7 +142,7 @@ def test_nonlinearity_of_a_square():
         ({"batch_size": 4, "engine": "blocked"}, ValueError, "full batch"),
         ({"batch_size": 4, "probes": np.ones((1, 23, 4))}, ValueError, "drop batch_size"),
         ({"x": {"a": np.where(X > 1, np.nan, X)}}, ValueError, r"x\['a'\] holds NaN.*row 2"),
-        ({"network": (np.ones(3), lambda w, x: (x, w))}, TypeError, "a tuple"),
+        ({"network": (np.ones(3), lambda w, x: (x, x))}, TypeError, "a tuple"),
         ({"network": (np.ones(3), lambda w, x: w)}, ValueError, "jax.vmap"),
         ({"trainable": "w"}, TypeError, "lambda path, leaf"),
     ],

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -90,7 +89,9 @@ def _in_its_mode(model: Model, x: PyTree, options: Options) -> Network:
         if not (has_state or (options.training and model.has_switches)):
             return network
     training = _in_a_precision_that_works(model.in_mode(Mode.TRAINING), x, options)
-    written_at = training.effects.written_at
+    variables = training.whole(training.trained)
+    kept = np.any([library.parameters(variables) for library in libraries.imported()], axis=0)
+    written_at = [i for i in training.effects.written_at if not kept[i]]
     if network is not None and not (written_at or training.draws):
         return network
     trained_at = [i for i in training.variables.trained_at if i not in written_at]
@@ -206,11 +207,7 @@ def _as_the_user_means_it(network: JaxNetwork, options: Options) -> Network:
 
 
 def _trained_by_default(network: JaxNetwork, variables: PyTree) -> list[bool]:
-    def trace() -> None:
-        with working_in(network.dtype):
-            call = functools.partial(network.apply, network.trained, network.fixed)
-            programs.trace_of(call, network.input_shapes(network.points))
-
+    trace = network.call_on_own_arrays
     left_alone = [library.untrained(variables, trace) for library in libraries.imported()]
     return [not any(flags) for flags in zip(*left_alone, strict=True)]
 

@@ -167,6 +167,12 @@ class JaxNetwork(Network):
                 self._traces[points] = programs.trace_of(self._outputs, *given)[0]
         return self._traces[points]
 
+    def call_on_own_arrays(self) -> None:
+        """Traces the model anew with its variables as they are, for whoever watches its layers."""
+        with working_in(self.dtype):
+            call = functools.partial(self._outputs, self.trained, self.fixed)
+            programs.trace_of(call, self.input_shapes(self.points))
+
     @property
     def trace(self) -> core.ClosedJaxpr:
         """The model on all the inputs."""
