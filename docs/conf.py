@@ -29,7 +29,7 @@ def _require_docstrings(app: Any) -> None:
         members = vars(item) if inspect.isclass(item) else {}
         routines = {key: getattr(item, key) for key in members if not key.startswith("_")}
         for key, member in {name: item, **routines}.items():
-            if (callable(member) or isinstance(member, property)) and not member.__doc__:
+            if (callable(member) or isinstance(member, property)) and not inspect.getdoc(member):
                 raise ValueError(f"the public name {key} has no docstring")
 
 

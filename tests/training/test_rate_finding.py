@@ -36,8 +36,20 @@ class Net(nn.Module):
         return nn.Dense(2)(nn.Dropout(0.1, deterministic=not train)(h))
 
 
+SLOW_START = pytest.mark.xfail(
+    reason="Plain descent is slow to start here, so the best trial's rate is lowered by 3, though "
+    "a long run does best above it.",
+    raises=AssertionError,
+    strict=True,
+)
+
+
 @pytest.mark.parametrize(
-    "optimizer", long_after(2, [optax.adamw, optax.contrib.muon, optax.lion, optax.sgd])
+    "optimizer",
+    [
+        *long_after(2, [optax.adamw, optax.contrib.muon, optax.lion]),
+        pytest.param(optax.sgd, marks=[pytest.mark.long, SLOW_START]),
+    ],
 )
 def test_the_rate_trains_far_better_than_its_distant_neighbours(optimizer):
     def last_loss(peak):

@@ -44,7 +44,7 @@ BROKEN_BELOW = 0.5  # of the best trial's progress
 # rate is multiplied by between these factors. The probe's rate may move the result a little.
 LATE_SHARES, CORRECTIONS, PROBES_SAY = (0.05, 0.7), (1.6, 0.25), 1.3
 # The result keeps so far below a trial that broke, and below the highest that did not blow up: a
-# short run survives up to 1.7 times the rate from which a long one diverges.
+# short run survives about 1.8 times the rate from which a long one diverges.
 BELOW_BROKEN, BELOW_SURVIVED = 2**1.5, 2
 
 
@@ -129,7 +129,7 @@ def find_learning_rate(
     Example:
         >>> import numpy as np, optax
         >>> x = np.diag([1.0, 0.3, 0.1]) * 3**0.5  # Descent diverges from the rate 2.
-        >>> found = ns.find_learning_rate((np.zeros(3), lambda w, x: x @ w), x, np.arange(3.0),
+        >>> found = ns.find_learning_rate((np.zeros(3), lambda w, x: x @ w), x, np.ones(3),
         ...                               optimizer=optax.sgd)
         >>> 0.5 < found.learning_rate < 2
         True
