@@ -19,7 +19,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # These import libraries that may be missing, or may not load on the newest JAX.
-collect_ignore = ["ntkspec/models/pytorch", "ntkspec/models/nnx.py", "ntkspec/tangents/pytorch"]
+collect_ignore = [
+    "ntkspec/models/nnx.py",
+    "ntkspec/models/pytorch",
+    "ntkspec/tangents/pytorch",
+    "ntkspec/training/rate_finding/pytorch.py",
+]
 if importlib.util.find_spec("torch") is None:
     collect_ignore.append("tests/pytorch")
 
