@@ -50,6 +50,7 @@ from .theory.regression import LearningCurve as LearningCurve
 from .theory.regression import learning_curve as learning_curve
 from .theory.tuning import tune_features as tune_features
 from .training.newton.gauss_newton import gauss_newton as gauss_newton
+from .training.newton.solver import GaussNewton as GaussNewton
 from .training.rate_finding.search import find_learning_rate as find_learning_rate
 from .training.run import Run as Run
 from .training.train import train as train

@@ -100,6 +100,7 @@ _STEPS: dict[int, dict[str, Callable[[Fields], dict[str, Any]]]] = {
         ),
         "KernelHistory": lambda _: {"watched": None},
         "Variables": lambda _: {"written_at": []},
+        "Run": lambda _: {"solver_state": None},
         "Trajectory": lambda _: {"measured": None, "state": None},
         "Solution": lambda _: {"features": None},
     },

@@ -32,6 +32,7 @@ from ntkspec.tangents.network import Variables
 from ntkspec.theory.dynamics import GradientDescent
 from ntkspec.theory.momentum import Momentum
 from ntkspec.theory.schedules import Scheduled
+from ntkspec.training.newton.state import GaussNewtonState
 from ntkspec.training.run import Run, Trajectory
 
 
@@ -82,7 +83,12 @@ RECORDS = {
     "Run": Record(
         Run,
         "network width losses projections status engine centered trajectory test_steps test_losses "
-        "term_losses",
+        "term_losses solver_state",
+    ),
+    "GaussNewtonState": Record(
+        GaussNewtonState,
+        "step loss term_losses best latest average is_stalled damping blocks window is_balanced "
+        "factors scales influence sizes holds_back fitted unseen lowest reviewed",
     ),
     "Decay": Record(
         Decay,

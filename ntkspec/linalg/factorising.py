@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 from array_api_compat import array_namespace
 from scipy import linalg
 
@@ -16,6 +18,7 @@ from ntkspec.boundary import memory
 from ntkspec.linalg.operator import Operator
 
 MAX_DENSE = 12_000
+THREADS_FROM = 2560  # rows
 # The matrix, its factor and the solver's workspace.
 COPIES_ON_HOST = 4
 COPIES_ON_DEVICE = 6
@@ -72,8 +75,8 @@ class Shifted:
         diagonal: That of A, on the host.
     """
 
-    def __init__(self, operator: Operator, fix: str) -> None:
-        self._matrix = _whole(operator, fix)
+    def __init__(self, matrix: AnyArray) -> None:
+        self._matrix = matrix
         with float64():
             self.diagonal = np.array(to_host(self._matrix.diagonal()))
 
@@ -124,6 +127,17 @@ def _solve_in_jax(root: jax.Array, b: AnyArray, transposed: bool = False) -> jax
     return jax.scipy.linalg.solve_triangular(root, b, lower=True, trans=int(transposed))
 
 
+def threads_for(size: int) -> AbstractContextManager[object]:
+    """For work that alternates between compiled code and a matrix of that side on the host.
+
+    BLAS's idle threads spin against the framework's, so a small matrix is faster with one.
+    """
+    return _thread_pools().limit(limits=1 if size < THREADS_FROM else None, user_api="blas")
+
+
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
+
+
 def require_size(size: int, fix: str) -> None:
     """Refuses a matrix of that side if it is too large to factorise anywhere."""
     if size > MAX_DENSE:
@@ -131,6 +145,16 @@ def require_size(size: int, fix: str) -> None:
             f"{_factorising(size)} would need {COPIES_ON_HOST * 8 * size**2 / 1e9:,.1f} GB of "
             f"memory, and the limit is {MAX_DENSE:,} × {MAX_DENSE:,}: {fix}"
         )
+
+
+def fits_on_device(size: int, room: float, fix: str) -> bool:
+    """Whether a matrix of that side can be factorised in that room; or else on the host."""
+    require_size(size, fix)
+    one_copy = 8 * size**2
+    if COPIES_ON_DEVICE * one_copy <= room:
+        return True
+    memory.require(COPIES_ON_HOST * one_copy, _factorising(size), fix)
+    return False
 
 
 def _factorising(size: int) -> str:
@@ -142,12 +166,9 @@ def _whole(operator: Operator, fix: str) -> AnyArray:
 
     It is not to be called within `float64`, which would move a TPU's own work to the host.
     """
-    require_size(operator.size, fix)
-    one_copy = 8 * operator.size**2
-    if COPIES_ON_DEVICE * one_copy <= operator.room_on_device():
+    if fits_on_device(operator.size, operator.room_on_device(), fix):
         with float64():
             return operator.device_matrix()
-    memory.require(COPIES_ON_HOST * one_copy, _factorising(operator.size), fix)
     return operator.matrix()
 
 

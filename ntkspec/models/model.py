@@ -108,6 +108,14 @@ class Model(abc.ABC):
         """The variables in the form that the library's users work with."""
         return variables
 
+    def updated(self, params: PyTree, variables: PyTree) -> PyTree:
+        """The user's `params` with other variables, as this library's optimisers give them back."""
+        return self.present(variables)
+
+    def own_arrays(self, state: PyTree) -> PyTree:
+        """A named tuple of NumPy's arrays, with those that this library's checkpoints keep."""
+        return state
+
     def for_optimizer(self, trained: PyTree) -> PyTree:
         """What a loop in this library hands to optax. `trained` has None at all other leaves."""
         return trained

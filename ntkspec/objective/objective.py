@@ -50,12 +50,24 @@ class Summand:
     Attributes:
         y: The targets: (points, outputs) for a named loss, and else as the user's takes them.
         weights: Each point's factor, in the user's units.
+        source: The user's term, if it draws its points.
     """
 
     network: Network
     y: PyTree
     weights: np.ndarray
     loss: losses.Loss
+    source: Term | None = None
+
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[PyTree, np.ndarray]:
+        """That many fresh points from its `source`, and their targets."""
+        network, source = self.network, self.source
+        assert source is not None and network.model.term is not None
+        with terms.naming(network.model.term):
+            fresh = terms.on_fixed_points(source, rng, count)
+            x = network.model.read_like(fresh.x, network.x, "draw(rng, n)")
+            loss = losses.Squared(dataclasses.replace(network.layout, points=count))
+            return x, loss.read("y", arguments.without_missing("y", fresh.y, np.ones(count))[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,8 +111,13 @@ class Objective:
     @classmethod
     def of_terms(cls, params: object, given: Mapping[Name, Term], options: Options) -> "Objective":
         """That of the user's terms."""
-        summed = cls._summed(terms.networks_of(params, given, options), given, kind="term")
-        return dataclasses.replace(summed, given=(params, given), options=options)
+        fixed = terms.all_on_fixed_points(given, options.seed)
+        summed = cls._summed(terms.networks_of(params, fixed, options), fixed, kind="term")
+        summands = tuple(
+            dataclasses.replace(summand, source=term if callable(term.x) else None)
+            for summand, term in zip(summed.terms, given.values(), strict=True)
+        )
+        return dataclasses.replace(summed, terms=summands, given=(params, given), options=options)
 
     @classmethod
     def _summed(
@@ -132,9 +149,11 @@ class Objective:
         if given is not None:
             (params, _), variables = self.given, self.network.variables
             options = dataclasses.replace(self.options, dtype=variables.dtype)
-            built = terms.networks_of(params, given, options, kind="held-out term")
+            kind = "held-out term"
+            given = terms.all_on_fixed_points(given, options.seed, terms.HELD_OUT_DRAW, kind)
+            built = terms.networks_of(params, given, options, kind)
             networks = [network.with_variables(variables).for_inference() for network in built]
-            return self._summed(networks, given, kind="held-out term")
+            return self._summed(networks, given, kind)
         if (pair := inputs.held_out(test)) is None:
             return None
         network = self.network.on(pair[0], "the held-out x").for_inference()

@@ -10,12 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ntkspec.backend.arrays import PyTree
+from ntkspec.backend.precision import float64
 from ntkspec.boundary import arguments
 from ntkspec.boundary.layout import Name
-from ntkspec.models import libraries
+from ntkspec.models import inputs, libraries
 from ntkspec.models.model import Model, Options
 from ntkspec.tangents.building import build, sharing
 from ntkspec.tangents.network import Network
+
+# A term that draws its points has its loss taken on so many, which no step sees.
+UNSEEN_POINTS = 2048
+# With the seed and a term's position, these name its streams of random numbers.
+UNSEEN_DRAW, HELD_OUT_DRAW, STEPS_DRAW, HELD_BACK_DRAW = range(1, 5)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,9 +36,13 @@ class Term:
     Args:
         function: `function(params, x)` takes a batch of points, and gives a number or a row for
             each. `params` is as you pass it: a pytree, or a module of Equinox, NNX or PyTorch.
-        x: The points: an array, or a pytree of arrays, with a row per point.
-        y: The targets, in the outputs' shape or any that broadcasts to it.
-        weight: A number, or one for each point. It may be 0.
+        x: The points: an array, or a pytree of arrays, with a row per point. Or a function
+            `draw(rng, n)`, which gives n of them from a NumPy `Generator`. Each step of `train`
+            and of `gauss_newton` then has fresh points. Their losses, and all other calls, use
+            a fixed draw of 2,048 that no step sees.
+        y: The targets, in the outputs' shape or any that broadcasts to it; or a function that
+            gives them for the points, which it gets as `x` has or gives them.
+        weight: A number, or one for each of the fixed points. It may be 0.
 
     Example:
         >>> import numpy as np, optax
@@ -47,13 +57,18 @@ class Term:
 
     function: Callable[[Any, Any], Any]
     x: PyTree
-    y: ArrayLike = 0
+    y: ArrayLike | Callable[[Any], ArrayLike] = 0
     _: KW_ONLY
     weight: ArrayLike = 1.0
 
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise TypeError(f"a Term starts with function(params, x), not {self.function!r}")
+        if callable(self.x) and np.ndim(self.weight):
+            raise ValueError(
+                "a Term that draws its points has one weight: multiply any that depends on the "
+                "point into its function and y"
+            )
 
     def __repr__(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)
@@ -74,6 +89,32 @@ def find(given: object) -> dict[Name, Term] | None:
         if not isinstance(term, Term):
             raise TypeError(f"term {name!r} is a {type(term).__name__}, and must be an ns.Term")
     return dict(given)
+
+
+def on_fixed_points(term: Term, rng: np.random.Generator, count: int = UNSEEN_POINTS) -> Term:
+    """The same with arrays for `x` and `y`. If it draws its points, it draws that many."""
+    if not (callable(term.x) or callable(term.y)):
+        return term
+    with float64():
+        x = term.x(rng, count) if callable(term.x) else term.x
+        if callable(term.x) and (found := _count(x, count)) != count:
+            raise ValueError(f"draw(rng, {count}) gave {found:,} points, and must give {count:,}")
+        return replace(term, x=x, y=term.y(x) if callable(term.y) else term.y)
+
+
+def _count(x: object, expected: int) -> int:
+    return inputs.count(next(inputs.readings(x, expected, "draw(rng, n)")).inputs)
+
+
+def all_on_fixed_points(
+    terms: Mapping[Name, Term], seed: int, stream: int = UNSEEN_DRAW, kind: str = "term"
+) -> dict[Name, Term]:
+    """The same for each, on the draw that stands for it."""
+    fixed = {}
+    for position, (name, term) in enumerate(terms.items()):
+        with naming(name, kind):
+            fixed[name] = on_fixed_points(term, np.random.default_rng([seed, position, stream]))
+    return fixed
 
 
 def models_of(params: object, terms: Mapping[Name, Term]) -> list[Model]:

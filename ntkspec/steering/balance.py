@@ -16,7 +16,7 @@ from ntkspec.boundary.layout import Name
 from ntkspec.models import inputs
 from ntkspec.models.model import Filter, Options, is_inexact
 from ntkspec.objective.objective import Objective
-from ntkspec.objective.terms import Term, find, networks_of
+from ntkspec.objective.terms import Term, all_on_fixed_points, find, networks_of
 from ntkspec.tangents.jacobian import Jacobian, mean_diagonals
 from ntkspec.tangents.jax.building import traced_or_not
 from ntkspec.tangents.jax.jacobian import JaxJacobian
@@ -71,6 +71,8 @@ def balance(
     """
     if (given := find(terms)) is None:
         raise TypeError("balance takes (params, terms), where terms is a dict with an ns.Term each")
+    with jax.ensure_compile_time_eval():
+        given = all_on_fixed_points({n: dataclasses.replace(t, y=0) for n, t in given.items()}, 0)
     networks, is_traced = traced_or_not(
         functools.partial(networks_of, params, given),
         Options(dtype=dtype, trainable=trainable),
@@ -99,11 +101,11 @@ def _weigher(networks: list[Network], is_used: np.ndarray | bool) -> Callable[[L
 
     def weights_at(trained: Leaves) -> np.ndarray:
         def means_nearby() -> np.ndarray:
-            nearby = jacobian.on([_jostled(network.x) for network in networks])
+            nearby = jacobian.on([jostled(network.x) for network in networks])
             return linearisation.using(nearby).mean_diagonals(trained)
 
         means = np.where(is_used, linearisation.mean_diagonals(trained), 0)
-        return _weights(jacobian, means, means_nearby)
+        return weights_from(jacobian, means, means_nearby)
 
     return weights_at
 
@@ -119,10 +121,12 @@ def _traced_weights(networks: list[Network]) -> jax.Array:
             return jax.lax.stop_gradient(mean_diagonals(moved, networks[0].trained, verdicts))
 
         points = [network.traced_inputs() for network in traced]
-        return _weights(jacobian, means_on(points), lambda: means_on(list(map(_jostled, points))))
+        return weights_from(
+            jacobian, means_on(points), lambda: means_on(list(map(jostled, points)))
+        )
 
 
-def _jostled(x: PyTree) -> PyTree:
+def jostled(x: PyTree) -> PyTree:
     """Points whose coordinates have each moved, up or down, by a share of their largest."""
     rng = np.random.default_rng(0)
 
@@ -133,14 +137,17 @@ def _jostled(x: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: moved(leaf) if is_inexact(leaf) else leaf, x)
 
 
-def _weights(jacobian: Jacobian, means: AnyArray, nearby: Callable[[], AnyArray]) -> AnyArray:
-    """A gradient within rounding of zero counts as none. One that is not finite gives NaN."""
+def weights_from(jacobian: Jacobian, means: AnyArray, nearby: Callable[[], AnyArray]) -> AnyArray:
+    """From the means of the terms' diagonals, and what gives those on `jostled` points.
+
+    A gradient within rounding of zero counts as none. One that is not finite gives NaN.
+    """
     xp = array_namespace(means)
     is_finite = xp.isfinite(means)
     total = xp.where(is_finite, means, 0).sum()
     is_moved = means > jacobian.networks[0].rounding ** 2 * total
     is_suspect = is_moved & (means < SUSPECT_BELOW * total)
-    jostled = jacobian.either(is_suspect.any(), nearby, lambda: means)
-    is_moved &= ~(is_suspect & (jostled > GROWTH_FROM_ZERO * means))
+    moved = jacobian.either(is_suspect.any(), nearby, lambda: means)
+    is_moved &= ~(is_suspect & (moved > GROWTH_FROM_ZERO * means))
     weights = xp.where(is_moved, total / xp.where(is_moved, means, 1), 1)
     return xp.where(is_finite, weights, np.nan)

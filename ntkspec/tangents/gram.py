@@ -2,16 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace
 from jax.sharding import Mesh
 
-from ntkspec.backend import placement
 from ntkspec.backend.arrays import AnyArray, Leaves, PyTree
-from ntkspec.backend.precision import training_dtype
 from ntkspec.boundary import memory
 from ntkspec.boundary.layout import row_ranges
 from ntkspec.domains.points import near_unit
@@ -19,7 +17,6 @@ from ntkspec.kernels.gram import Gram
 from ntkspec.linalg.operator import cut
 from ntkspec.models import inputs
 from ntkspec.tangents import jacobian
-from ntkspec.tangents import rows as algebra
 from ntkspec.tangents.jacobian import Jacobian
 from ntkspec.tangents.linearisation import Linearisation
 from ntkspec.tangents.network import Network
@@ -118,19 +115,7 @@ class TangentGram(Gram):
 
     def vjp(self, values: np.ndarray) -> list[np.ndarray]:
         """Jᵀ · values."""
-        if not all(part.start in self._kept for part in self.parts):
-            return self.linearisation.vjp(self.trained, values)
-        # The rows are at hand, which is several times faster.
-        sums = [self.of_rows(algebra.transposed_times, part, values) for part in self.parts]
-        return algebra.like(self.networks[0].trained, np.sum(placement.gather(sums), axis=0))
-
-    def of_rows(
-        self, function: Callable[..., AnyArray], part: slice, values: np.ndarray
-    ) -> AnyArray:
-        """A sum over one part's rows with their `values`, in float64 unless the device lacks it."""
-        rows, of_part = self._rows(part), values[part].astype(training_dtype(None))
-        padded = np.pad(of_part, (0, math.prod(rows.shape) - len(of_part)))
-        return self.linearisation.jacobian.compute(function, rows, padded)
+        return self.linearisation.vjp(self.trained, values)
 
     @property
     def inputs(self) -> np.ndarray | None:  # type: ignore[override]
@@ -230,7 +215,7 @@ class TangentGram(Gram):
 
     @property
     def has_rows(self) -> bool:
-        """Whether its blocks come from the Jacobian's rows, and `of_rows` can be called."""
+        """Whether its blocks come from the Jacobian's rows."""
         return self._parameters.preconditioner is None and bool(self._parts)
 
     @property

@@ -95,6 +95,23 @@ class JacobianRows:
         pieces = [p.compacted() if isinstance(p, Factored) else p for p in self.pieces]
         return self.of(pieces, self.sizes)
 
+    def summed(self, points: int) -> Self:
+        """With the rows of every so many consecutive points added up, output by output."""
+
+        def side_by_side(factor: Factor) -> Factor:
+            array = factor.array.reshape(-1, points, *factor.array.shape[1:])
+            moved = array_namespace(array).permute_dims(array, (0, 2, 1, 3, 4))
+            shape = *moved.shape[:2], -1, moved.shape[4]
+            return dataclasses.replace(factor, array=moved.reshape(shape))
+
+        def of_piece(piece: Piece) -> Piece:
+            if isinstance(piece, Factored):
+                terms = (Outer(*map(side_by_side, _unfolded(term))) for term in piece.terms)
+                return dataclasses.replace(piece, terms=tuple(terms))
+            return jax.tree.map(lambda a: a.reshape(-1, points, *a.shape[1:]).sum(1), piece)
+
+        return self if points == 1 else self.of(list(map(of_piece, self.pieces)), self.sizes)
+
     def zeros(self, *shape: int) -> AnyArray:
         """In the gradients' dtype, and where they lie."""
         xp = array_namespace(*self.arrays)
@@ -460,10 +477,20 @@ def transposed_times(rows: JacobianRows, values: AnyArray) -> AnyArray:
     return xp.concat(parts) if len(parts) > 1 else parts[0]
 
 
-def normal_matrix(rows: JacobianRows, weights: AnyArray) -> AnyArray:
-    """Jᵀ diag(weights) J, in the precision of the weights."""
-    weighted = weights[:, None] ** 0.5 * rows.whole()
-    return weighted.T @ weighted
+def scaled(rows: JacobianRows, scales: Leaves) -> JacobianRows:
+    """With each leaf's gradients multiplied by a number, or by one for each of its entries."""
+
+    def of_piece(piece: Piece, scale: AnyArray) -> Piece:
+        if piece is None:
+            return None
+        if scale.ndim:
+            return Expanded(piece.whole().in_order()[:, :, None] * scale[None, None, None])
+        if isinstance(piece, Expanded):
+            return dataclasses.replace(piece, array=piece.array * scale)
+        terms = (t._replace(right=jax.tree.map(lambda a: a * scale, t.right)) for t in piece.terms)
+        return dataclasses.replace(piece, terms=tuple(terms))
+
+    return rows.of(list(map(of_piece, rows.pieces, scales)), rows.sizes)
 
 
 def is_complex(array: AnyArray) -> bool:
@@ -482,10 +509,13 @@ def real_size(leaf: AnyArray) -> int:
     return math.prod(leaf.shape) * (2 if is_complex(leaf) else 1)
 
 
-def like(leaves: Leaves, vector: np.ndarray) -> list[np.ndarray]:
-    """Undoes `flattened` on the host, for leaves of those shapes and dtypes."""
-    result, ends = [], np.cumsum(list(map(real_size, leaves)))
-    for leaf, part in zip(leaves, np.split(vector, ends[:-1]), strict=True):
-        values = part[: leaf.size] + 1j * part[leaf.size :] if is_complex(leaf) else part
-        result.append(values.reshape(leaf.shape).astype(leaf.dtype))
+def like(leaves: Leaves, vector: AnyArray) -> list[AnyArray]:
+    """Undoes `flattened`, for leaves of those shapes. On the host they get those dtypes too."""
+    result, ends = [], list(itertools.accumulate(map(real_size, leaves)))
+    for leaf, part in zip(leaves, map(slice, [0, *ends], ends), strict=False):
+        values = vector[part]
+        if is_complex(leaf):
+            values = values[: leaf.size] + 1j * values[leaf.size :]
+        is_on_host = isinstance(values, np.ndarray)
+        result.append((values.astype(leaf.dtype) if is_on_host else values).reshape(leaf.shape))
     return result

@@ -80,7 +80,7 @@ def collapse(run: Run, objective: Objective, plan: Plan) -> str | None:
     (term,), tenth = objective.terms, max(1, len(run.losses) // 10)
     chance = term.loss.of_best_constant(term.y, term.weights)
     if objective.recipe.reduction == "sum":
-        chance *= plan.points_in_a_step(term.network) / term.network.points
+        chance *= plan.points_in_a_step(term) / term.network.points
     means = run.losses[len(run.losses) % tenth :].reshape(-1, tenth).mean(axis=1)
     if not means[-1] >= AT_CHANCE_FROM * chance > 0:
         return None

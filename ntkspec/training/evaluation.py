@@ -72,7 +72,7 @@ class Evaluation:
     def __init__(
         self, objective: Objective, engines: Sequence[Engine], batch_size: int | None = None
     ) -> None:
-        """`batch_size` is None unless some term has more points."""
+        """`batch_size` is None unless some term has more points, or draws them."""
         has_minibatches, self._batch_size = batch_size is not None, batch_size
         self.objective, self.engines, self.has_minibatches = objective, engines, has_minibatches
         self._is_training = any(each.model.mode is Mode.TRAINING for each in objective.networks)
@@ -139,7 +139,9 @@ class Evaluation:
         """Some points of each term, or all of those that have None. To be traced."""
         terms = list(data.terms)
         for i, batch in enumerate(batches):
-            if batch is not None:
+            if batch is not None and batch.drawn is not None:
+                terms[i] = Points(*batch.drawn, batch.weights)
+            elif batch is not None and batch.indices is not None:
                 rows = jax.tree.map(functools.partial(_rows, indices=batch.indices), terms[i])
                 terms[i] = rows._replace(weights=batch.weights, is_short=self._is_short(i, batch))
         chosen = data._replace(terms=terms)

@@ -117,7 +117,7 @@ class Loop:
         self.stepper = Stepper(plan.optimizer, objective.network.for_optimizer)
         self.has_minibatches = evaluation.has_minibatches
         self.keeps_change = _keeps_change(evaluation)
-        indices = plan.batch_size if plan.batch_size and self.has_minibatches else 1
+        indices = max(map(plan.points_in_a_step, filter(plan.samples, objective.terms)), default=1)
         self.chunk = int(np.clip(INDICES_PER_CHUNK // indices, 1, CHUNK))
         self._first_state = programs.reusable(self._state_at)
         self.advance = programs.reusable(self._advance)
@@ -142,8 +142,10 @@ class Loop:
         with self.working():
             _, state = programs.trace_of(self._state_at, problem.data.start)
         gradient, passes = bytes_in(problem.data.start), 0
-        for engine in self.evaluation.engines:
-            batch = engine.network.workspace(self.plan.points_in_a_step(engine.network))
+        for engine, term in zip(
+            self.evaluation.engines, self.evaluation.objective.terms, strict=True
+        ):
+            batch = engine.network.workspace(self.plan.points_in_a_step(term))
             passes += min(batch, engine.workspace()) if self.has_minibatches else engine.workspace()
         return bytes_in(problem) + STATES_HELD * (bytes_in(state) + gradient) + passes
 
@@ -175,16 +177,19 @@ class Loop:
     ) -> tuple[State, jax.Array]:
         """The next state, and the record of this one."""
         steered = self.steering.at_step(problem.data, now.step)
-        data = self.evaluation.on_batches(
-            self.evaluation.at_step(steered, now.written, now.step), batches
-        )
+        whole = self.evaluation.at_step(steered, now.written, now.step)
+        data = self.evaluation.on_batches(whole, batches)
         at, trained = functools.partial(self.evaluation.at, data), self._trained(problem, now)
         record, descended, gradient = at(trained)
         updates, optimizer = self.stepper.update(
             now.optimizer, trained, descended, gradient, lambda other: at(other).descended
         )
-        if self.stepper.evaluates_elsewhere(optimizer):
-            record = at(self._parameters(problem, now)).record
+        # The loss of a term that draws its points is taken on the draw that no step sees.
+        judged = [None if batch is None or batch.drawn else batch for batch in batches]
+        has_draws = any(batch and batch.drawn for batch in batches)
+        if has_draws or self.stepper.evaluates_elsewhere(optimizer):
+            shown = self.evaluation.on_batches(whole, judged)
+            record = self.evaluation.at(shown, self._parameters(problem, now)).record
         loss = record[0]
         first_ceiling = RUNAWAY * jnp.maximum(loss, problem.total_weight)
         ceiling = jnp.where(now.step == 0, first_ceiling, now.ceiling)

@@ -75,9 +75,8 @@ class Training:
         with placement.working_on(self.devices) as mesh:
             shares = 1 if mesh is None else mesh.size
             chosen = [engines.choose(name, n, minibatches, shares) for n in self.objective.networks]
-        evaluation = Evaluation(
-            self.objective, chosen, self.plan.batch_size if minibatches else None
-        )
+        sizes = map(self.plan.points_in_a_step, filter(self.plan.samples, self.objective.terms))
+        evaluation = Evaluation(self.objective, chosen, max(sizes, default=None))
         return Loop(evaluation, self.plan, self.steering)
 
     @property
@@ -216,10 +215,12 @@ class OptaxSteps(Method):
         self._threshold = self.plan.threshold(self.objective)
         self._stops_at_checks = loop.has_minibatches and np.isfinite(self._threshold)
         self._samplers = [
-            Sampler(self.objective, position, size, engine.shares)
-            if (size := self.plan.points_in_a_step(engine.network)) < engine.points
+            Sampler(self.objective, i, self.plan.points_in_a_step(term), engine.shares)
+            if self.plan.samples(term)
             else None
-            for position, engine in enumerate(loop.evaluation.engines)
+            for i, (term, engine) in enumerate(
+                zip(self.objective.terms, loop.evaluation.engines, strict=True)
+            )
         ]
 
     @property

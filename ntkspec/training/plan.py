@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 import optax
 
@@ -13,7 +14,8 @@ from ntkspec.backend.arrays import Array, PyTree
 from ntkspec.backend.precision import FULL, product_precision
 from ntkspec.boundary import arguments
 from ntkspec.models import inputs
-from ntkspec.objective.objective import Objective
+from ntkspec.objective.objective import Objective, Summand
+from ntkspec.objective.terms import STEPS_DRAW
 from ntkspec.tangents.network import Network
 
 MAX_STEPS = 10**8
@@ -51,17 +53,22 @@ class Plan:
         """The steps between two losses on all the points."""
         return self.test_every or max(1, math.ceil(self.steps / DEFAULT_TESTS))
 
-    def points_in_a_step(self, network: Network) -> int:
+    def points_in_a_step(self, term: Summand) -> int:
         """How many of a term's points one step sees."""
-        return min(self.batch_size or network.points, network.points)
+        size = self.batch_size or term.network.points
+        return size if term.source else min(size, term.network.points)
+
+    def samples(self, term: Summand) -> bool:
+        """Whether a step sees other points than all of those that the term holds."""
+        return bool(term.source) or self.points_in_a_step(term) < term.network.points
 
     def has_minibatches(self, objective: Objective) -> bool:
-        """Whether a step sees fewer than all the points."""
-        return any(self.points_in_a_step(each) < each.points for each in objective.networks)
+        """Whether that is so of any term."""
+        return any(map(self.samples, objective.terms))
 
-    def require_use_of_checks(self, objective: Objective, test: object, for_batches: bool) -> None:
-        """Refuses a `test_every` that nothing would follow. `for_batches`: whether batches do."""
-        has_checks = for_batches and self.has_minibatches(objective)
+    def require_use_of_checks(self, objective: Objective, test: object) -> None:
+        """Refuses a `test_every` that nothing would follow."""
+        has_checks = math.isfinite(self.threshold(objective)) and self.has_minibatches(objective)
         if test is None and self.callback is None and not has_checks:
             why = "applies only with test or callback, or to the checks of a run on batches"
             arguments.refuse(why, test_every=self.test_every)
@@ -105,10 +112,16 @@ class OptaxPlan(Plan):
 
 
 class Batch(NamedTuple):
-    """Some points and their weights, as (blocks, points in a block); or that for many steps."""
+    """Some points and their weights, as (blocks, points in a block); or that for many steps.
 
-    indices: Array
+    Attributes:
+        indices: Theirs among a term's fixed points.
+        drawn: In place of those, fresh inputs and their targets.
+    """
+
     weights: Array
+    indices: Array | None = None
+    drawn: tuple[PyTree, Array] | None = None
 
 
 def epochs(network: Network, size: int, position: int) -> Iterator[np.ndarray]:
@@ -122,39 +135,50 @@ def epochs(network: Network, size: int, position: int) -> Iterator[np.ndarray]:
 
 
 class Sampler:
-    """The batches of one term. Each epoch has an order of its own."""
+    """The batches of one term. Each epoch has an order of its own, or a draw of its own."""
 
     def __init__(self, objective: Objective, position: int, batch_size: int, multiple: int) -> None:
         """A block's points are padded to the `multiple`."""
         self._term, self._is_mean = objective.terms[position], objective.recipe.reduction == "mean"
-        self._epochs = self._each_epoch(position, batch_size, multiple)
+        most = self._term.network.block_size(batch_size) * multiple
+        _, self._slots = inputs.in_blocks(np.arange(batch_size), most, multiple)
+        each = self._each_draw if self._term.source else self._each_epoch
+        self._epochs = each(position, batch_size)
         self._coming = next(self._epochs)
 
-    def _each_epoch(self, position: int, batch_size: int, multiple: int) -> Iterator[Batch]:
+    def _each_epoch(self, position: int, batch_size: int) -> Iterator[Batch]:
         """The points that only fill up the last batch get no weight there."""
         network, points = self._term.network, self._term.network.points
         shape = (math.ceil(points / batch_size), batch_size)
         shares = (np.arange(math.prod(shape)) < points).reshape(shape).astype(float)
         if self._is_mean:
             shares *= points / shares.sum(axis=1, keepdims=True)
-        most = network.block_size(batch_size) * multiple
-        _, slots = inputs.in_blocks(np.arange(batch_size), most, multiple)
-        shares = shares[:, slots] * (slots >= 0)
+        shares = shares[:, self._slots] * (self._slots >= 0)
         for epoch in epochs(network, batch_size, position):
-            indices = epoch[:, slots]
-            yield Batch(indices, shares * self._term.weights[indices])
+            indices = epoch[:, self._slots].astype(np.int32)
+            yield Batch((shares * self._term.weights[indices]).astype(network.dtype), indices)
+
+    def _each_draw(self, position: int, batch_size: int) -> Iterator[Batch]:
+        """Small batches are drawn many at a time."""
+        network = self._term.network
+        rng = np.random.default_rng([network.variables.seed, position, STEPS_DRAW])
+        count = math.ceil(network.points / batch_size)
+        places = np.arange(count * batch_size).reshape(count, -1)[:, self._slots]
+        weights = np.broadcast_to(self._slots >= 0, places.shape) * self._term.weights.sum()
+        while True:
+            drawn = inputs.take(self._term.draw(rng, count * batch_size), places)
+            yield inputs.cast(Batch(weights / batch_size, drawn=drawn), network.dtype)
 
     def take(self, count: int, padded_to: int) -> Batch:
         """The next `count` batches, and then zeros."""
-        shape = (padded_to, *self._coming.indices.shape[1:])
-        indices, weights = np.zeros(shape, np.int32), np.zeros(shape, self._term.network.dtype)
+        taken = jax.tree.map(lambda a: np.zeros((padded_to, *a.shape[1:]), a.dtype), self._coming)
         done = 0
         while done < count:
-            if not len(self._coming.indices):
+            if not inputs.count(self._coming):
                 self._coming = next(self._epochs)
-            more = min(count - done, len(self._coming.indices))
-            indices[done : done + more] = self._coming.indices[:more]
-            weights[done : done + more] = self._coming.weights[:more]
-            self._coming = Batch(self._coming.indices[more:], self._coming.weights[more:])
+            more = min(count - done, inputs.count(self._coming))
+            for whole, part in zip(*map(jax.tree.leaves, (taken, self._coming)), strict=True):
+                whole[done : done + more] = part[:more]
+            self._coming = inputs.take(self._coming, slice(more, None))
             done += more
-        return Batch(indices, weights)
+        return taken

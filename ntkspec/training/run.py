@@ -21,12 +21,13 @@ from ntkspec.objective.objective import Objective
 from ntkspec.tangents.gram import TangentGram
 from ntkspec.tangents.linearisation import Linearisation
 from ntkspec.tangents.network import Network, Variables, copied
+from ntkspec.training.newton.state import GaussNewtonState
 
 OUTPUTS_KEPT = 4096
 MOST_ROWS_FOR_A_FILE = 1024  # of the kernels whose drift is measured when a run is saved
 
 STATUSES = CONVERGED, STEP_CAP, DIVERGED = "converged", "step_cap", "diverged"
-STALLED = "stalled"  # Only Gauss–Newton can tell that no step would help.
+STALLED, OVERFITTED, TIME_CAP = "stalled", "overfitted", "time_cap"  # Gauss–Newton's alone
 INTERRUPTED = "interrupted"
 CENTRED = "Centred: predict(x) is apply(params, x) − apply(initial_params, x)."
 
@@ -171,6 +172,7 @@ class Outcome(NamedTuple):
         status: Why it stopped.
         engine: What took its steps.
         offset_size: The root mean square of the initial outputs, if they were subtracted.
+        solver_state: Gauss–Newton's, at the end.
     """
 
     losses: np.ndarray
@@ -179,6 +181,7 @@ class Outcome(NamedTuple):
     status: str
     engine: str
     offset_size: float = 0.0
+    solver_state: GaussNewtonState | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -191,8 +194,9 @@ class Run(Tabular):
         losses: `losses[t]` is the loss after t steps, from t = 0; with minibatches, on the batch
             that comes next. From `gauss_newton` it is the lowest so far, on all the points.
         projections: The residual y − f's weighted mean against each probe, (steps + 1, probes).
-        status: Why it stopped: "converged", "diverged", or "step_cap" after all its steps; from
-            `gauss_newton`, "stalled" if no step could lower the loss; or "interrupted".
+        status: Why it stopped: "converged", "diverged", or "step_cap" after all its steps; or
+            "interrupted". From `gauss_newton` it may also be "time_cap", "stalled" if no step
+            could lower the loss, or "overfitted" if it missed the points that it held back.
         engine: The engine's name. From `gauss_newton` it is "kernel" or "parameters", for the
             side on which it solved.
         centered: Whether the initial output is subtracted from the network's.
@@ -200,6 +204,7 @@ class Run(Tabular):
             them. Empty without `test=`.
         test_losses: The held-out loss at those steps.
         term_losses: With terms, each one's part of `losses` by its name, weight included.
+        solver_state: From `gauss_newton`, what `resume` and `GaussNewton.step` go on from.
     """
 
     network: Any
@@ -213,6 +218,7 @@ class Run(Tabular):
     test_steps: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     test_losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
     term_losses: dict[Name, np.ndarray] = field(default_factory=dict)
+    solver_state: GaussNewtonState | None = None
 
     @property
     def steps(self) -> int:
@@ -221,7 +227,7 @@ class Run(Tabular):
 
     @property
     def converged(self) -> bool:
-        """Whether the loss reached its tolerance or target."""
+        """Whether the loss reached its tolerance or target; or `gauss_newton` solved its terms."""
         return self.status == CONVERGED
 
     @property
@@ -315,4 +321,5 @@ def run_of(
         test_steps=np.array(list(tests), int),
         test_losses=np.array(list(tests.values()), float),
         term_losses=by_term(outcome.term_losses.T, objective.layouts),
+        solver_state=outcome.solver_state,
     )

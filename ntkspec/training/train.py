@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -158,7 +157,7 @@ def train(
     )
     steering = steering_of(objective, plan, x, balance, equalize, strength)
     training = Training(objective, plan, probes, engine, devices, steering)
-    plan.require_use_of_checks(objective, test, for_batches=np.isfinite(plan.threshold(objective)))
+    plan.require_use_of_checks(objective, test)
     run, outcome = training.run(objective.held_out(test), progress)
     training.warn_of_rounding(outcome.offset_size, objective.target_size)
     return run

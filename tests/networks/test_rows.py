@@ -87,11 +87,15 @@ def test_what_is_made_of_one_in_compiled_loops(kinds):
 
     def everything(found, values, scales):
         squares = rows.squares(found), rows.squares(found, scales)
-        sums = rows.transposed_times(found, values), rows.normal_matrix(found, values)
+        sums = rows.transposed_times(found, values), found.summed(5).whole()
+        by_leaf = [scale if i % 2 else scale[0] for i, scale in enumerate(scales)]
+        sums += (rows.scaled(found, by_leaf).whole(),)
         return found.whole(), rows.gram(found), *squares, *sums
 
     squares = (matrix**2).sum(axis=1), matrix**2 @ np.concatenate(scales)
-    wanted = matrix, matrix @ matrix.T, *squares, values @ matrix, matrix.T * values @ matrix
+    units = np.concatenate([s if i % 2 else s[0] + 0 * s for i, s in enumerate(scales)])
+    sums = values @ matrix, matrix.reshape(5, OUTPUTS, -1).sum(axis=0), matrix * units
+    wanted = matrix, matrix @ matrix.T, *squares, *sums
     with jax.enable_x64(True):
         results = jax.jit(everything)(*jax.tree.map(jnp.asarray, (found, values, scales)))
     for result, exact in zip(results, wanted, strict=True):

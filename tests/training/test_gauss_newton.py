@@ -172,13 +172,13 @@ def test_a_module_comes_back_as_one_with_its_frozen_part(broadcasting):
 
 
 def test_a_centred_run_saves_and_loads(tmp_path):
-    run = ns.gauss_newton(LINEAR, X, Y, center=True, test=(X[:3], Y[:3]))
+    run = ns.gauss_newton(LINEAR, X, Y, center=True, test=(X, Y))
     ns.save(run, tmp_path / "run.npz")
     again = ns.load(tmp_path / "run.npz", network=LINEAR)
     assert str(again) == str(run) and again.status == "stalled"
     fitted = X @ nearest_solution(np.zeros((12, 3)), X, Y)
     np.testing.assert_allclose(again.predict(X), fitted, rtol=0, atol=1e-7)
-    assert again.test_losses[-1] == pytest.approx(np.mean((fitted - Y)[:3] ** 2) * 3 / 2)
+    assert again.test_losses[-1] == pytest.approx(np.mean((fitted - Y) ** 2) * 3 / 2)
 
 
 @pytest.mark.parametrize(
@@ -187,6 +187,9 @@ def test_a_centred_run_saves_and_loads(tmp_path):
         ({"damping": -1}, "damping"),
         ({"balance": True}, r"pass \(params, terms\)"),
         ({"test_every": 2}, "test_every"),
+        ({"seconds": 0}, "seconds"),
+        ({"time_axis": 12}, "time_axis=12 must name a column of the points, which have 12"),
+        ({"resume": LINEAR}, "resume must be a Run"),
         ({"callback": 3}, r"function of \(step, params\)"),
     ],
 )
@@ -198,5 +201,5 @@ def test_bad_arguments_are_named(settings, message):
 def test_what_will_not_fit_is_refused_before_any_work():
     model, x = (np.zeros(20_000), lambda p, x: p.sum() * x), np.ones(60_000)
     with compilations() as seen, pytest.raises(ValueError, match=r"20,000 .* GB.*batch_size"):
-        ns.gauss_newton(model, x, x)
+        ns.gauss_newton(model, x, x, batch_size=20_000)
     assert not seen

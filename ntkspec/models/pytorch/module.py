@@ -55,7 +55,7 @@ class ModuleState:
 
 
 class TorchModule(Model):
-    """A module, which is only ever read."""
+    """A module, which only `updated` writes to."""
 
     framework, vmap, has_parameters = "pytorch", "torch.vmap", True
 
@@ -75,6 +75,19 @@ class TorchModule(Model):
 
     def present(self, variables: PyTree) -> nn.Module:
         return self.snapshot.anatomy.copy(list(variables.values())).module
+
+    def updated(self, params: nn.Module, variables: PyTree) -> nn.Module:
+        """In place."""
+        with torch.no_grad():
+            for name, parameter in params.named_parameters():
+                if name in variables:  # Any other lies within one of them.
+                    parameter.copy_(tensors.from_numpy(variables[name], parameter.device))
+        return params
+
+    def own_arrays(self, state: PyTree) -> PyTree:
+        """`torch.load` is told that their class is safe to make."""
+        torch.serialization.add_safe_globals([type(state)])
+        return jax.tree.map(torch.tensor, state)
 
     def starting_at(self, params: PyTree) -> Self:
         if not isinstance(params, nn.Module):

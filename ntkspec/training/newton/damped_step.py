@@ -1,214 +1,98 @@
-"""One step of damped Gauss–Newton: min ½ ‖r + √w J δ‖² + ½ μ ‖δ‖², solved by Cholesky."""
+"""One step of damped Gauss–Newton: min ½ ‖r + J δ‖² + ½ μ ‖δ‖², solved by Cholesky.
+
+Here J and δ are in the units of the parameters' scales.
+"""
 
 import abc
-import dataclasses
-import functools
-import itertools
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ntkspec.backend.arrays import AnyArray, Leaves, to_device, to_host
-from ntkspec.boundary.layout import by_row, row_ranges
 from ntkspec.linalg.factorising import Shifted
-from ntkspec.linalg.operator import Operator, Weighted
-from ntkspec.models import inputs
-from ntkspec.objective.objective import Objective
-from ntkspec.tangents.gram import TangentGram
-from ntkspec.tangents.network import Network
-from ntkspec.tangents.rows import flattened, like, normal_matrix
-from ntkspec.training.plan import epochs
+from ntkspec.training.newton.blocks import Block, errors
+from ntkspec.training.newton.step_jacobian import StepJacobian, WrittenOut, step_jacobian
 
 MOST_CORRECTIONS = 6
 FASTEST_FALL = 1 / 3
 FIRST_RISE = 2
-WAY_OUT = "pass a batch_size, of a few thousand rows in all at most"
 
-
-@dataclass(frozen=True, eq=False)
-class Residuals:
-    """½ Σ weights · (f − targets)², over the rows of a `gram`."""
-
-    gram: TangentGram
-    targets: np.ndarray
-    weights: np.ndarray
-
-    @classmethod
-    def of(cls, objective: Objective) -> "Residuals":
-        """On all its points."""
-        gram = TangentGram(objective.networks)
-        offsets = objective.offsets(gram.linearisation)
-        return cls(gram, objective.targets + offsets, objective.row_weights)
-
-    def at(self, trained: Leaves) -> np.ndarray:
-        """√weights · (f − targets)."""
-        return np.sqrt(self.weights) * (self.gram.linearisation.outputs(trained) - self.targets)
-
-    def term_losses(self, trained: Leaves) -> np.ndarray:
-        """Each term's part of the loss."""
-        residual = self.at(trained)
-        return np.array([loss_of(residual[rows]) for rows in row_ranges(self.gram.layouts)])
-
-    def scaled(self, factors: np.ndarray) -> "Residuals":
-        """With each term's weights multiplied by its factor."""
-        by_term = np.repeat(factors, [layout.size for layout in self.gram.layouts])
-        return dataclasses.replace(self, weights=self.weights * by_term)
-
-    def batches(self, sizes: Sequence[int]) -> Iterator["Residuals"]:
-        """Without end, on that many points of each term, with weights that stand for all."""
-        networks, layouts = self.gram.networks, self.gram.layouts
-        gram = TangentGram(list(map(_on_a_batch, networks, sizes)))
-        shares = np.repeat(
-            [n.points / size for n, size in zip(networks, sizes, strict=True)], sizes
-        )
-        factors = by_row(shares, gram.layouts)
-        rows_of_points = [
-            np.arange(rows.start, rows.stop).reshape(layout.points, -1)
-            for layout, rows in zip(layouts, row_ranges(layouts), strict=True)
-        ]
-        streams = map(_shuffled, networks, sizes, itertools.count())
-        for chosen in zip(*streams, strict=True):
-            points = [inputs.take(n.x, batch) for n, batch in zip(networks, chosen, strict=True)]
-            rows = np.concatenate(list(map(inputs.take, rows_of_points, chosen)), axis=None)
-            on_points = gram.at(gram.trained, points)
-            yield Residuals(on_points, self.targets[rows], self.weights[rows] * factors)
-
-
-def loss_of(residual: np.ndarray) -> float:
-    """Half the squared norm, and infinite in place of NaN."""
-    loss = float(residual @ residual) / 2
-    return math.inf if math.isnan(loss) else loss
-
-
-def _on_a_batch(network: Network, size: int) -> Network:
-    if (few := network.sample(size)).points != size:
-        term = network.model.term
-        what = "the network" if term is None else f"term {term!r}"
-        raise ValueError(f"{what} runs only on all its {network.points:,} points: drop batch_size")
-    return few
-
-
-def _shuffled(network: Network, size: int, position: int) -> Iterator[np.ndarray]:
-    """A term's batches. One that is taken whole keeps its order."""
-    if size == network.points:
-        return itertools.repeat(np.arange(size))
-    return itertools.chain.from_iterable(epochs(network, size, position))
+Solve: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 
 class LinearSystem(abc.ABC):
-    """The step as (A + μ) z = −b, for the J of a `gram` and the weights w of its rows.
+    """The step as (A + μ) z = −b.
 
     Attributes:
         name: What a `Run` calls it.
+        matrix: A, which has a row for each unknown.
     """
 
     name: ClassVar[str]
-
-    def __init__(self, gram: TangentGram, weights: np.ndarray) -> None:
-        self._gram, self._weights = gram, weights
-
-    @abc.abstractmethod
-    def operator(self) -> Operator:
-        """The matrix A, which has a row for each unknown."""
+    matrix: Shifted
 
     @abc.abstractmethod
     def rhs(self, residual: np.ndarray) -> np.ndarray:
-        """The right-hand side b, for the weighted residual r."""
+        """The right-hand side b, for the residual r."""
 
     @abc.abstractmethod
-    def change(self, z: np.ndarray) -> list[np.ndarray]:
-        """The parameters' change δ for a solution z, leaf by leaf."""
+    def change(self, z: np.ndarray) -> np.ndarray:
+        """The parameters' change δ for a solution z."""
 
     @abc.abstractmethod
     def gain(self, rhs: np.ndarray, z: np.ndarray, shift: np.ndarray) -> float:
         """How much lower the linearised loss is at the solution z, for μ = `shift`."""
 
     @abc.abstractmethod
-    def least_shift(self, diagonal: np.ndarray) -> np.ndarray:
+    def least_shift(self) -> np.ndarray:
         """For each unknown, the μ that A's rounding calls for."""
-
-    def _transposed(self, values: np.ndarray) -> list[np.ndarray]:
-        return self._gram.vjp(np.sqrt(self._weights) * values)
 
 
 class KernelSystem(LinearSystem):
-    """A = √w K √w and b = r, with an unknown for each row."""
+    """A = J Jᵀ and b = r, with an unknown for each row."""
 
     name = "kernel"
 
-    def operator(self) -> Operator:
-        return Weighted(self._gram, self._weights)
+    def __init__(self, jacobian: StepJacobian) -> None:
+        self._jacobian, self.matrix = jacobian, Shifted(jacobian.kernel())
 
     def rhs(self, residual: np.ndarray) -> np.ndarray:
         return residual
 
-    def change(self, z: np.ndarray) -> list[np.ndarray]:
-        return self._transposed(z)
+    def change(self, z: np.ndarray) -> np.ndarray:
+        return self._jacobian.transposed_times(z)
 
     def gain(self, rhs: np.ndarray, z: np.ndarray, shift: np.ndarray) -> float:
         left = -shift * z
         return float((rhs - left) @ (rhs + left)) / 2
 
-    def least_shift(self, diagonal: np.ndarray) -> np.ndarray:
-        return np.full_like(diagonal, self._gram.rounding * diagonal.sum())
-
-
-class NormalMatrix(Operator):
-    """Jᵀ W J, for a weight on each row of a `gram`. It has the eigenvalues of √W K √W.
-
-    Its own rows are the parameters, in the order of `flattened`.
-    """
-
-    def __init__(self, gram: TangentGram, weights: np.ndarray) -> None:
-        self._gram, self._weights = gram, weights
-        self.size, self.rounding = gram.networks[0].variables.size, gram.rounding
-
-    def matmat(self, block: np.ndarray) -> np.ndarray:
-        gram = self._gram
-        changes = (gram.jvp(like(gram.networks[0].trained, column)) for column in block.T)
-        return np.column_stack([flattened(gram.vjp(self._weights * u)) for u in changes])
-
-    def matrix(self) -> np.ndarray:
-        if not self._gram.has_rows:
-            return super().matrix()
-        return self._summed(lambda block: np.array(to_host(block), float))
-
-    def room_on_device(self) -> float:
-        return self._gram.room_on_device()
-
-    def device_matrix(self) -> AnyArray:
-        return self._summed(to_device)
-
-    def _summed(self, placed: Callable[[AnyArray], AnyArray]) -> AnyArray:
-        gram, weights = self._gram, self._weights
-        parts = (placed(gram.of_rows(normal_matrix, part, weights)) for part in gram.parts)
-        return functools.reduce(operator.iadd, parts)
+    def least_shift(self) -> np.ndarray:
+        diagonal = self.matrix.diagonal
+        return np.full_like(diagonal, self._jacobian.rounding * diagonal.sum())
 
 
 class NormalEquations(LinearSystem):
-    """A = Jᵀ w J and b = Jᵀ √w r, with an unknown for each parameter."""
+    """A = Jᵀ J and b = Jᵀ r, with an unknown for each parameter."""
 
     name = "parameters"
 
-    def operator(self) -> Operator:
-        return NormalMatrix(self._gram, self._weights)
+    def __init__(self, jacobian: WrittenOut) -> None:
+        self._jacobian, self.matrix = jacobian, Shifted(jacobian.normal_matrix())
 
     def rhs(self, residual: np.ndarray) -> np.ndarray:
-        return flattened(self._transposed(residual))
+        return self._jacobian.transposed_times(residual)
 
-    def change(self, z: np.ndarray) -> list[np.ndarray]:
-        return like(self._gram.networks[0].trained, z)
+    def change(self, z: np.ndarray) -> np.ndarray:
+        return z
 
     def gain(self, rhs: np.ndarray, z: np.ndarray, shift: np.ndarray) -> float:
         return float(z @ (shift * z - rhs)) / 2
 
-    def least_shift(self, diagonal: np.ndarray) -> np.ndarray:
+    def least_shift(self) -> np.ndarray:
         """Each has its own, so that parameters in far other units are still learnt."""
-        return self._gram.rounding * len(diagonal) * diagonal
+        diagonal = self.matrix.diagonal
+        return self._jacobian.rounding * len(diagonal) * diagonal
 
 
 class Damping:
@@ -232,33 +116,47 @@ class Damping:
 
 
 class Candidate(NamedTuple):
-    """Parameters to step to, their loss, and the gain that the linearisation promised."""
+    """Parameters to step to, the loss that they gain, and what the linearisation promised."""
 
-    trained: Leaves
-    loss: float
+    parameters: np.ndarray
+    gained: float
     promised: float
 
 
-class NotFiniteError(ArithmeticError):
-    """The network's gradients are not finite."""
+class NotFiniteError(ValueError):
+    """The network's gradients, or its outputs on fresh points, are not finite."""
+
+    def __init__(self) -> None:
+        super().__init__("the outputs or gradients are not finite")
 
 
 class DampedStep:
-    """The steps that can be taken from some parameters, for any damping."""
+    """The steps that can be taken from some parameters on some blocks, for any damping."""
 
-    def __init__(self, system: type[LinearSystem], residuals: Residuals, trained: Leaves) -> None:
-        self._residuals, self._start = residuals, trained
-        self._system = system(residuals.gram.at(trained), residuals.weights)
-        self._matrix = Shifted(self._system.operator(), WAY_OUT)
-        if not np.isfinite(self._matrix.diagonal).all():
+    def __init__(self, blocks: Sequence[Block], start: np.ndarray, scales: np.ndarray) -> None:
+        self._blocks, self._start, self._scales = blocks, start, scales
+        self._rounding = max(block.program.network.rounding for block in blocks)
+        jacobian = step_jacobian(blocks, start, scales)
+        rows, parameters = jacobian.shape
+        self._system: LinearSystem = (
+            NormalEquations(jacobian)
+            if isinstance(jacobian, WrittenOut) and rows > parameters
+            else KernelSystem(jacobian)
+        )
+        self._residual = self._residual_at(start)
+        if not (
+            np.isfinite(self._system.matrix.diagonal).all() and np.isfinite(self._residual).all()
+        ):
             raise NotFiniteError
-        residual = residuals.at(trained)
-        self._loss, self._rhs = loss_of(residual), self._system.rhs(residual)
+        # A constant in the loss, however large, must not drown what can be gained.
+        self._is_moved = jacobian.is_moved()
+        self._loss = float(np.sum((self._is_moved * self._residual) ** 2)) / 2
+        self._rhs = self._rhs_of(self._residual)
+        self._last: tuple[Solve, np.ndarray] | None = None
 
-    def take(self, damping: Damping) -> Leaves | None:
+    def take(self, damping: Damping) -> np.ndarray | None:
         """Raises the damping until the loss falls; None if it cannot, beyond its rounding."""
-        rounding, trace = self._residuals.gram.rounding, self._matrix.diagonal.sum()
-        least = self._system.least_shift(self._matrix.diagonal)
+        trace, least = self._system.matrix.diagonal.sum(), self._system.least_shift()
         if not least.any():
             return None
         lowest, has_tried_lowest = least[least > 0].min() / trace, False
@@ -266,21 +164,30 @@ class DampedStep:
         while True:
             shift = np.maximum(damping.share * trace, least)
             has_tried_lowest |= damping.share == lowest
-            if (solve := self._matrix.solver(shift)) is not None:
-                trial = self._trial(solve, shift)
-                is_promising = trial.promised > rounding * self._loss
-                if is_promising and trial.loss < self._loss:
-                    damping.accept(ratio=(self._loss - trial.loss) / trial.promised)
-                    return trial.trained
+            if (solve := self._system.matrix.solver(shift)) is not None:
+                self._last, trial = (solve, shift), self._trial(solve, shift)
+                is_promising = trial.promised > self._rounding * self._loss
+                if is_promising and trial.gained > 0:
+                    damping.accept(ratio=trial.gained / trial.promised)
+                    return trial.parameters
                 # Much damping can hide a gain, and so can the rounding in a solution under little.
                 if not is_promising and not has_tried_lowest:
                     damping.restart(lowest)
                     continue
-                if not is_promising and damping.share > math.sqrt(rounding):
+                if not is_promising and damping.share > math.sqrt(self._rounding):
                     return None
             damping.reject()
 
-    def _trial(self, solve: Callable[[np.ndarray], np.ndarray], shift: np.ndarray) -> Candidate:
+    def shares_fitted(self, sizes: Sequence[int]) -> np.ndarray:
+        """For each part of the rows, how much of the loss of any noise in it a step removes."""
+        if self._last is None:
+            return np.zeros(len(sizes))
+        (solve, shift), owners = self._last, np.repeat(np.arange(len(sizes)), sizes)
+        noise = np.random.default_rng(0).choice([-1.0, 1.0], len(owners))
+        sides = (self._rhs_of(noise * (owners == part)) for part in range(len(sizes)))
+        return 2 * np.array([self._system.gain(rhs, -solve(rhs), shift) for rhs in sides]) / sizes
+
+    def _trial(self, solve: Solve, shift: np.ndarray) -> Candidate:
         """The damped step, and then corrections with the same factor for as long as they gain.
 
         Each solves again for the residual that was really reached. So the first is geodesic
@@ -288,16 +195,32 @@ class DampedStep:
         """
         z = -solve(self._rhs)
         promised = self._system.gain(self._rhs, z, shift)
-        trained, residual = self._reached(z)
+        parameters, residual = self._reached(z)
         for _ in range(MOST_CORRECTIONS):
-            z = z - solve(self._system.rhs(residual) + shift * z)
+            z = z - solve(self._rhs_of(residual) + shift * z)
             further, left = self._reached(z)
-            if not loss_of(left) < loss_of(residual):
+            if not _gain(residual, left) > 0:
                 break
-            trained, residual = further, left
-        return Candidate(trained, loss_of(residual), promised)
+            parameters, residual = further, left
+        return Candidate(parameters, _gain(self._residual, residual), promised)
 
-    def _reached(self, z: np.ndarray) -> tuple[Leaves, np.ndarray]:
-        pairs = zip(self._start, self._system.change(z), strict=True)
-        trained = [np.asarray(leaf + change, leaf.dtype) for leaf, change in pairs]
-        return trained, self._residuals.at(trained)
+    def _rhs_of(self, residual: np.ndarray) -> np.ndarray:
+        return self._system.rhs(self._is_moved * residual)
+
+    def _reached(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        moved = self._start + self._scales * self._system.change(z)
+        rounded = moved.astype(self._blocks[0].program.network.dtype).astype(float)
+        return rounded, self._residual_at(rounded)
+
+    def _residual_at(self, parameters: np.ndarray) -> np.ndarray:
+        parts = []
+        found = errors(self._blocks, parameters)
+        for block, error in zip(self._blocks, found, strict=True):
+            by_point = np.where(block.multipliers != 0, block.multipliers * error, 0)
+            parts.append(by_point.reshape(-1, block.summed, error.shape[1]).sum(axis=1))
+        return np.concatenate(parts, axis=None)
+
+
+def _gain(before: np.ndarray, after: np.ndarray) -> float:
+    """How far the loss falls between two residuals; NaN if the second is not finite."""
+    return float((before - after) @ (before + after)) / 2
