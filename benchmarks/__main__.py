@@ -11,6 +11,7 @@ from benchmarks import (
     device,
     equalizing,
     forecasts,
+    hard_problems,
     harness,
     kernels,
     layers,
@@ -45,12 +46,13 @@ GROUPS = {
     **watching.GROUPS,
     **photograph.GROUPS,
     **solvers.GROUPS,
+    **hard_problems.GROUPS,
     **equalizing.GROUPS,
     **spectra.GROUPS,
     **agreement.GROUPS,
 }
 # These need PyTorch, and so run only if they are named.
-KNOWN = GROUPS | pytorch.GROUPS | layers.TORCH_GROUPS | rate_finding.GROUPS
+KNOWN = GROUPS | hard_problems.TORCH_GROUPS | pytorch.GROUPS | layers.TORCH_GROUPS | rate_finding.GROUPS
 REPORT_SECONDS = 590
 
 

@@ -23,7 +23,6 @@ ADAM_STEPS, RATES = 10_000, (3e-3, 1e-2, 3e-2, 1e-1)
 SECONDS = 20  # for each run that is not of Adam
 GOAL = 1e-5
 STEPS_AT_ONCE = 50  # of L-BFGS
-BATCH_SIZE, BATCH_STEPS = 300, 600
 
 Terms = dict[str, ns.Term]
 Watch = Callable[[int, Any], None]
@@ -50,7 +49,7 @@ def adam(params: Any, terms: Terms, watch: Watch, rate: float, balance: bool) ->
 
 
 def ours(params: Any, terms: Terms, watch: Watch) -> None:
-    ns.gauss_newton(params, terms, steps=10**6, balance=True, callback=watch, test_every=2)
+    ns.gauss_newton(params, terms, steps=10**6, callback=watch, test_every=2)
 
 
 def _scales(params: Any, terms: Terms, balance: bool) -> dict[str, float]:
@@ -187,15 +186,13 @@ def race(equation: str) -> list[Row]:
     return [row(method, *own) for method, own in found.items()]
 
 
-def by_batches(points: int) -> list[Row]:
+def on_many_points(points: int) -> list[Row]:
     """On Helmholtz's equation."""
     jax.config.update("jax_enable_x64", True)
     equation = EQUATIONS["Helmholtz"]
-    terms, started = equation.terms(seed=0, interior_points=points), time.perf_counter()
-    run = ns.gauss_newton(
-        initial_params(seed=0), terms, steps=BATCH_STEPS, balance=True, batch_size=BATCH_SIZE
-    )
-    cost = {"s": time.perf_counter() - started, **harness.peak_memory()}
+    terms = equation.terms(seed=0, interior_points=points)
+    run = ns.gauss_newton(initial_params(seed=0), terms, seconds=SECONDS)
+    cost = {"steps": run.steps, **harness.peak_memory()}
     return [{"interior points": points, "error": float(equation.errors([run.params])[0]), **cost}]
 
 
@@ -205,7 +202,7 @@ GROUPS = {
         for name in EQUATIONS
     },
     "collocation": (
-        f"{BATCH_STEPS} steps of gauss_newton on batches of {BATCH_SIZE}",
-        [(by_batches, points) for points in (600, 6000, 60_000)],
+        f"{SECONDS} s of gauss_newton on a fixed set",
+        [(on_many_points, points) for points in (600, 6000, 60_000)],
     ),
 }

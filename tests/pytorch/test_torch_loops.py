@@ -8,7 +8,7 @@ import pytest
 import torch
 from reference import assert_close
 from torch import nn
-from torch_models import CASES, jacobian, mlp, points, poisson
+from torch_models import CASES, jacobian, laplacian, mlp, points, poisson
 
 import ntkspec as ns
 
@@ -172,3 +172,22 @@ def test_results_can_be_pickled():
     assert torch.equal(pickle.loads(pickle.dumps(run)).params(x), run.params(x))
     forecast = ns.forecast(module, x, y, steps=5)
     assert_close(pickle.loads(pickle.dumps(forecast)).losses, forecast.losses)
+
+
+def test_gauss_newton_steps_update_the_module_and_go_on_from_torch_save(tmp_path):
+    def draw(rng, n):
+        return rng.uniform(-1, 1, (n, 1))
+
+    module, terms, solver = mlp(1, 12, 12, 1).float(), poisson(), ns.GaussNewton()
+    terms["inside"] = ns.Term(laplacian, draw, lambda x: -(np.pi**2) * np.sin(np.pi * x))
+    run, weight = ns.gauss_newton(module, terms, steps=16), module[0].weight
+    state = solver.init(module, terms)
+    for step in range(16):
+        if step == 8:
+            torch.save({"module": module.state_dict(), "state": state}, tmp_path / "both.pt")
+            state = torch.load(tmp_path / "both.pt")["state"]
+        same, state = solver.step(module, state, terms)
+    assert same is module and module[0].weight is weight and weight.grad is None
+    x = torch.linspace(-1, 1, 101)[:, None]
+    assert torch.equal(module(x), run.params(x)) and state.loss.item() == run.losses[-1]
+    assert_close(module(x).detach(), torch.sin(np.pi * x), 1e-4)

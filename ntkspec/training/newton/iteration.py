@@ -38,6 +38,8 @@ GOOD_PROGRESS, GROWTH, MOST_ROWS = 10, 1.3, 4096
 SATURATED, SATURATION_EVERY = 0.8, 10
 # If the loss has fallen by less than this, the terms may disagree, and get the user's own weights.
 NO_PROGRESS = 1.1
+# They get any points that were held back too, once the plateaus that are usual at first have passed.
+EARLY_STEPS = 75
 
 # A term is solved if its unseen residual is this share of its size, in root mean square.
 SOLVED_BELOW = 1e-3
@@ -45,9 +47,10 @@ SOLVED_BELOW = 1e-3
 # the second ratio nothing else is left to learn, and they are released.
 OVERFITTED_FROM, RELEASED_FROM = 1e2, 1e4
 
-# The window of time starts at this share. In a step it grows by the second if the terms are solved
-# within it, and else by the third.
+# The window of time starts at this share. In a step it grows by the second if the residuals within
+# it are below a share of their terms' sizes, and else by the third.
 FIRST_WINDOW, FAST_GROWTH, SLOW_GROWTH = 0.1, 0.01, 0.002
+LEARNT_BELOW = 1e-2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,7 +251,7 @@ class Iteration:
         state = self._if_better(state.latest, found, state)
         state = state._replace(lowest=np.fmin(state.lowest, found.losses))
         if state.window < 1:
-            is_learnt = (found.in_window <= SOLVED_BELOW**2 * state.sizes).all()
+            is_learnt = (found.in_window <= LEARNT_BELOW**2 * state.sizes).all()
             window = min(1.0, state.window + (FAST_GROWTH if is_learnt else SLOW_GROWTH))
             return state._replace(window=window)
         if state.holds_back:
@@ -284,7 +287,8 @@ class Iteration:
             return state._replace(is_balanced=self._may_balance), False
         if fall < NO_PROGRESS:
             is_balanced = state.is_balanced and self.is_solved(state)
-            state = state._replace(holds_back=False, is_balanced=is_balanced)
+            holds_back = state.holds_back and state.step < EARLY_STEPS
+            state = state._replace(holds_back=holds_back, is_balanced=is_balanced)
         return state, True
 
     def _grown(self, blocks: np.ndarray, shares: np.ndarray, is_slow: bool) -> np.ndarray:
@@ -311,17 +315,14 @@ class Iteration:
             entries = self._parameters
         return min(rows, self._parameters) <= MOST_ROWS and rows * entries <= KEPT_ENTRIES
 
-    def unseen_losses(self, state: State) -> np.ndarray:
-        """Each term's, on points that no step saw, if it has any."""
-        held_back = [sampler.is_held_back.any() for sampler in self._samplers]
-        return np.where(held_back, state.unseen, state.term_losses)
-
     def is_solved(self, state: State) -> bool:
-        """Whether every term's residual is negligible on those."""
-        return bool((self.unseen_losses(state) <= SOLVED_BELOW**2 * state.sizes).all())
+        """Whether every term's residual is negligible, on points that no step saw if it has any."""
+        has_held_back = [sampler.is_held_back.any() for sampler in self._samplers]
+        losses = np.maximum(state.term_losses, has_held_back * state.unseen)
+        return bool((losses <= SOLVED_BELOW**2 * state.sizes).all())
 
     def overfitting(self, state: State) -> str | None:
-        """What to say if a term's residual is far higher on those, and not negligible."""
+        """What to say if a term's residual is far higher on such points, and not negligible."""
         is_apart = state.unseen > OVERFITTED_FROM * state.fitted
         for i in np.flatnonzero(is_apart & (state.unseen > SOLVED_BELOW**2 * state.sizes)):
             name = self.objective.layouts[i].term

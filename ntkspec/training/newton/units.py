@@ -18,7 +18,7 @@ USUAL_SPREAD = 1e4
 # A residual is far if its square is so many times what a change of 1 in each parameter would make.
 FAR = 100
 # A term whose target is a constant is measured against what this relative change of them makes.
-TYPICAL_CHANGE = 0.1
+TYPICAL_CHANGE = 0.01
 
 
 class Units(NamedTuple):
