@@ -12,12 +12,13 @@ import threadpoolctl
 from array_api_compat import array_namespace
 from scipy import linalg
 
-from ntkspec.backend.arrays import AnyArray, to_host
-from ntkspec.backend.precision import float64
+from ntkspec.backend.arrays import AnyArray, placed_like, to_host
+from ntkspec.backend.precision import EPS, float64
 from ntkspec.boundary import memory
 from ntkspec.linalg.operator import Operator
 
 MAX_DENSE = 12_000
+QR_BLOCK = 64  # columns
 THREADS_FROM = 2560  # rows
 # The matrix, its factor and the solver's workspace.
 COPIES_ON_HOST = 4
@@ -83,13 +84,44 @@ class Shifted:
     def solver(self, shift: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
         """What gives z from b; None if rounding has left the matrix short of positive definite."""
         with float64():
-            root = cholesky(self._matrix, shift)
+            root = self._root(shift)
 
         def solve(b: np.ndarray) -> np.ndarray:
             with float64():
                 return to_host(solve_triangular(root, solve_triangular(root, b), transposed=True))
 
         return None if root is None else solve
+
+    def _root(self, shift: np.ndarray) -> AnyArray | None:
+        return cholesky(self._matrix, shift)
+
+
+class ShiftedProduct(Shifted):
+    """The same for A = B Bᵀ, where B has no more rows than columns.
+
+    A shift below A's rounding takes a QR factorisation of Bᵀ, which keeps twice the digits and
+    takes a few times as long.
+    """
+
+    def __init__(self, rows: AnyArray) -> None:
+        self._rows = rows
+        with float64():
+            self.diagonal = np.array(to_host(array_namespace(rows).vecdot(rows, rows)))
+
+    @functools.cached_property
+    def _matrix(self) -> AnyArray:  # type: ignore[override]
+        return self._rows @ self._rows.T
+
+    @functools.cached_property
+    def _triangle(self) -> AnyArray:
+        return triangle_of(self._rows.T)
+
+    def _root(self, shift: np.ndarray) -> AnyArray | None:
+        is_coarse = (shift >= EPS * self.diagonal * len(shift)).all() or (
+            shift.min() >= EPS * self.diagonal.sum()
+        )
+        root = super()._root(shift) if is_coarse else None
+        return shifted_triangle(self._triangle, shift).T if root is None else root
 
 
 # The array API has no triangular solve, and leaves open how a factorisation fails. So these two are
@@ -113,6 +145,23 @@ def solve_triangular(root: AnyArray, b: AnyArray, transposed: bool = False) -> A
     if b.ndim == 1:  # This is several times faster.
         return linalg.blas.dtrsv(root, b, lower=True, trans=transposed)
     return linalg.solve_triangular(root, b, lower=True, trans=int(transposed), check_finite=False)
+
+
+def triangle_of(columns: AnyArray) -> AnyArray:
+    """R, where Q R is a matrix with no more columns than rows."""
+    if not isinstance(columns, np.ndarray):
+        return array_namespace(columns).linalg.qr(columns)[1]
+    size = columns.shape[1]
+    return linalg.lapack.dgeqrt(min(QR_BLOCK, size), columns)[0][:size]
+
+
+def shifted_triangle(triangle: AnyArray, shift: np.ndarray) -> AnyArray:
+    """The upper factor of Rᵀ R + diag(shift). On the host, what is below the diagonal is not read."""
+    roots, size = np.diag(np.sqrt(shift)).T, len(shift)
+    if not isinstance(triangle, np.ndarray):
+        return triangle_of(array_namespace(triangle).concat([triangle, placed_like(triangle, roots)]))
+    upper = linalg.lapack.dtpqrt(size, min(QR_BLOCK, size), triangle, roots, overwrite_b=True)[0]
+    return np.ascontiguousarray(upper)  # LAPACK takes its transpose by columns.
 
 
 @cholesky.register(jax.Array)

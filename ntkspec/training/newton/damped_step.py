@@ -55,7 +55,7 @@ class KernelSystem(LinearSystem):
     name = "kernel"
 
     def __init__(self, jacobian: StepJacobian) -> None:
-        self._jacobian, self.matrix = jacobian, Shifted(jacobian.kernel())
+        self._jacobian, self.matrix = jacobian, jacobian.kernel()
 
     def rhs(self, residual: np.ndarray) -> np.ndarray:
         return residual
@@ -78,7 +78,7 @@ class NormalEquations(LinearSystem):
     name = "parameters"
 
     def __init__(self, jacobian: WrittenOut) -> None:
-        self._jacobian, self.matrix = jacobian, Shifted(jacobian.normal_matrix())
+        self._jacobian, self.matrix = jacobian, jacobian.normal_matrix()
 
     def rhs(self, residual: np.ndarray) -> np.ndarray:
         return self._jacobian.transposed_times(residual)
@@ -149,7 +149,7 @@ class DampedStep:
         ):
             raise NotFiniteError
         # A constant in the loss, however large, must not drown what can be gained.
-        self._is_moved = jacobian.is_moved()
+        self._is_moved, self._depth = jacobian.is_moved(), jacobian.finest / jacobian.rounding
         self._loss = float(np.sum((self._is_moved * self._residual) ** 2)) / 2
         self._rhs = self._rhs_of(self._residual)
         self._last: tuple[Solve, np.ndarray] | None = None
@@ -160,10 +160,11 @@ class DampedStep:
         if not least.any():
             return None
         lowest, has_tried_lowest = least[least > 0].min() / trace, False
-        damping.share = max(damping.share, lowest)
+        # Only a run of good steps leads below the matrix's rounding, where noise can pass for gain.
+        damping.share = max(damping.share or lowest, self._depth * lowest)
         while True:
-            shift = np.maximum(damping.share * trace, least)
-            has_tried_lowest |= damping.share == lowest
+            shift = np.maximum(damping.share * trace, least * min(1, damping.share / lowest))
+            has_tried_lowest |= damping.share <= lowest
             if (solve := self._system.matrix.solver(shift)) is not None:
                 self._last, trial = (solve, shift), self._trial(solve, shift)
                 is_promising = trial.promised > self._rounding * self._loss

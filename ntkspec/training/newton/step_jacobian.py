@@ -13,6 +13,7 @@ from ntkspec.backend.arrays import AnyArray, placed_like, to_device, to_host
 from ntkspec.backend.precision import EPS, float64, training_dtype
 from ntkspec.boundary import memory
 from ntkspec.linalg import factorising
+from ntkspec.linalg.factorising import Shifted, ShiftedProduct
 from ntkspec.tangents import rows as algebra
 from ntkspec.tangents.rows import JacobianRows
 from ntkspec.training.newton.blocks import Block
@@ -21,6 +22,7 @@ WAY_OUT = "pass a batch_size, of a few thousand rows in all at most"
 KEPT_ENTRIES = 2**26  # of all the rows together
 # Factors pay for more parameters than this, if they are also so many times smaller.
 FEW_PARAMETERS, FACTORS_PAY_FROM = 4096, 8
+ROUNDINGS_IN_AN_ENTRY = 100
 PROBES = 16  # for the columns' norms
 
 
@@ -32,9 +34,11 @@ class StepJacobian(abc.ABC):
     Attributes:
         shape: The numbers of rows and of parameters.
         rounding: The relative precision of its matrices.
+        finest: The smallest share of their trace that they can be shifted by.
     """
 
-    rounding = EPS
+    rounding: float
+    finest: float
 
     def __init__(self, blocks: Sequence[Block], scales: np.ndarray, held_bytes: int) -> None:
         self.shape, self._scales = (sum(block.rows for block in blocks), len(scales)), scales
@@ -48,7 +52,7 @@ class StepJacobian(abc.ABC):
         return placement.gather(array).astype(float, copy=False)
 
     @abc.abstractmethod
-    def kernel(self) -> AnyArray:
+    def kernel(self) -> Shifted:
         """J S² Jᵀ."""
 
     @abc.abstractmethod
@@ -70,6 +74,8 @@ class WrittenOut(StepJacobian):
     def __init__(self, blocks: Sequence[Block], at: np.ndarray, scales: np.ndarray) -> None:
         size = 16 * len(scales) * sum(block.rows for block in blocks)
         super().__init__(blocks, scales, held_bytes=size)
+        of_entries = max(block.program.network.rounding for block in blocks)
+        self.rounding, self.finest = EPS, min(EPS, (ROUNDINGS_IN_AN_ENTRY * of_entries) ** 2)
         if not self._is_on_device:
             memory.require(size, "the Jacobian of a step", WAY_OUT)
         parts = [block.program.matrix(block, at) for block in blocks]
@@ -79,14 +85,13 @@ class WrittenOut(StepJacobian):
             if (scales != 1).any():
                 self._matrix *= placed_like(self._matrix, scales[None])
 
-    def kernel(self) -> AnyArray:
-        with float64():
-            return self._matrix @ self._matrix.T
+    def kernel(self) -> Shifted:
+        return ShiftedProduct(self._matrix)
 
-    def normal_matrix(self) -> AnyArray:
+    def normal_matrix(self) -> Shifted:
         """S Jᵀ J S."""
         with float64():
-            return self._matrix.T @ self._matrix
+            return ShiftedProduct(self._matrix.T)
 
     def is_moved(self) -> np.ndarray:
         with float64():
@@ -107,7 +112,7 @@ class InFactors(StepJacobian):
     def __init__(self, blocks: Sequence[Block], at: np.ndarray, scales: np.ndarray) -> None:
         super().__init__(blocks, scales, held_bytes=8 * KEPT_ENTRIES)
         self._blocks, self._at, self._jacobian = blocks, at, blocks[0].jacobian
-        self.rounding = max(block.program.network.rounding for block in blocks)
+        self.rounding = self.finest = max(block.program.network.rounding for block in blocks)
         kept = len(blocks) if factored_entries(blocks) <= KEPT_ENTRIES else 2
         self._rows = functools.lru_cache(kept)(self._rows_of)
         self._ends = np.cumsum([block.rows for block in blocks])[:-1]
@@ -134,8 +139,8 @@ class InFactors(StepJacobian):
             strips = (xp.concat([blocks[i, j] for j in range(count)], axis=1) for i in range(count))
             return xp.concat(list(strips))
 
-    def kernel(self) -> AnyArray:
-        return self._kernel
+    def kernel(self) -> Shifted:
+        return Shifted(self._kernel)
 
     def is_moved(self) -> np.ndarray:
         with float64():
