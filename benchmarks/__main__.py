@@ -52,7 +52,9 @@ GROUPS = {
     **agreement.GROUPS,
 }
 # These need PyTorch, and so run only if they are named.
-KNOWN = GROUPS | hard_problems.TORCH_GROUPS | pytorch.GROUPS | layers.TORCH_GROUPS | rate_finding.GROUPS
+KNOWN = (
+    GROUPS | hard_problems.TORCH_GROUPS | pytorch.GROUPS | layers.TORCH_GROUPS | rate_finding.GROUPS
+)
 REPORT_SECONDS = 590
 
 

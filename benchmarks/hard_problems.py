@@ -118,5 +118,8 @@ GROUPS = {
     ),
 }
 TORCH_GROUPS = {
-    "torch-hard": ("The same for a float32 module of PyTorch", [(by_seed, in_pytorch, "convection")])
+    "torch-hard": (
+        "The same for a float32 module of PyTorch",
+        [(by_seed, in_pytorch, "convection")],
+    )
 }

@@ -156,10 +156,12 @@ def triangle_of(columns: AnyArray) -> AnyArray:
 
 
 def shifted_triangle(triangle: AnyArray, shift: np.ndarray) -> AnyArray:
-    """The upper factor of Rᵀ R + diag(shift). On the host, what is below the diagonal is not read."""
+    """The upper factor of Rᵀ R + diag(shift). On the host, only upper triangles are meant."""
     roots, size = np.diag(np.sqrt(shift)).T, len(shift)
     if not isinstance(triangle, np.ndarray):
-        return triangle_of(array_namespace(triangle).concat([triangle, placed_like(triangle, roots)]))
+        return triangle_of(
+            array_namespace(triangle).concat([triangle, placed_like(triangle, roots)])
+        )
     upper = linalg.lapack.dtpqrt(size, min(QR_BLOCK, size), triangle, roots, overwrite_b=True)[0]
     return np.ascontiguousarray(upper)  # LAPACK takes its transpose by columns.
 

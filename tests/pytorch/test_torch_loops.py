@@ -180,10 +180,10 @@ def test_gauss_newton_steps_update_the_module_and_go_on_from_torch_save(tmp_path
 
     module, terms, solver = mlp(1, 12, 12, 1).float(), poisson(), ns.GaussNewton()
     terms["inside"] = ns.Term(laplacian, draw, lambda x: -(np.pi**2) * np.sin(np.pi * x))
-    run, weight = ns.gauss_newton(module, terms, steps=16), module[0].weight
+    run, weight = ns.gauss_newton(module, terms, steps=24), module[0].weight
     state = solver.init(module, terms)
-    for step in range(16):
-        if step == 8:
+    for step in range(24):
+        if step == 12:
             torch.save({"module": module.state_dict(), "state": state}, tmp_path / "both.pt")
             state = torch.load(tmp_path / "both.pt")["state"]
         same, state = solver.step(module, state, terms)

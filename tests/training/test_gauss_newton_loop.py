@@ -72,6 +72,18 @@ def test_a_step_starts_from_parameters_that_the_user_has_changed():
     np.testing.assert_allclose(solver.step(np.array([4.0, 0]), state, terms)[0], [3, -1])
 
 
+def test_a_step_sees_the_terms_and_frozen_arrays_as_they_are_then():
+    power, solver = 1, ns.GaussNewton(damping=0, trainable=lambda path, _: path == "slope")
+    terms = ns.Term(lambda p, x: p["slope"] * x**power + p["offset"], [2.0], 9.0)
+    start = {"slope": np.zeros(()), "offset": np.ones(())}
+    state = solver.init(start, terms)
+    assert solver.step(start, state, terms)[0]["slope"] == pytest.approx(4)
+    start["offset"] = np.array(5.0)
+    assert solver.step(start, state, terms)[0]["slope"] == pytest.approx(2)
+    power = 2
+    assert solver.step(start, state, terms)[0]["slope"] == pytest.approx(1)
+
+
 def test_four_devices_share_the_rows_and_give_the_result_of_one(monkeypatch):
     alone, shards, place = ns.gauss_newton(PARAMS, DRAWN, steps=5), set(), JaxJacobian.on
 

@@ -3,6 +3,7 @@
 Parameters are a flat vector of float64 on the host.
 """
 
+import copy
 import dataclasses
 import functools
 import math
@@ -22,7 +23,7 @@ from ntkspec.tangents.network import Network
 from ntkspec.tangents.rows import JacobianRows, flattened, like
 
 
-class Points(NamedTuple):
+class WeightedPoints(NamedTuple):
     """Some points of a term, on the host. Their loss is ½ Σ weights · ‖f(x) − y‖².
 
     Attributes:
@@ -33,7 +34,7 @@ class Points(NamedTuple):
     y: np.ndarray
     weights: np.ndarray
 
-    def taken(self, indices: np.ndarray | slice) -> "Points":
+    def taken(self, indices: np.ndarray | slice) -> "WeightedPoints":
         """Those at the indices."""
         return inputs.take(self, indices)
 
@@ -50,7 +51,7 @@ class Block(NamedTuple):
 
     program: "BlockProgram"
     jacobian: Jacobian
-    points: Points
+    points: WeightedPoints
     multipliers: np.ndarray
     summed: int = 1
 
@@ -93,12 +94,18 @@ class BlockProgram:
         """About how many numbers a row of that many points takes in factors."""
         return min(summed * self._entries_for_a_point, self.network.variables.size)
 
-    def block(self, points: Points) -> Block:
+    def with_fixed(self, fixed: Leaves) -> "BlockProgram":
+        """The same compiled code, with other arrays that are not trained."""
+        other = copy.copy(self)
+        other.jacobian = self.jacobian.with_fixed(fixed)
+        return other
+
+    def block(self, points: WeightedPoints) -> Block:
         """With a row for each of that many points and each output."""
         roots = np.broadcast_to(np.sqrt(points.weights)[:, None], points.y.shape)
         return Block(self, self.jacobian.on([points.x]), points, roots)
 
-    def blocks(self, points: Points) -> list[Block]:
+    def blocks(self, points: WeightedPoints) -> list[Block]:
         """The same for any number. The last is filled up with points of weight 0."""
         count, size = len(points.weights), self.network.points
         slots = np.arange(math.ceil(count / size) * size)

@@ -87,10 +87,10 @@ class LevenbergMarquardt(Method):
 
     def _status(self) -> str:
         state = self._now.state
-        if self._iteration.overfitting(state):
+        if self._iteration.judge.overfitting(state):
             return OVERFITTED
         has_goal = math.isfinite(self._threshold)
-        if self._has_reached_its_goal if has_goal else self._iteration.is_solved(state):
+        if self._has_reached_its_goal if has_goal else self._iteration.judge.is_solved(state):
             return CONVERGED
         if state.is_stalled:
             return STALLED
@@ -213,6 +213,6 @@ def gauss_newton(
         total = None if is_uncapped else plan.steps
         with progress_bar(total, "Gauss–Newton", " steps", progress) as bar:
             run, _ = drive(method, held_out, bar)
-    if problem := iteration.overfitting(method.solver_state):
+    if problem := iteration.judge.overfitting(method.solver_state):
         warn(problem, TrainingWarning)
     return run

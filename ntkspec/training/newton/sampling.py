@@ -1,6 +1,7 @@
 """The points of a Gauss–Newton step: fresh, where the residual is large, and summed into rows."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,8 @@ from ntkspec.models import inputs
 from ntkspec.objective.objective import Objective, Summand
 from ntkspec.objective.terms import HELD_BACK_DRAW, STEPS_DRAW
 from ntkspec.tangents.linearisation import Linearisation
-from ntkspec.training.newton.blocks import Block, BlockProgram, Points, errors
+from ntkspec.tangents.network import Network
+from ntkspec.training.newton.blocks import Block, BlockProgram, WeightedPoints, errors
 
 BLOCK_ROWS = 128
 SUMMED_POINTS = 4  # in a row, so that rare points, such as a shock's, are in every step
@@ -56,12 +58,17 @@ class TermSampler:
     """The points of one term.
 
     Attributes:
+        network: The term's, or an earlier one that computes as it does.
+        programs: Its compiled code, by the points in a block. `program` is that of the steps.
         points: All the fixed ones, or the draw that no step sees.
         is_held_back: A flag for each of them.
         is_sampled: Whether a step may see fewer than all.
         can_grow: Whether a step may have more rows than at first.
         first_blocks: The blocks of the first step.
     """
+
+    network: Network
+    programs: dict[int, BlockProgram]
 
     def __init__(
         self,
@@ -72,9 +79,16 @@ class TermSampler:
         time_axis: int | None,
         may_hold_back: bool,
         mesh: Mesh | None,
+        earlier: "TermSampler | None",
     ) -> None:
-        network, self._term, self._time_axis = term.network, term, time_axis
-        self.points, self.is_drawn = Points(network.x, y, term.weights), term.source is not None
+        is_same = earlier is not None and term.network.computes_as(earlier.network)
+        network = self.network = earlier.network if earlier and is_same else term.network
+        lent = earlier.programs if earlier and is_same else {}
+        self._term, self._time_axis = term, time_axis
+        self.points, self.is_drawn = (
+            WeightedPoints(term.network.x, y, term.weights),
+            term.source is not None,
+        )
         self._seed, count = (network.variables.seed, position), network.points
         has_batches = batch_size is not None and (self.is_drawn or batch_size < count)
         is_large = batch_size is None and not _is_small(term)
@@ -85,19 +99,24 @@ class TermSampler:
         in_a_step = batch_size if batch_size is not None and has_batches else count
         if self.can_grow:
             in_a_step = SUMMED_POINTS * max(1, BLOCK_ROWS // network.layout.outputs)
-        most = max(1, _most_in_a_block(term, in_a_step, mesh) // self._summed)
+        most = max(1, _most_in_a_block(network, in_a_step, mesh) // self._summed)
         self.first_blocks = math.ceil(in_a_step / self._summed / most)
         size = self._summed * math.ceil(in_a_step / self._summed / self.first_blocks)
-        self.program = BlockProgram(network, size, mesh)
+        judged_size = size if network.is_pointwise else count
+        self.programs = {
+            points: (lent.get(points) or BlockProgram(network, points, mesh)).with_fixed(
+                term.network.fixed
+            )
+            for points in {size, judged_size}
+        }
+        self.program = self.programs[size]
+        self._judged_blocks = self.programs[judged_size].blocks(self.points)
 
         rng = np.random.default_rng([*self._seed, HELD_BACK_DRAW])
         holds_back = may_hold_back and not self.is_drawn and count >= HELD_BACK_FROM
         order = rng.permutation(count)
         self.is_held_back = np.zeros(count, bool)
         self.is_held_back[order[: round(HELD_BACK_SHARE * count) * holds_back]] = True
-        is_one_batch = not network.is_pointwise and size != count
-        judge = BlockProgram(network, count, mesh) if is_one_batch else self.program
-        self._judged_blocks = judge.blocks(self.points)
 
     @property
     def entries(self) -> int:
@@ -106,7 +125,7 @@ class TermSampler:
 
     def rows(self, blocks: int) -> int:
         """Those of a step with that many blocks."""
-        layout = self._term.network.layout
+        layout = self.network.layout
         if self.is_whole(blocks):
             return layout.size
         return blocks * layout.outputs * self.program.network.points // self._summed
@@ -144,7 +163,7 @@ class TermSampler:
             return self.program.blocks(self.points._replace(weights=weights))
         rng = np.random.default_rng([*self._seed, STEPS_DRAW, step])
         size = count * self.program.network.points
-        if not self._term.network.is_pointwise:
+        if not self.network.is_pointwise:
             return self.program.blocks(self._candidates(rng, size, scope))
         candidates = self._candidates(rng, CANDIDATES * size, scope)
         magnitudes = np.sqrt(_losses(self.program.blocks(candidates), parameters))
@@ -163,7 +182,7 @@ class TermSampler:
         is_early = self.times(self.points.x) <= scope.latest
         return is_early & ~self.is_held_back if scope.holds_back else is_early
 
-    def _candidates(self, rng: np.random.Generator, count: int, scope: Scope) -> Points:
+    def _candidates(self, rng: np.random.Generator, count: int, scope: Scope) -> WeightedPoints:
         """That many within the scope, each as likely as any other."""
         if self.is_drawn:
             return self._drawn(rng, count, scope.latest)
@@ -175,18 +194,18 @@ class TermSampler:
         )
         return chosen._replace(weights=chosen.weights * allowed.size / count)
 
-    def _drawn(self, rng: np.random.Generator, count: int, latest: float) -> Points:
+    def _drawn(self, rng: np.random.Generator, count: int, latest: float) -> WeightedPoints:
         """The user's functions get the same number at every call, since they may compile."""
-        at_once, kept, found, tried = self._term.network.points, [], 0, 0
+        at_once, kept, found, tried = self.network.points, [], 0, 0
         while found < count and tried < MOST_DRAWS * count:
             x, y = self._term.draw(rng, at_once)
             kept.append(inputs.take((x, y), self.times(x) <= latest))
             found, tried = found + len(kept[-1][1]), tried + at_once
             if not found:  # As for a term at the last time.
-                return Points(x, y, weights=np.zeros(at_once)).taken(np.zeros(count, int))
+                return WeightedPoints(x, y, weights=np.zeros(at_once)).taken(np.zeros(count, int))
         x, y = jax.tree.map(lambda *parts: np.concatenate(parts), *kept)
         weights = np.full(found, self.points.weights.sum() * found / tried / count)
-        return Points(x, y, weights).taken(np.arange(count) % found)
+        return WeightedPoints(x, y, weights).taken(np.arange(count) % found)
 
 
 def _losses(blocks: list[Block], parameters: np.ndarray) -> np.ndarray:
@@ -197,8 +216,8 @@ def _losses(blocks: list[Block], parameters: np.ndarray) -> np.ndarray:
 
 
 def _by_residual(
-    candidates: Points, magnitudes: np.ndarray, count: int, rng: np.random.Generator
-) -> Points:
+    candidates: WeightedPoints, magnitudes: np.ndarray, count: int, rng: np.random.Generator
+) -> WeightedPoints:
     """Each is kept with a chance ∝ |r| / mean |r| + 1, and its weight is divided by that chance."""
     magnitudes = np.nan_to_num(magnitudes, posinf=0)
     shares = 1 + magnitudes / (magnitudes.mean() or 1)
@@ -215,9 +234,8 @@ def _is_small(term: Summand) -> bool:
     return rows <= WHOLE_ROWS or is_cheap
 
 
-def _most_in_a_block(term: Summand, points: int, mesh: Mesh | None) -> int:
+def _most_in_a_block(network: Network, points: int, mesh: Mesh | None) -> int:
     """Of that many points in a step. Those that interact must stay together."""
-    network, outputs = term.network, term.network.layout.outputs
     if not network.is_pointwise:
         if points != network.points and not network.takes(points):
             name = network.model.term
@@ -227,13 +245,19 @@ def _most_in_a_block(term: Summand, points: int, mesh: Mesh | None) -> int:
             )
         return points
     entries = Linearisation([network], mesh).jacobian.row_shapes().entries
-    return min(network.block_size(LARGEST_BLOCK), BLOCK_ENTRIES // entries) // outputs
+    return (
+        min(network.block_size(LARGEST_BLOCK), BLOCK_ENTRIES // entries) // network.layout.outputs
+    )
 
 
 def samplers_of(
-    objective: Objective, batch_size: int | None, time_axis: int | None, mesh: Mesh | None
+    objective: Objective,
+    batch_size: int | None,
+    time_axis: int | None,
+    mesh: Mesh | None,
+    earlier: Sequence[TermSampler],
 ) -> list[TermSampler]:
-    """One for each term."""
+    """One for each term. Those of `earlier` lend their programs to the terms in their places."""
     fixed_rows = sum(term.network.layout.size for term in objective.terms if term.source is None)
     may_hold_back = fixed_rows <= ROWS_FOR_A_PARAMETER * objective.network.variables.size
     samplers = []
@@ -243,7 +267,10 @@ def samplers_of(
         y = term.y
         if objective.recipe.center:
             y = y + Linearisation([term.network]).finite_outputs().reshape(y.shape)
-        samplers.append(TermSampler(term, position, y, batch_size, axis, may_hold_back, mesh))
+        lender = earlier[position] if position < len(earlier) else None
+        samplers.append(
+            TermSampler(term, position, y, batch_size, axis, may_hold_back, mesh, lender)
+        )
     return samplers
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from numpy.typing import ArrayLike, DTypeLike
 
 from ntkspec.backend import placement
@@ -20,9 +21,9 @@ from ntkspec.training.newton.state import GaussNewtonState
 class GaussNewton:
     """Damped Gauss–Newton as an optimiser, with `init` and `step`, for JAX and PyTorch.
 
-    Its steps are those of `gauss_newton`, and so are its arguments. It keeps nothing itself: a step
-    depends on the parameters, the state and the terms alone. Call it from Python, and not under
-    `jax.jit`. It compiles what it needs at the first step.
+    Its steps are those of `gauss_newton`, and so are its arguments. A step depends on the
+    parameters, the state and the terms alone. Call it from Python, and not under `jax.jit`: it
+    compiles what it needs at the first step.
 
     Example:
         >>> import jax.numpy as jnp, numpy as np
@@ -52,6 +53,7 @@ class GaussNewton:
             time_axis=time_axis, balance=balance, batch_size=batch_size, damping=damping
         )
         self._options, self._devices = Options(seed=seed, dtype=dtype, trainable=trainable), devices
+        self._last: tuple[Iteration | None, Mesh | None] = None, None
 
     def init(self, params: object, terms: Mapping[str, Term]) -> GaussNewtonState:
         """The state before the first step.
@@ -94,7 +96,12 @@ class GaussNewton:
         if (given := find(terms)) is None:
             raise TypeError("GaussNewton takes (params, terms), with an ns.Term for each name")
         with placement.sharing(self._devices, (params, given), (Term,)) as (mesh, (params, given)):
-            yield Iteration(Objective.of_terms(params, given, self._options), self._settings, mesh)
+            objective = Objective.of_terms(params, given, self._options)
+            last, last_mesh = self._last
+            earlier = last if mesh == last_mesh else None
+            iteration = Iteration(objective, self._settings, mesh, earlier=earlier)
+            self._last = iteration, mesh
+            yield iteration
 
 
 def _on_host(state: object) -> GaussNewtonState:

@@ -113,11 +113,14 @@ class InFactors(StepJacobian):
         super().__init__(blocks, scales, held_bytes=8 * KEPT_ENTRIES)
         self._blocks, self._at, self._jacobian = blocks, at, blocks[0].jacobian
         self.rounding = self.finest = max(block.program.network.rounding for block in blocks)
-        kept = len(blocks) if factored_entries(blocks) <= KEPT_ENTRIES else 2
-        self._rows = functools.lru_cache(kept)(self._rows_of)
+        self._kept: dict[int, JacobianRows] = {}
+        if factored_entries(blocks) <= KEPT_ENTRIES:
+            self._kept = {position: self._rows(position) for position in range(len(blocks))}
         self._ends = np.cumsum([block.rows for block in blocks])[:-1]
 
-    def _rows_of(self, position: int) -> JacobianRows:
+    def _rows(self, position: int) -> JacobianRows:
+        if position in self._kept:
+            return self._kept[position]
         block = self._blocks[position]
         rows = block.program.factors(block, self._at)
         if (self._scales == 1).all():
@@ -130,7 +133,9 @@ class InFactors(StepJacobian):
     def _kernel(self) -> AnyArray:
         count, blocks = len(self._blocks), dict[tuple[int, int], AnyArray]()
         for i, j in itertools.combinations_with_replacement(range(count), 2):
-            block = self._jacobian.kernel(self._rows(i), self._rows(j))
+            if i == j:
+                left = self._rows(i)
+            block = self._jacobian.kernel(left, left if i == j else self._rows(j))
             with float64():
                 blocks[i, j] = self._placed(block)
                 blocks[j, i] = blocks[i, j].T

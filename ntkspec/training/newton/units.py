@@ -9,7 +9,7 @@ from ntkspec.steering import balance
 from ntkspec.tangents.rows import real_size
 from ntkspec.training.newton.blocks import Block, errors
 from ntkspec.training.newton.damped_step import NotFiniteError
-from ntkspec.training.newton.step_jacobian import step_jacobian
+from ntkspec.training.newton.step_jacobian import ROUNDINGS_IN_AN_ENTRY, step_jacobian
 
 # Each entry of a leaf up to this size has its own unit. Those of a larger one share theirs.
 FEW_ENTRIES = 16
@@ -21,7 +21,7 @@ FAR = 100
 TYPICAL_CHANGE = 0.01
 
 
-class Units(NamedTuple):
+class MeasuredUnits(NamedTuple):
     """The fields of `GaussNewtonState` that have these names."""
 
     factors: np.ndarray
@@ -32,7 +32,7 @@ class Units(NamedTuple):
 
 def measured(
     terms: Sequence[Sequence[Block]], parameters: np.ndarray, influence: np.ndarray
-) -> Units:
+) -> MeasuredUnits:
     """On each term's blocks, at those parameters. `influence` is what was measured before.
 
     As in MINPACK, a parameter's scale comes from the largest norm that its column has had.
@@ -63,7 +63,7 @@ def measured(
         _size(blocks, of_term @ parameters**2)
         for blocks, of_term in zip(terms, squares, strict=True)
     ]
-    return Units(factors, scales, influence, np.array(sizes))
+    return MeasuredUnits(factors, scales, influence, np.array(sizes))
 
 
 def _influence(squares: np.ndarray) -> np.ndarray:
@@ -100,12 +100,16 @@ def _weighted_errors(blocks: Sequence[Block], parameters: np.ndarray) -> np.ndar
 
 
 def _size(blocks: Sequence[Block], sensitivity: float) -> float:
-    """The loss of the best constant; or, if that is the target, of a change of the parameters."""
+    """The loss of the best constant; or, if that is the target, of a change of the parameters.
+
+    `sensitivity` is Σ θ² ‖∂f/∂θ‖². Targets such as sin π are constant but for their rounding.
+    """
     y = np.concatenate([block.points.y for block in blocks])
     weights = np.concatenate([block.points.weights for block in blocks])
-    if not weights.any() or (y == y[0]).all():
-        return TYPICAL_CHANGE**2 * sensitivity / 2
-    return float(weights @ np.sum((y - np.average(y, 0, weights)) ** 2, axis=1)) / 2
+    deviations = y - y[0] - (np.average(y - y[0], 0, weights) if weights.any() else 0)
+    spread = float(weights @ np.sum(deviations**2, axis=1))
+    rounding = ROUNDINGS_IN_AN_ENTRY * blocks[0].program.network.rounding
+    return (spread if spread > rounding**2 * sensitivity else TYPICAL_CHANGE**2 * sensitivity) / 2
 
 
 def _within_reach(
