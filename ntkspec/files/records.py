@@ -88,7 +88,7 @@ RECORDS = {
     "GaussNewtonState": Record(
         GaussNewtonState,
         "step loss term_losses best latest average is_stalled damping blocks window is_balanced "
-        "factors scales influence sizes holds_back fitted unseen lowest reviewed",
+        "factors scales influence sizes highest holds_back fitted unseen lowest reviewed",
     ),
     "Decay": Record(
         Decay,

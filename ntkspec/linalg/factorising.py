@@ -120,7 +120,7 @@ class ShiftedProduct(Shifted):
         is_coarse = (shift >= EPS * self.diagonal * len(shift)).all() or (
             shift.min() >= EPS * self.diagonal.sum()
         )
-        root = super()._root(shift) if is_coarse else None
+        root = cholesky(self._matrix, shift) if is_coarse else None
         return shifted_triangle(self._triangle, shift).T if root is None else root
 
 

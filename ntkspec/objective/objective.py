@@ -114,7 +114,7 @@ class Objective:
         fixed = terms.all_on_fixed_points(given, options.seed)
         summed = cls._summed(terms.networks_of(params, fixed, options), fixed, kind="term")
         summands = tuple(
-            dataclasses.replace(summand, source=term if callable(term.x) else None)
+            dataclasses.replace(summand, source=term if terms.is_function(term.x) else None)
             for summand, term in zip(summed.terms, given.values(), strict=True)
         )
         return dataclasses.replace(summed, terms=summands, given=(params, given), options=options)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -64,7 +64,7 @@ class Term:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise TypeError(f"a Term starts with function(params, x), not {self.function!r}")
-        if callable(self.x) and np.ndim(self.weight):
+        if is_function(self.x) and np.ndim(self.weight):
             raise ValueError(
                 "a Term that draws its points has one weight: multiply any that depends on the "
                 "point into its function and y"
@@ -93,13 +93,18 @@ def find(given: object) -> dict[Name, Term] | None:
 
 def on_fixed_points(term: Term, rng: np.random.Generator, count: int = UNSEEN_POINTS) -> Term:
     """The same with arrays for `x` and `y`. If it draws its points, it draws that many."""
-    if not (callable(term.x) or callable(term.y)):
+    if not (is_function(term.x) or is_function(term.y)):
         return term
     with float64():
-        x = term.x(rng, count) if callable(term.x) else term.x
-        if callable(term.x) and (found := _count(x, count)) != count:
+        x = term.x(rng, count) if is_function(term.x) else term.x
+        if is_function(term.x) and (found := _count(x, count)) != count:
             raise ValueError(f"draw(rng, {count}) gave {found:,} points, and must give {count:,}")
-        return replace(term, x=x, y=term.y(x) if callable(term.y) else term.y)
+        return replace(term, x=x, y=term.y(x) if is_function(term.y) else term.y)
+
+
+def is_function(data: object) -> TypeGuard[Callable[..., Any]]:
+    """Whether a term's `x` or `y` is one. A variable of NNX is callable too, but has a shape."""
+    return callable(data) and not hasattr(data, "shape")
 
 
 def _count(x: object, expected: int) -> int:

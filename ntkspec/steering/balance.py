@@ -72,7 +72,7 @@ def balance(
     if (given := find(terms)) is None:
         raise TypeError("balance takes (params, terms), where terms is a dict with an ns.Term each")
     with jax.ensure_compile_time_eval():
-        given = all_on_fixed_points({n: dataclasses.replace(t, y=0) for n, t in given.items()}, 0)
+        given = all_on_fixed_points(given, seed=0)
     networks, is_traced = traced_or_not(
         functools.partial(networks_of, params, given),
         Options(dtype=dtype, trainable=trainable),

@@ -75,7 +75,7 @@ def test_a_term_that_is_zero_but_for_rounding_is_given_no_weight():
 
     terms = {"inside": ns.Term(pinned, X, 2 * solution(X)), "edge": ns.Term(pinned, [[1.0]])}
     run = ns.gauss_newton(np.ones(1), terms, steps=1, damping=0, dtype="float32")
-    assert run.params[0] == pytest.approx(2, rel=1e-5)
+    assert run.params[0] == pytest.approx(2, rel=1e-5) and run.converged
 
 
 def test_batches_of_terms_that_disagree_end_at_the_users_own_minimum():
@@ -102,11 +102,41 @@ def test_noisy_targets_end_at_the_best_held_out_loss():
 
 
 def test_a_run_that_only_remembers_its_points_says_so_and_fits_them_all():
-    model, y = (np.zeros(120), lambda p, x: x @ p), RNG.normal(size=120)
+    model, y = (np.zeros(150), lambda p, x: x @ p), RNG.normal(size=120)
     with pytest.warns(ns.TrainingWarning, match="fitted at its points and not between them"):
-        run = ns.gauss_newton(model, np.eye(120), y)
+        run = ns.gauss_newton(model, np.eye(120, 150), y)
     assert run.status == "overfitted" and not run.converged
-    np.testing.assert_allclose(run.params, y, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(run.params[:120], y, rtol=0, atol=1e-12)
+    by_heart = ns.gauss_newton(model, np.eye(120, 150), y, steps=1, damping=0, hold_back=False)
+    np.testing.assert_allclose(by_heart.params[:120], y, rtol=0, atol=1e-12)
+
+
+def test_more_points_mend_an_overfitted_run_and_just_enough_need_none():
+    x, truth = RNG.normal(size=(280, 140)), RNG.normal(size=140)
+    model = np.zeros(140), lambda p, x: x @ p
+    with pytest.warns(ns.TrainingWarning, match="not between them"):
+        run = ns.gauss_newton(model, x[:120], x[:120] @ truth)
+    assert ns.gauss_newton(model, x, x @ truth, resume=run).converged
+    assert ns.gauss_newton(model, x[:150], x[:150] @ truth).converged
+
+
+TIMES = np.linspace(0, 4, 20)
+
+
+@pytest.mark.parametrize(
+    ("start", "function", "y", "is_solved"),
+    [
+        ([1, 3], lambda p, t: p[0] * jnp.exp(p[1] * t) - 2 - jnp.sin(3 * t), 0, False),
+        ([1.7e9, 0], lambda p, t: p[0] - 1.7e9 + p[1] * t - jnp.sin(3 * t), 0, False),
+        ([1, 1], lambda p, t: jnp.outer(t, p), np.c_[2e4 * TIMES, np.sin(3 * TIMES)], False),
+        ([0, 0], lambda p, t: p[0] + p[1] * t - (1.3 + t) / 3, 0, True),
+    ],
+    ids=["a far guess", "a large offset", "a small output", "from zeros"],
+)
+def test_the_status_tells_whether_the_residual_is_gone(start, function, y, is_solved):
+    assert (
+        ns.gauss_newton(np.array(start, float), ns.Term(function, TIMES, y)).converged == is_solved
+    )
 
 
 def test_a_large_fixed_set_comes_to_its_least_squares(monkeypatch):
@@ -114,7 +144,7 @@ def test_a_large_fixed_set_comes_to_its_least_squares(monkeypatch):
     monkeypatch.setattr("ntkspec.training.newton.iteration.JUDGED_POINTS", 1000)
     x, weights = RNG.normal(size=(2100, 5)), RNG.uniform(0.5, 2, 2100)
     y = x.sum(axis=1) + RNG.normal(size=2100)
-    run = ns.gauss_newton((np.zeros(5), lambda w, x: x @ w), x, y, weights=weights, steps=400)
+    run = ns.gauss_newton((np.zeros(5), lambda w, x: x @ w), x, y, weights=weights)
     root = np.sqrt(weights)
     assert run.status == "stalled" and run.solver_state.blocks > 1
     np.testing.assert_allclose(run.params, np.linalg.lstsq(root[:, None] * x, root * y)[0])
@@ -170,7 +200,9 @@ def transport(speed):
 @pytest.mark.optimised
 def test_fast_transport_is_solved_on_fresh_points_and_found_out_on_fixed_ones():
     (terms, wave), start, x = transport(30), layers(2, 24, 24, 24, 24, 1), RNG.random((500, 2))
-    early, run = (ns.gauss_newton(start, terms, steps=n, time_axis=1) for n in (20, 300))
+    with pytest.warns(ns.TrainingWarning, match="of the time axis, so later times are not learnt"):
+        early = ns.gauss_newton(start, terms, steps=20, time_axis=1)
+    run = ns.gauss_newton(start, terms, steps=280, time_axis=1, resume=early)
     assert (early.status, run.status) == ("step_cap", "converged")
     assert np.linalg.norm(run.predict(x, "start") - wave(x)) < 1e-4 * np.linalg.norm(wave(x))
     rng = np.random.default_rng(0)
@@ -204,3 +236,9 @@ def test_time_is_learnt_from_its_start_onwards(is_drawn):
     assert (np.diff(first_moved) >= 0).all() and first_moved[0] + 5 < first_moved[-1]
     assert run.converged
     np.testing.assert_allclose(run.params, 1)
+
+
+def test_points_that_are_times_alone_are_all_learnt_by_default():
+    model = np.zeros(2), lambda p, t: p[0] + p[1] * t**2
+    run = ns.gauss_newton(model, TIMES, np.sin(TIMES), time_axis=0)
+    np.testing.assert_allclose(run.params[::-1], np.polyfit(TIMES**2, np.sin(TIMES), 1), rtol=1e-6)

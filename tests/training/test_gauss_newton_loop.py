@@ -1,5 +1,7 @@
 """`GaussNewton` in a loop of the user's, and runs that go on, against one whole run."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -30,7 +32,7 @@ def test_forty_steps_are_one_run_and_only_the_first_compiles(terms, tmp_path):
             if step == 20:
                 np.savez(tmp_path / "state.npz", **state._asdict())
                 with np.load(tmp_path / "state.npz") as saved:
-                    solver, state = ns.GaussNewton(), dict(saved)
+                    solver, state = pickle.loads(pickle.dumps(solver)), dict(saved)
             params, state = solver.step(params, state, terms)
             losses.append(state.loss)
     run = ns.gauss_newton(PARAMS, terms, steps=40)

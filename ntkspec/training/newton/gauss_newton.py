@@ -1,5 +1,6 @@
 """`gauss_newton`: a run that learns every eigenvalue above its damping at once."""
 
+import functools
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,7 @@ from ntkspec.training.newton.state import GaussNewtonState
 from ntkspec.training.plan import MAX_STEPS, Callback, Plan
 from ntkspec.training.run import CONVERGED, OVERFITTED, STALLED, STEP_CAP, TIME_CAP, Outcome, Run
 
-DEFAULT_STEPS = 100
+DEFAULT_STEPS, DEFAULT_STEPS_IN_TIME = 100, 600  # The window of time may take 450 to open.
 CHECKS_WITHOUT_A_CAP = 10  # steps between two, in a run that only its seconds end
 
 
@@ -49,14 +50,14 @@ class LevenbergMarquardt(Method):
     def step(self) -> int:
         return self._now.step
 
-    @property
-    def solver_state(self) -> GaussNewtonState:
-        """That after the last step."""
-        return self._now.state
+    @functools.cached_property
+    def verdict_state(self) -> GaussNewtonState:
+        """The last state, as it is to be judged once the run has ended."""
+        return self._iteration.for_a_verdict(self._now.state)
 
     @property
     def _has_reached_its_goal(self) -> bool:
-        return bool(self.solver_state.loss <= self._threshold)
+        return bool(self._now.state.loss <= self._threshold)
 
     @property
     def has_ended(self) -> bool:
@@ -86,11 +87,12 @@ class LevenbergMarquardt(Method):
         """It has the loss of every step already."""
 
     def _status(self) -> str:
-        state = self._now.state
-        if self._iteration.judge.overfitting(state):
+        judge, state = self._iteration.judge, self.verdict_state
+        if self._has_reached_its_goal:
+            return CONVERGED
+        if judge.overfitting(state):
             return OVERFITTED
-        has_goal = math.isfinite(self._threshold)
-        if self._has_reached_its_goal if has_goal else self._iteration.judge.is_solved(state):
+        if not math.isfinite(self._threshold) and judge.is_solved(state):
             return CONVERGED
         if state.is_stalled:
             return STALLED
@@ -125,6 +127,7 @@ def gauss_newton(
     balance: bool | None = None,
     batch_size: int | None = None,
     damping: float = 1e-3,
+    hold_back: bool = True,
     weights: ArrayLike | None = None,
     center: bool | None = None,
     width: int | None = None,
@@ -144,10 +147,12 @@ def gauss_newton(
     Args:
         network: As for `train`, and so are `x`, `y` and all the arguments not listed here. It may
             be a PyTorch module. For a loss of several parts, pass `(params, terms)`.
-        steps: The most updates to make: by default 100, or any number if `seconds` is given.
+        steps: The most updates to make: by default 100, or 600 with a `time_axis`, or any number
+            if `seconds` is given.
         seconds: The most time to take, compiling included. It takes at least one step.
         time_axis: The column of the points that is time, in an initial-value problem. The solution
-            is then learnt from its start onwards.
+            is then learnt from its start onwards, which takes 90 to 450 steps. Until then, the
+            latest parameters count as the best.
         resume: An earlier run of the same call, which may have been saved and loaded. This one goes
             on exactly as that would have, and its history and `steps` start there.
         test: Held-out points, or terms. The run then ends at the parameters that were best on
@@ -159,6 +164,8 @@ def gauss_newton(
         batch_size: The points of each term in a step, if you want to fix them. Each is then a row.
         damping: The first μ, as a share of the kernel's trace. From there it follows how well the
             steps do. With 0, the first step is as good as undamped.
+        hold_back: Whether to keep a tenth of a term's fixed points from the steps at first, to see
+            if it is fitted between them too.
         devices: Those that share the rows of a step; by default those of your mesh.
 
     Returns:
@@ -170,7 +177,8 @@ def gauss_newton(
         KeyboardInterrupt: On Ctrl-C, with the run so far as its `run`, as in `train`.
 
     Warns:
-        TrainingWarning: If it fitted its fixed points, and missed those that it had held back.
+        TrainingWarning: If it fitted its fixed points, and missed those that it had held back; or
+            if it ended before it had come to the last time.
 
     Example:
         >>> import jax.numpy as jnp, numpy as np
@@ -184,8 +192,10 @@ def gauss_newton(
     if seconds is not None:
         deadline = time.monotonic() + arguments.number("seconds", seconds)
     is_uncapped = steps is None and seconds is not None
+    if steps is None:
+        steps = DEFAULT_STEPS if time_axis is None else DEFAULT_STEPS_IN_TIME
     plan = Plan(
-        steps=MAX_STEPS if is_uncapped else DEFAULT_STEPS if steps is None else steps,
+        steps=MAX_STEPS if is_uncapped else steps,
         tolerance=tolerance,
         target_loss=target_loss,
         test_every=CHECKS_WITHOUT_A_CAP if is_uncapped and test_every is None else test_every,
@@ -194,7 +204,11 @@ def gauss_newton(
     if test is None and callback is None:
         arguments.refuse("applies only with test or callback", test_every=test_every)
     settings = Settings(
-        time_axis=time_axis, balance=balance, batch_size=batch_size, damping=damping
+        time_axis=time_axis,
+        balance=balance,
+        batch_size=batch_size,
+        damping=damping,
+        hold_back=hold_back,
     )
     earlier = resume.solver_state if isinstance(resume, Run) else None
     if resume is not None and earlier is None:
@@ -213,6 +227,12 @@ def gauss_newton(
         total = None if is_uncapped else plan.steps
         with progress_bar(total, "Gauss–Newton", " steps", progress) as bar:
             run, _ = drive(method, held_out, bar)
-    if problem := iteration.judge.overfitting(method.solver_state):
+    if problem := iteration.judge.overfitting(method.verdict_state):
         warn(problem, TrainingWarning)
+    if (window := method.verdict_state.window) < 1 and not run.converged:
+        warn(
+            f"the run ended when it had come through {window:.0%} of the time axis, so later times "
+            "are not learnt: give it more steps or seconds, or pass it as resume=",
+            TrainingWarning,
+        )
     return run

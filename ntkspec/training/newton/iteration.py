@@ -4,6 +4,7 @@ A step depends on the state, the objective and the seed alone. So a run goes on 
 exactly as it would have.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -19,15 +20,23 @@ from ntkspec.objective.objective import Objective
 from ntkspec.tangents.linearisation import Linearisation
 from ntkspec.tangents.rows import flattened, like
 from ntkspec.training.newton import units
-from ntkspec.training.newton.damped_step import DampedStep, Damping, KernelSystem, NormalEquations
+from ntkspec.training.newton.blocks import Block
+from ntkspec.training.newton.damped_step import (
+    DampedStep,
+    Damping,
+    KernelSystem,
+    NormalEquations,
+    NotFiniteError,
+)
 from ntkspec.training.newton.judging import FIRST_WINDOW, Judge
-from ntkspec.training.newton.sampling import TermSampler, samplers_of
+from ntkspec.training.newton.sampling import Scope, TermSampler, samplers_of
 from ntkspec.training.newton.state import GaussNewtonState as State
 from ntkspec.training.newton.step_jacobian import KEPT_ENTRIES, WAY_OUT
 
 # A step fits its batch's noise too, which averaging this share of the last steps evens out.
 AVERAGED_SHARE = 0.1
 UNITS_EVERY = 20  # steps
+SAME_LOSS_WITHIN = 1e-3  # for a state that is resumed on the same points, on any machine
 # The loss is taken on about so many points a step: on more, only every few steps, up to so many.
 JUDGED_POINTS, MOST_UNJUDGED = 16_384, 10
 
@@ -39,6 +48,8 @@ GOOD_PROGRESS, GROWTH, MOST_ROWS = 10, 1.3, 4096
 SATURATED, SATURATION_EVERY = 0.8, 10
 # If the loss has fallen by less than this, the terms may disagree, and get the user's own weights.
 NO_PROGRESS = 1.1
+# Fixed points are then likely to be noisy, and their least squares need all of them.
+NOISY_GROWTH = 4
 # Points that were held back are then released, once the plateaus that are usual at first are over.
 EARLY_STEPS = 75
 
@@ -51,10 +62,12 @@ class Settings:
     balance: bool | None = None
     batch_size: int | None = None
     damping: float = 1e-3
+    hold_back: bool = True
 
     def __post_init__(self) -> None:
         put = functools.partial(object.__setattr__, self)
         put("damping", arguments.number("damping", self.damping, zero=True))
+        put("hold_back", arguments.flag("hold_back", self.hold_back))
         if self.time_axis is not None:
             put("time_axis", arguments.integer("time_axis", self.time_axis, -(2**31)))
         if self.balance is not None:
@@ -91,6 +104,7 @@ class Iteration:
             objective,
             settings.batch_size,
             settings.time_axis,
+            settings.hold_back,
             mesh,
             earlier.samplers if earlier else (),
         )
@@ -115,6 +129,10 @@ class Iteration:
         """The side on which a step from that state solves."""
         is_kernel = self._rows(state.blocks) <= self._parameters
         return (KernelSystem if is_kernel else NormalEquations).name
+
+    @property
+    def _can_hold_back(self) -> bool:
+        return any(sampler.is_held_back.any() for sampler in self.samplers)
 
     @property
     def _start(self) -> np.ndarray:
@@ -142,7 +160,8 @@ class Iteration:
             scales=np.ones_like(start),
             influence=np.zeros_like(start),
             sizes=np.zeros(terms),
-            holds_back=any(sampler.is_held_back.any() for sampler in self.samplers),
+            highest=found.losses,
+            holds_back=self._can_hold_back,
             fitted=found.fitted,
             unseen=found.unseen,
             lowest=found.losses,
@@ -150,22 +169,29 @@ class Iteration:
         )
         return _as_arrays(state)
 
-    def resumed(self, state: State, is_moved_to_start: bool = False) -> State:
-        """A state from another call, with its loss taken on this objective's points.
+    def resumed(self, state: State) -> State:
+        """An earlier run's. If this one has other points, it holds some of those back."""
+        now = self._on_own_points(state)
+        if np.allclose(now.term_losses, state.term_losses, rtol=SAME_LOSS_WITHIN, atol=0):
+            return now
+        losses, holds_back = now.term_losses, np.array(self._can_hold_back)
+        return now._replace(fitted=losses, unseen=losses, holds_back=holds_back)
 
-        If it `is_moved_to_start`, the network's own parameters take the place of other best ones.
-        """
+    def from_own_parameters(self, state: State) -> State:
+        """One from the user's loop, who may have changed the parameters since."""
+        state, start = self._on_own_points(state), self._start
+        # A float32 module has rounded the parameters of float64 steps.
+        if ((start == state.best) | (start == state.best.astype(np.float32))).all():
+            return state
+        return self._on_own_points(state._replace(best=start, latest=start, average=start))
+
+    def _on_own_points(self, state: State) -> State:
         found = len(state.best), len(state.blocks)
         if found != (self._parameters, len(self.samplers)):
             raise ValueError(
                 f"the state is of {found[0]:,} parameters and {found[1]} terms, and this problem "
                 f"has {self._parameters:,} and {len(self.samplers)}"
             )
-        start = self._start
-        # A float32 module has rounded the parameters of float64 steps.
-        is_kept = (start == state.best) | (start == state.best.astype(np.float32))
-        if is_moved_to_start and not is_kept.all():
-            state = state._replace(best=start, latest=start, average=start)
         losses = self.judge.of(state.best).losses
         return _as_arrays(state._replace(loss=losses.sum(), term_losses=losses, is_stalled=False))
 
@@ -181,11 +207,9 @@ class Iteration:
             return _as_arrays(self._following(state))
 
     def _following(self, state: State) -> State:
-        scope = self.judge.scope(state)
-        pairs = zip(self.samplers, map(int, state.blocks), strict=True)
-        terms = [each.blocks(int(state.step), count, scope, state.latest) for each, count in pairs]
+        terms = self._blocks(state, self.judge.scope(state), state.latest)
         if state.step % UNITS_EVERY == 0:
-            found = units.measured(terms, state.latest, state.influence)
+            found = units.measured(terms, state.latest, state.influence, state.highest)
             state = state._replace(**found._asdict())
         weighted = zip(terms, self._factors(state), strict=True)
         blocks = [block.times(factor) for of_term, factor in weighted for block in of_term]
@@ -195,12 +219,26 @@ class Iteration:
         if latest is None and self._is_whole(state):
             wider = self._with_more_to_fit(state)
             return self._following(wider) if wider else state._replace(is_stalled=True)
-        state, is_slow = self._moved_to(state.latest if latest is None else latest, state), False
+        state, fall = self._moved_to(state.latest if latest is None else latest, state), math.inf
         if _is_time_for_review(int(state.step)):
-            state, is_slow = self._reviewed(state)
-        if (is_slow or state.step % SATURATION_EVERY == 0) and not self._is_whole(state):
+            state, fall = self._reviewed(state)
+        if (fall < GOOD_PROGRESS or state.step % SATURATION_EVERY == 0) and not self._is_whole(
+            state
+        ):
             shares = damped.shares_fitted([sum(b.rows for b in of_term) for of_term in terms])
-            state = state._replace(blocks=self._grown(state.blocks, shares, is_slow))
+            state = state._replace(blocks=self._grown(state.blocks, shares, fall))
+        return state
+
+    def _blocks(self, state: State, scope: Scope, parameters: np.ndarray) -> list[list[Block]]:
+        pairs = zip(self.samplers, map(int, state.blocks), strict=True)
+        return [each.blocks(int(state.step), count, scope, parameters) for each, count in pairs]
+
+    def for_a_verdict(self, state: State) -> State:
+        """With the terms' sizes as they are at its best parameters, on all the points."""
+        with np.errstate(all="ignore"), contextlib.suppress(NotFiniteError):
+            terms = self._blocks(state, Scope(math.inf, holds_back=False), state.best)
+            found = units.measured(terms, state.best, state.influence, state.highest)
+            state = state._replace(sizes=found.sizes)
         return state
 
     def _factors(self, state: State) -> np.ndarray:
@@ -227,31 +265,37 @@ class Iteration:
             return self.judge.judged(state, with_average=not is_whole)
         return state
 
-    def _reviewed(self, state: State) -> tuple[State, bool]:
-        """With more points or other weights if the loss has stopped; and whether it is slow."""
+    def _reviewed(self, state: State) -> tuple[State, float]:
+        """With more points or other weights if the loss has stopped; and its fall."""
         factors = self._factors(state)
         fall = (factors @ state.reviewed) / (factors @ state.lowest)
         state = state._replace(reviewed=state.lowest, lowest=np.full_like(state.lowest, np.inf))
         if state.window < 1:
-            return state, False
+            return state, math.inf
         if fall >= GOOD_PROGRESS:
-            return state._replace(is_balanced=self._may_balance), False
+            return state._replace(is_balanced=self._may_balance), fall
         if fall < NO_PROGRESS:
             is_balanced = state.is_balanced and self.judge.is_solved(state)
             holds_back = state.holds_back and state.step < EARLY_STEPS
             state = state._replace(holds_back=holds_back, is_balanced=is_balanced)
-        return state, True
+        return state, fall
 
-    def _grown(self, blocks: np.ndarray, shares: np.ndarray, is_slow: bool) -> np.ndarray:
+    def _grown(self, blocks: np.ndarray, shares: np.ndarray, fall: float) -> np.ndarray:
         """New rows go to the terms with the highest `shares_fitted`, since those have too few."""
-        needed, wanted = blocks * shares, GROWTH * self._rows(blocks)
+        is_noisy = fall < NO_PROGRESS and not any(each.is_drawn for each in self.samplers)
+        needed, wanted = (
+            blocks * shares,
+            (NOISY_GROWTH if is_noisy else GROWTH) * self._rows(blocks),
+        )
         while self._rows(blocks) < wanted:
             needs = [
                 need if self._can_grow(i, blocks) else -1 for i, need in enumerate(needed / blocks)
             ]
             larger = blocks.copy()
             larger[np.argmax(needs)] += 1
-            if max(needs) < (0 if is_slow else SATURATED) or not self._has_room(larger):
+            if max(needs) < (0 if fall < GOOD_PROGRESS else SATURATED) or not self._has_room(
+                larger
+            ):
                 break
             blocks = larger
         return np.asarray(blocks)

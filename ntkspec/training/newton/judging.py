@@ -8,6 +8,7 @@ import numpy as np
 
 from ntkspec.training.newton.sampling import Judgement, Scope, TermSampler
 from ntkspec.training.newton.state import GaussNewtonState as State
+from ntkspec.training.newton.step_jacobian import ROUNDINGS_IN_AN_ENTRY
 
 # A term is solved if its unseen residual is this share of its size, in root mean square.
 SOLVED_BELOW = 1e-3
@@ -54,25 +55,27 @@ class Judge:
         """With what the loss of its latest parameters shows, and perhaps that of their average."""
         found = self.of(state.latest, state.window)
         state = self._if_better(state.latest, found, state)
-        state = state._replace(lowest=np.fmin(state.lowest, found.losses))
+        lowest, highest = np.fmin(state.lowest, found.losses), np.fmax(state.highest, found.losses)
+        state = state._replace(lowest=lowest, highest=highest)
+        if state.holds_back:
+            state = state._replace(fitted=found.fitted, unseen=found.unseen)
         if state.window < 1:
             is_learnt = (found.in_window <= LEARNT_BELOW**2 * state.sizes).all()
             growth = FAST_GROWTH if is_learnt else SLOW_GROWTH
             return state._replace(window=min(1.0, state.window + growth))
-        if state.holds_back:
-            holds_back = not (found.unseen > RELEASED_FROM * found.fitted).any()
-            state = state._replace(fitted=found.fitted, unseen=found.unseen, holds_back=holds_back)
+        if (found.unseen > RELEASED_FROM * found.fitted).any():
+            state = state._replace(holds_back=False)
         if with_average:
             state = self._if_better(state.average, self.of(state.average), state)
         return state
 
     def _if_better(self, parameters: np.ndarray, found: Judgement, state: State) -> State:
         """With those as its best, if they are."""
-        if state.window < 1:  # The loss at later times says nothing yet.
-            is_better = bool(np.isfinite(found.losses).all())
-        elif self._held_out_loss is not None:
+        if self._held_out_loss is not None:
             new, old = (self._held_out_loss(each.tobytes()) for each in (parameters, state.best))
             is_better = new < old
+        elif state.window < 1:  # The loss at later times says nothing yet.
+            is_better = bool(np.isfinite(found.losses).all())
         else:  # The difference comes first, since a term may be a large constant.
             is_better = np.sum(found.losses - state.term_losses) < 0
         if not is_better:
@@ -83,17 +86,25 @@ class Judge:
         """Whether every term's residual is negligible, on points that no step saw if it has any."""
         has_held_back = [sampler.is_held_back.any() for sampler in self._samplers]
         losses = np.maximum(state.term_losses, has_held_back * state.unseen)
-        return bool((losses <= SOLVED_BELOW**2 * state.sizes).all())
+        return bool((losses <= self._negligible(state)).all())
+
+    def _negligible(self, state: State) -> np.ndarray:
+        """Such a loss, by term. One that is met by construction has only rounding for its size."""
+        rounding = ROUNDINGS_IN_AN_ENTRY * max(each.network.rounding for each in self._samplers)
+        return np.maximum(SOLVED_BELOW**2 * state.sizes, rounding**2 * state.sizes.sum())
 
     def overfitting(self, state: State) -> str | None:
         """What to say if a term's residual is far higher on such points, and not negligible."""
         is_apart = state.unseen > OVERFITTED_FROM * state.fitted
-        for i in np.flatnonzero(is_apart & (state.unseen > SOLVED_BELOW**2 * state.sizes)):
+        if self._held_out_loss is not None:  # The best parameters may be from before that.
+            is_apart &= state.unseen > OVERFITTED_FROM * state.term_losses
+        for i in np.flatnonzero(is_apart & (state.unseen > self._negligible(state))):
             name = self._samplers[int(i)].network.model.term
             return (
                 f"{'the network' if name is None else f'term {name!r}'} is fitted at its points "
                 f"and not between them: its loss was {state.unseen[i]:.1e} on points that were "
                 f"held back, and {state.fitted[i]:.1e} on the others. Give it more points, or a "
-                "Term that draws them. If the targets are noisy, pass test=..."
+                "Term that draws them. If the targets are noisy, pass test=...; or to "
+                "learn them by heart, hold_back=False"
             )
         return None

@@ -139,7 +139,9 @@ class TermSampler:
     def times(self, x: PyTree) -> np.ndarray:
         """That of each point; −∞ if they have no time."""
         return (
-            np.full(inputs.count(x), -np.inf) if self._time_axis is None else x[:, self._time_axis]
+            np.full(inputs.count(x), -np.inf)
+            if self._time_axis is None
+            else _as_columns(x)[:, self._time_axis]
         )
 
     def judge(self, parameters: np.ndarray, latest: float) -> Judgement:
@@ -254,12 +256,15 @@ def samplers_of(
     objective: Objective,
     batch_size: int | None,
     time_axis: int | None,
+    hold_back: bool,
     mesh: Mesh | None,
     earlier: Sequence[TermSampler],
 ) -> list[TermSampler]:
     """One for each term. Those of `earlier` lend their programs to the terms in their places."""
     fixed_rows = sum(term.network.layout.size for term in objective.terms if term.source is None)
-    may_hold_back = fixed_rows <= ROWS_FOR_A_PARAMETER * objective.network.variables.size
+    ratio = fixed_rows / objective.network.variables.size
+    leaves_too_few = (1 - HELD_BACK_SHARE) * ratio < 1 <= ratio
+    may_hold_back = hold_back and ratio <= ROWS_FOR_A_PARAMETER and not leaves_too_few
     samplers = []
     for position, (term, axis) in enumerate(
         zip(objective.terms, _time_axes(objective, time_axis), strict=True)
@@ -274,10 +279,14 @@ def samplers_of(
     return samplers
 
 
+def _as_columns(x: np.ndarray) -> np.ndarray:
+    return x.reshape(len(x), -1)
+
+
 def _time_axes(objective: Objective, time_axis: int | None) -> list[int | None]:
     """For each term. One whose points have fewer columns than another's has no time."""
     columns = [
-        each.x.shape[1] if isinstance(each.x, np.ndarray) and each.x.ndim == 2 else 0
+        _as_columns(each.x).shape[1] if isinstance(each.x, np.ndarray) and each.x.ndim <= 2 else 0
         for each in objective.networks
     ]
     widest = max(columns)

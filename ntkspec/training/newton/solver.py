@@ -44,16 +44,25 @@ class GaussNewton:
         balance: bool | None = None,
         batch_size: int | None = None,
         damping: float = 1e-3,
+        hold_back: bool = True,
         seed: int = 0,
         dtype: DTypeLike | None = None,
         trainable: Filter | None = None,
         devices: Sequence[jax.Device] | None = None,
     ) -> None:
         self._settings = Settings(
-            time_axis=time_axis, balance=balance, batch_size=batch_size, damping=damping
+            time_axis=time_axis,
+            balance=balance,
+            batch_size=batch_size,
+            damping=damping,
+            hold_back=hold_back,
         )
         self._options, self._devices = Options(seed=seed, dtype=dtype, trainable=trainable), devices
         self._last: tuple[Iteration | None, Mesh | None] = None, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the compiled code."""
+        return vars(self) | {"_last": (None, None)}
 
     def init(self, params: object, terms: Mapping[str, Term]) -> GaussNewtonState:
         """The state before the first step.
@@ -87,7 +96,7 @@ class GaussNewton:
         """
         with self._iteration(params, terms) as iteration:
             network = iteration.objective.network
-            state = iteration.following(iteration.resumed(_on_host(state), is_moved_to_start=True))
+            state = iteration.following(iteration.from_own_parameters(_on_host(state)))
             variables = network.whole(iteration.leaves(state.best))
             return network.model.updated(params, variables), network.model.own_arrays(state)
 

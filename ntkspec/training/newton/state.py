@@ -26,6 +26,7 @@ class GaussNewtonState(NamedTuple):
         scales: The units in which the parameters are damped, (P,).
         influence: The most that each parameter has moved a term, beside a usual one, (P,).
         sizes: The loss that counts as large for each term, (T,).
+        highest: The highest loss that each has had, (T,).
         holds_back: Whether some of the fixed points are still kept from the steps.
         fitted: Each term's loss on the points that the steps saw, until all were released, (T,).
         unseen: That on the points that they did not see, (T,).
@@ -48,6 +49,7 @@ class GaussNewtonState(NamedTuple):
     scales: AnyArray
     influence: AnyArray
     sizes: AnyArray
+    highest: AnyArray
     holds_back: AnyArray
     fitted: AnyArray
     unseen: AnyArray

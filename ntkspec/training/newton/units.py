@@ -31,9 +31,12 @@ class MeasuredUnits(NamedTuple):
 
 
 def measured(
-    terms: Sequence[Sequence[Block]], parameters: np.ndarray, influence: np.ndarray
+    terms: Sequence[Sequence[Block]],
+    parameters: np.ndarray,
+    influence: np.ndarray,
+    highest: np.ndarray,
 ) -> MeasuredUnits:
-    """On each term's blocks, at those parameters. `influence` is what was measured before.
+    """On each term's blocks, at those parameters. The other two are the state's.
 
     As in MINPACK, a parameter's scale comes from the largest norm that its column has had.
     """
@@ -59,10 +62,7 @@ def measured(
     factors = balance.weights_from(
         terms[0][0].jacobian, squares @ scales**2 / weights, means_nearby
     )
-    sizes = [
-        _size(blocks, of_term @ parameters**2)
-        for blocks, of_term in zip(terms, squares, strict=True)
-    ]
+    sizes = list(map(_size, terms, squares @ parameters**2, highest))
     return MeasuredUnits(factors, scales, influence, np.array(sizes))
 
 
@@ -99,17 +99,21 @@ def _weighted_errors(blocks: Sequence[Block], parameters: np.ndarray) -> np.ndar
     return np.concatenate([np.abs(block.multipliers) * error for block, error in pairs])
 
 
-def _size(blocks: Sequence[Block], sensitivity: float) -> float:
-    """The loss of the best constant; or, if that is the target, of a change of the parameters.
+def _size(blocks: Sequence[Block], sensitivity: float, highest: float) -> float:
+    """The loss of the best constant, in the output that varies least.
 
-    `sensitivity` is Σ θ² ‖∂f/∂θ‖². Targets such as sin π are constant but for their rounding.
+    If the targets are constant, if only to rounding as sin π is, it is that of a change of the
+    parameters, whose Σ θ² ‖∂f/∂θ‖² is the `sensitivity`. A parameter with a large offset would
+    make that too generous, so it is no more than the term's `highest` loss.
     """
     y = np.concatenate([block.points.y for block in blocks])
     weights = np.concatenate([block.points.weights for block in blocks])
     deviations = y - y[0] - (np.average(y - y[0], 0, weights) if weights.any() else 0)
-    spread = float(weights @ np.sum(deviations**2, axis=1))
+    spreads = weights @ deviations**2
     rounding = ROUNDINGS_IN_AN_ENTRY * blocks[0].program.network.rounding
-    return (spread if spread > rounding**2 * sensitivity else TYPICAL_CHANGE**2 * sensitivity) / 2
+    if (varying := spreads[spreads > rounding**2 * sensitivity]).size:
+        return len(spreads) * float(varying.min()) / 2
+    return min(TYPICAL_CHANGE**2 * sensitivity / 2, highest)
 
 
 def _within_reach(
