@@ -108,3 +108,17 @@ def test_targets_may_be_a_function_of_fixed_points_and_have_all_their_digits():
 def test_bad_draws_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         ns.gauss_newton(np.zeros(2), make())
+
+
+def test_a_draw_that_fails_loses_no_steps():
+    draw, steps = Recorded(), []
+
+    def failing(rng, n):
+        if len(steps) > 2:
+            raise OSError("no more points")
+        return draw(rng, n)
+
+    with pytest.raises(OSError, match="no more points") as caught:
+        terms = ns.Term(line, failing, np.square)
+        ns.gauss_newton(np.zeros(2), terms, callback=lambda step, _: steps.append(step))
+    assert (caught.value.run.status, caught.value.run.steps) == ("interrupted", 2)

@@ -77,14 +77,15 @@ class LevenbergMarquardt(Method):
             warn(f"{error} after step {before.step}", TrainingWarning)
             state = before._replace(is_stalled=np.array(True))
         step, now = done + int(state.step - before.step), time.monotonic()
-        # The next step may take as long as this one, unless this one has compiled.
-        is_late = now + (now - started if done else 0) > self._deadline
+        # The next step and the verdict may each take as long as this one, unless it has compiled.
+        is_late = now + (2 * (now - started) if done else 0) > self._deadline
         is_late = bool(placement.from_first_process(np.array(is_late)))
         self._history[step:] = [state.term_losses]
         self._now, self._is_late = _Position(state, step), is_late
 
     def stop(self) -> None:
-        """It has the loss of every step already."""
+        """It gets no verdict, which would call the user's terms again: they may be what failed."""
+        self.verdict_state = self._now.state
 
     def _status(self) -> str:
         judge, state = self._iteration.judge, self.verdict_state
