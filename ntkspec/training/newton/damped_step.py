@@ -1,4 +1,4 @@
-"""One step of damped Gauss–Newton: min ½ ‖r + J δ‖² + ½ μ ‖δ‖², solved by Cholesky.
+"""One step of damped Gauss–Newton: min ½ ‖r + J δ‖² + ½ μ ‖δ‖², by one factorisation for each μ.
 
 Here J and δ are in the units of the parameters' scales.
 """

@@ -222,9 +222,8 @@ class Iteration:
         state, fall = self._moved_to(state.latest if latest is None else latest, state), math.inf
         if _is_time_for_review(int(state.step)):
             state, fall = self._reviewed(state)
-        if (fall < GOOD_PROGRESS or state.step % SATURATION_EVERY == 0) and not self._is_whole(
-            state
-        ):
+        may_grow = fall < GOOD_PROGRESS or state.step % SATURATION_EVERY == 0
+        if may_grow and not self._is_whole(state):
             shares = damped.shares_fitted([sum(b.rows for b in of_term) for of_term in terms])
             state = state._replace(blocks=self._grown(state.blocks, shares, fall))
         return state
@@ -266,7 +265,7 @@ class Iteration:
         return state
 
     def _reviewed(self, state: State) -> tuple[State, float]:
-        """With more points or other weights if the loss has stopped; and its fall."""
+        """With more points or other weights if the loss has stopped; and by what factor it fell."""
         factors = self._factors(state)
         fall = (factors @ state.reviewed) / (factors @ state.lowest)
         state = state._replace(reviewed=state.lowest, lowest=np.full_like(state.lowest, np.inf))
@@ -283,19 +282,14 @@ class Iteration:
     def _grown(self, blocks: np.ndarray, shares: np.ndarray, fall: float) -> np.ndarray:
         """New rows go to the terms with the highest `shares_fitted`, since those have too few."""
         is_noisy = fall < NO_PROGRESS and not any(each.is_drawn for each in self.samplers)
-        needed, wanted = (
-            blocks * shares,
-            (NOISY_GROWTH if is_noisy else GROWTH) * self._rows(blocks),
-        )
+        wanted = (NOISY_GROWTH if is_noisy else GROWTH) * self._rows(blocks)
+        fitted, least_share = blocks * shares, 0 if fall < GOOD_PROGRESS else SATURATED
         while self._rows(blocks) < wanted:
-            needs = [
-                need if self._can_grow(i, blocks) else -1 for i, need in enumerate(needed / blocks)
-            ]
+            can_grow = [self._can_grow(position, blocks) for position in range(len(blocks))]
+            needs = np.where(can_grow, fitted / blocks, -np.inf)
             larger = blocks.copy()
             larger[np.argmax(needs)] += 1
-            if max(needs) < (0 if fall < GOOD_PROGRESS else SATURATED) or not self._has_room(
-                larger
-            ):
+            if needs.max() < least_share or not self._has_room(larger):
                 break
             blocks = larger
         return np.asarray(blocks)

@@ -85,10 +85,8 @@ class TermSampler:
         network = self.network = earlier.network if earlier and is_same else term.network
         lent = earlier.programs if earlier and is_same else {}
         self._term, self._time_axis = term, time_axis
-        self.points, self.is_drawn = (
-            WeightedPoints(term.network.x, y, term.weights),
-            term.source is not None,
-        )
+        self.points = WeightedPoints(term.network.x, y, term.weights)
+        self.is_drawn = term.source is not None
         self._seed, count = (network.variables.seed, position), network.points
         has_batches = batch_size is not None and (self.is_drawn or batch_size < count)
         is_large = batch_size is None and not _is_small(term)
@@ -103,12 +101,10 @@ class TermSampler:
         self.first_blocks = math.ceil(in_a_step / self._summed / most)
         size = self._summed * math.ceil(in_a_step / self._summed / self.first_blocks)
         judged_size = size if network.is_pointwise else count
-        self.programs = {
-            points: (lent.get(points) or BlockProgram(network, points, mesh)).with_fixed(
-                term.network.fixed
-            )
-            for points in {size, judged_size}
-        }
+        self.programs = {}
+        for points in {size, judged_size}:
+            program = lent.get(points) or BlockProgram(network, points, mesh)
+            self.programs[points] = program.with_fixed(term.network.fixed)
         self.program = self.programs[size]
         self._judged_blocks = self.programs[judged_size].blocks(self.points)
 
