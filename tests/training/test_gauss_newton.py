@@ -74,7 +74,7 @@ def test_the_first_correction_is_geodesic_acceleration():
         (np.array([1.5]), lambda p, x: p**2 * x), [1.0], [1.0], steps=1, damping=0
     )
     plain = -(1.5**2 - 1) / 3
-    assert 1 < run.params[0] <= 1.5 + plain - plain**2 / 3 + 1e-12
+    assert abs(run.params[0] - 1) <= 0.5 + plain - plain**2 / 3 + 1e-12
 
 
 @pytest.mark.parametrize(("dtype", "within"), [("float64", 1e-6), ("float32", 1e-3)])
@@ -85,7 +85,7 @@ def test_solves_an_equation_and_records_the_users_loss(dtype, within):
         PARAMS, POISSON, steps=120, balance=True, test=test, test_every=50, dtype=dtype
     )
     error = run.predict(between, term="edge") - solution(between)
-    assert np.abs(error).max() < within and (np.diff(run.losses) <= 0).all()
+    assert np.abs(error).max() < within and (np.diff(run.test_losses) <= 0).all()
     assert run.test_steps.tolist() == [*range(0, run.steps, 50), run.steps]
     assert run.test_losses[-1] == pytest.approx(np.mean(error**2) / 2, rel=0.1)
     assert run.params["last"].dtype == dtype

@@ -2,11 +2,15 @@
 
 import pickle
 
+import equinox
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiling import compilations
 from equations import PARAMS, POISSON, solution, u, u_xx
+from flax import linen
+from models import import_nnx
 
 import ntkspec as ns
 from ntkspec.tangents.jax.jacobian import JaxJacobian
@@ -114,3 +118,38 @@ def test_bad_arguments_are_named():
         ns.GaussNewton().init(PARAMS, np.ones(3))
     with pytest.raises(TypeError, match=r"takes \(params, state, terms\)"):
         ns.GaussNewton().step(PARAMS, POISSON, POISSON)
+
+
+@pytest.mark.parametrize(("slope", "steps"), [(1.9, 1), (3, 2)])
+def test_corrections_solve_a_problem_whose_slope_grows_on_the_way(slope, steps):
+    """From 1. Unmixed, a correction would leave 0.9 of the error at 1.9, and double it at 3."""
+    targets = slope + np.linspace(-0.1, 0.1, 5)
+    terms = ns.Term(lambda p, x: jnp.exp(x @ p), np.eye(5), targets)
+    run = ns.gauss_newton(np.zeros(5), terms, steps=steps, damping=0)
+    np.testing.assert_allclose(run.params, np.log(targets), rtol=1e-6)
+
+
+def _in_a_library(name):
+    """A line's parameters, and its function."""
+    if name == "equinox":
+        line = equinox.nn.Linear(2, 1, key=jax.random.key(0))
+        return line, lambda line, x: jax.vmap(line)(x)[:, 0]
+    if name == "linen":
+        line = linen.Dense(1)
+        return line.init(jax.random.key(0), np.ones((1, 2))), lambda p, x: line.apply(p, x)[:, 0]
+    nnx = import_nnx()
+    return nnx.Linear(2, 1, rngs=nnx.Rngs(0)), lambda line, x: line(x)[:, 0]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("library", ["equinox", "linen", "nnx"])
+def test_a_step_gives_back_a_library_s_model_with_the_loss_that_it_states(library):
+    (params, line), x = _in_a_library(library), np.random.default_rng(0).normal(size=(20, 2))
+    terms, solver = ns.Term(line, x, y := x @ [2, -1] + x[:, 0] ** 2), ns.GaussNewton()
+    state = solver.init(params, terms)
+    for _ in range(5):
+        params, state = solver.step(params, state, terms)
+    (least,) = np.linalg.lstsq(np.c_[x, np.ones(20)], y)[1] / 40
+    assert state.loss == pytest.approx(least, rel=1e-6)
+    with jax.enable_x64(True):
+        assert np.mean((line(params, x) - y) ** 2) / 2 == pytest.approx(least, rel=1e-6)

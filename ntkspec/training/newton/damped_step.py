@@ -14,7 +14,8 @@ from ntkspec.linalg.factorising import Shifted
 from ntkspec.training.newton.blocks import Block, errors
 from ntkspec.training.newton.step_jacobian import StepJacobian, WrittenOut, step_jacobian
 
-MOST_CORRECTIONS = 6
+# Corrections end when so many in a row have each gained less than this share of the loss.
+MOST_CORRECTIONS, IDLE_CORRECTIONS, LEAST_GAIN = 40, 3, 1e-3
 FASTEST_FALL = 1 / 3
 FIRST_RISE = 2
 
@@ -150,7 +151,7 @@ class DampedStep:
             raise NotFiniteError
         # A constant in the loss, however large, must not drown what can be gained.
         self._is_moved, self._depth = jacobian.is_moved(), jacobian.finest / jacobian.rounding
-        self._loss = float(np.sum((self._is_moved * self._residual) ** 2)) / 2
+        self._loss = self._loss_of(self._residual)
         self._rhs = self._rhs_of(self._residual)
         self._last: tuple[Solve, np.ndarray] | None = None
 
@@ -189,21 +190,30 @@ class DampedStep:
         return 2 * np.array([self._system.gain(rhs, -solve(rhs), shift) for rhs in sides]) / sizes
 
     def _trial(self, solve: Solve, shift: np.ndarray) -> Candidate:
-        """The damped step, and then corrections with the same factor for as long as they gain.
+        """The damped step, and then the best of some corrections with the same factor.
 
         Each solves again for the residual that was really reached. So the first is geodesic
-        acceleration, with the second derivative taken as a difference over the whole step.
+        acceleration, with the second derivative taken as a difference over the whole step. Mixing
+        the later ones makes them converge over longer steps.
         """
         z = -solve(self._rhs)
         promised = self._system.gain(self._rhs, z, shift)
-        parameters, residual = self._reached(z)
-        for _ in range(MOST_CORRECTIONS):
-            z = z - solve(self._rhs_of(residual) + shift * z)
-            further, left = self._reached(z)
-            if not _gain(residual, left) > 0:
+        best, least = self._reached(z)
+        residual, defects, corrected, idle = least, [], [], 0
+        while len(defects) < MOST_CORRECTIONS and idle < IDLE_CORRECTIONS:
+            defects.append(self._rhs_of(residual) + shift * z)
+            if not np.isfinite(defects[-1] @ defects[-1]):
                 break
-            parameters, residual = further, left
-        return Candidate(parameters, _gain(self._residual, residual), promised)
+            corrected.append(z - solve(defects[-1]))
+            parameters, residual = self._reached(z := _anderson_mixture(corrected, defects))
+            gained = _gain(least, residual)
+            idle = 0 if gained > LEAST_GAIN * self._loss_of(least) else idle + 1
+            if gained > 0:
+                best, least = parameters, residual
+        return Candidate(best, _gain(self._residual, least), promised)
+
+    def _loss_of(self, residual: np.ndarray) -> float:
+        return float(np.sum((self._is_moved * residual) ** 2)) / 2
 
     def _rhs_of(self, residual: np.ndarray) -> np.ndarray:
         return self._system.rhs(self._is_moved * residual)
@@ -220,6 +230,12 @@ class DampedStep:
             by_point = np.where(block.multipliers != 0, block.multipliers * error, 0)
             parts.append(by_point.reshape(-1, block.summed, error.shape[1]).sum(axis=1))
         return np.concatenate(parts, axis=None)
+
+
+def _anderson_mixture(iterates: Sequence[np.ndarray], defects: Sequence[np.ndarray]) -> np.ndarray:
+    """Their affine combination under the weights that best cancel the defects (Anderson, 1965)."""
+    weights, *_ = np.linalg.lstsq(np.diff(defects, axis=0).T, defects[-1])
+    return iterates[-1] - weights @ np.diff(iterates, axis=0)
 
 
 def _gain(before: np.ndarray, after: np.ndarray) -> float:
