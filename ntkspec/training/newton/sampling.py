@@ -109,10 +109,9 @@ class TermSampler:
         self._judged_blocks = self.programs[judged_size].blocks(self.points)
 
         rng = np.random.default_rng([*self._seed, HELD_BACK_DRAW])
-        holds_back = may_hold_back and not self.is_drawn and count >= HELD_BACK_FROM
-        order = rng.permutation(count)
         self.is_held_back = np.zeros(count, bool)
-        self.is_held_back[order[: round(HELD_BACK_SHARE * count) * holds_back]] = True
+        if may_hold_back and not self.is_drawn and count >= HELD_BACK_FROM:
+            self.is_held_back[_to_hold_back(self.points.x, rng)] = True
 
     @property
     def entries(self) -> int:
@@ -224,6 +223,21 @@ def _by_residual(
     chosen = rng.permutation(np.minimum(places, len(chances) - 1))
     points = candidates.taken(chosen)
     return points._replace(weights=points.weights / chances[chosen])
+
+
+def _to_hold_back(x: PyTree, rng: np.random.Generator) -> np.ndarray:
+    """The indices of random points, and of the outermost along each column.
+
+    A wrong solution of an equation can hide its whole residual in a thin layer at the edge or at
+    the start, which random points would often miss.
+    """
+    order = rng.permutation(inputs.count(x))
+    count = round(HELD_BACK_SHARE * len(order))
+    if isinstance(x, np.ndarray):
+        columns = _as_columns(x)[order]
+        outermost = order[np.union1d(columns.argmin(axis=0), columns.argmax(axis=0))]
+        order = np.concatenate([outermost[: count // 2], order])
+    return np.array(list(dict.fromkeys(order))[:count])
 
 
 def _is_small(term: Summand) -> bool:
