@@ -15,7 +15,7 @@ KEEP_MEMORY = MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=10737
 PYTEST = OPENBLAS_NUM_THREADS=1 $(KEEP_MEMORY) $(BIN)/pytest -q -n 2 --dist worksteal
 ready = $(VENV)/.ready-$(1)-$(EXTRA)
 
-.PHONY: demo test test-long test-torch lint docs bench bench-torch wheel
+.PHONY: demo test test-long test-torch lint docs bench bench-torch bench-peers wheel
 .PRECIOUS: $(call ready,%)
 
 demo: $(call ready,base)
@@ -43,6 +43,9 @@ bench: $(call ready,bench)
 
 bench-torch: $(VENV)/.torch $(call ready,bench) $(call ready,bench-torch)
 	$(BIN)/python -m benchmarks $(or $(ARGS),torch-products torch-kernel torch-layers torch-layers-memory torch-pretrained)
+
+bench-peers: $(VENV)/.torch $(call ready,bench) $(call ready,bench-peers)
+	$(BIN)/python -m benchmarks $(or $(ARGS),race-burgers race-convection race-allen race-kovasznay race-poisson)
 
 wheel: | $(filter .tools/%,$(UV))
 	$(UV) build --quiet --wheel --clear --python $(PYTHON)

@@ -20,6 +20,7 @@ from benchmarks import (
     own_models,
     photograph,
     pytorch,
+    races,
     rate_finding,
     rates,
     solvers,
@@ -52,9 +53,14 @@ GROUPS = {
     **agreement.GROUPS,
 }
 # These need PyTorch, and so run only if they are named.
-KNOWN = (
-    GROUPS | hard_problems.TORCH_GROUPS | pytorch.GROUPS | layers.TORCH_GROUPS | rate_finding.GROUPS
-)
+KNOWN = {
+    **GROUPS,
+    **hard_problems.TORCH_GROUPS,
+    **pytorch.GROUPS,
+    **layers.TORCH_GROUPS,
+    **rate_finding.GROUPS,
+    **races.GROUPS,
+}
 REPORT_SECONDS = 590
 
 
@@ -97,7 +103,8 @@ def main() -> None:
         title, cases = KNOWN[name]
         rows, failures = measure(cases, deadline)
         if rows:
-            columns = list(dict.fromkeys(column for row in rows for column in row))
+            keys = dict.fromkeys(key for row in rows for key in row)
+            columns = [key for key in keys if key != harness.CURVES]
             cells = [[harness.text(row.get(column)) for column in columns] for row in rows]
             table = Table(title, columns, cells)
             print(f"\n{table}", flush=True)
@@ -105,6 +112,8 @@ def main() -> None:
             storage.write_json(args.out / f"{name}.json", "benchmark", record)
             storage.write_bytes(args.out / f"{name}.md", markdown(table).encode())
             report.append(markdown(table))
+            if name in races.GROUPS:
+                races.draw(args.out)
         for failure in failures:
             print(failure, file=sys.stderr)
             report.append(f"{failure}\n")

@@ -1,46 +1,67 @@
 """`gauss_newton` on the field's hard problems, with its default options."""
 
-import copy
 import itertools
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import ntkspec as ns
 from benchmarks import harness
+from benchmarks.curves import Curve, Watch, follow
 from benchmarks.hard_equations import HIDDEN, PROBLEMS, SPEED, Problem
 from benchmarks.harness import Row
 
 SEEDS = (0, 1, 2)
-SECONDS, EARLY_SECONDS = 90, 30
+SECONDS, EARLY_SECONDS = 75, 25
 WIDE, WIDE_STEPS = (256,) * 4, 30
 LOOP_STEPS = 20
 
 
-def _timed_run(params: Any, terms: dict, problem: Problem, seed: int) -> tuple[ns.Run, Any]:
-    """Also the parameters after `EARLY_SECONDS`."""
-    solve, early = ns.gauss_newton, [copy.deepcopy(params)]
+class Result(NamedTuple):
+    """The curve's last point is at the parameters that the run returned."""
 
-    def watch(_: int, now: Any) -> None:
-        if time.perf_counter() - started <= EARLY_SECONDS:
-            early[0] = now
-
-    started = time.perf_counter()
-    options = {"seconds": SECONDS, "time_axis": problem.time_axis, "seed": seed}
-    return solve(params, terms, callback=watch, test_every=5, **options), early[0]
+    status: str
+    curve: Curve
 
 
-def in_jax(name: str, seed: int) -> tuple[str, int, np.ndarray]:
-    """The status, the steps, and the errors early on and at the end."""
+def _timed_run(
+    params: Any,
+    terms: dict[str, ns.Term],
+    problem: Problem,
+    seed: int,
+    errors: Callable[[Any], np.ndarray],
+    arrays_of: Callable[[Any], Any] = lambda params: params,
+) -> Result:
+    gauss_newton, statuses = ns.gauss_newton, []
+
+    def solve(watch: Watch) -> None:
+        run = gauss_newton(
+            params,
+            terms,
+            seconds=SECONDS,
+            time_axis=problem.time_axis,
+            seed=seed,
+            callback=lambda step, now: watch(step, arrays_of(now)),
+            test_every=5,
+        )
+        watch(run.steps, arrays_of(run.params))
+        statuses.append(run.status)
+
+    curve = follow(solve, arrays_of(params), errors, limit=np.inf)
+    return Result(*statuses, curve)
+
+
+def in_jax(name: str, seed: int) -> Result:
+    """To be run in a new process, so that it compiles."""
     jax.config.update("jax_enable_x64", True)
     problem = PROBLEMS[name]
-    run, early = _timed_run(problem.initial_params(seed), problem.terms(), problem, seed)
-    return run.status, run.steps, problem.errors([early, run.params])
+    return _timed_run(problem.initial_params(seed), problem.terms(), problem, seed, problem.errors)
 
 
-def in_pytorch(name: str, seed: int) -> tuple[str, int, np.ndarray]:
+def in_pytorch(name: str, seed: int) -> Result:
     """The same for convection, with a float32 module in PyTorch's own initialisation."""
     import torch
 
@@ -59,28 +80,35 @@ def in_pytorch(name: str, seed: int) -> tuple[str, int, np.ndarray]:
 
     functions = {"equation": equation, "start": u, "edge": lambda m, x: u(m, x) - u(m, x + period)}
     terms = {key: ns.Term(functions[key], *data) for key, (_, *data) in problem.conditions.items()}
-    run, early = _timed_run(module, terms, problem, seed)
-    points, exact = problem.reference()
-    with torch.no_grad():
-        found = [u(each, torch.tensor(points).float()).numpy() for each in (early, run.params)]
-    return run.status, run.steps, np.linalg.norm(found - exact, axis=1) / np.linalg.norm(exact)
+
+    def flat(module: torch.nn.Module) -> np.ndarray:
+        return torch.nn.utils.parameters_to_vector(module.parameters()).detach().numpy()
+
+    @torch.no_grad()
+    def errors(iterates: list[np.ndarray]) -> np.ndarray:
+        (points, exact), gaps = problem.reference(), []
+        for vector in iterates:
+            torch.nn.utils.vector_to_parameters(torch.from_numpy(vector), module.parameters())
+            gaps.append(u(module, torch.tensor(points).float()).numpy() - exact)
+        return np.linalg.norm(gaps, axis=1) / np.linalg.norm(exact)
+
+    return _timed_run(module, terms, problem, seed, errors, arrays_of=flat)
 
 
-def by_seed(solve: Any, name: str) -> list[Row]:
-    """Each run has a process of its own, and so compiles."""
-    runs = [harness.apart(solve, name, seed) for seed in SEEDS]
-    statuses, steps, errors = zip(*runs, strict=True)
-    early, last = np.transpose(errors)
-    return [
-        {
-            "problem": name,
-            f"median at {EARLY_SECONDS} s": float(np.median(early)),
-            f"median at {SECONDS} s": float(np.median(last)),
-            "by seed": ", ".join(f"{error:.1e}" for error in last),
-            "steps": int(np.median(steps)),
-            "converged": statuses.count("converged"),
-        }
-    ]
+def medians(curves: list[Curve], final_errors: list[float]) -> Row:
+    """The columns that every method has."""
+    early = [curve.error_at(EARLY_SECONDS) for curve in curves]
+    return {
+        f"at {EARLY_SECONDS} s": float(np.median(early)),
+        f"at {SECONDS} s": float(np.median(final_errors)),
+        "by seed": ", ".join(f"{error:.1e}" for error in final_errors),
+    }
+
+
+def by_seed(solve: Callable[[str, int], Result], name: str) -> list[Row]:
+    statuses, curves = zip(*(harness.apart(solve, name, seed) for seed in SEEDS), strict=True)
+    errors = medians(list(curves), [curve.errors[-1] for curve in curves])
+    return [{"problem": name, **errors, "converged": statuses.count("converged")}]
 
 
 def own_loop(hidden: tuple[int, ...], steps: int) -> list[Row]:

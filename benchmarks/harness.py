@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 Row = dict[str, Any]
+CURVES = "curves"  # A row's key whose value goes into the JSON, and not the table.
 
 
 def seconds(function: Callable[[], Any], repeats: int = 1) -> float:

@@ -1,11 +1,9 @@
 """Error against wall time on physics-informed problems, for Gauss–Newton and its peers."""
 
-import contextlib
 import itertools
-import time
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 import ntkspec as ns
 from benchmarks import harness
+from benchmarks.curves import Curve, Watch, follow
 from benchmarks.equations import EQUATIONS, initial_params
 from benchmarks.harness import Row
 
@@ -25,22 +24,6 @@ GOAL = 1e-5
 STEPS_AT_ONCE = 50  # of L-BFGS
 
 Terms = dict[str, ns.Term]
-Watch = Callable[[int, Any], None]
-
-
-class Curve(NamedTuple):
-    """A run's errors, and the seconds from its call to each."""
-
-    seconds: np.ndarray
-    errors: np.ndarray
-
-    def error_at(self, seconds: float) -> float:
-        """The lowest so far; that of the start, if it is still compiling."""
-        return float(np.nanmin(self.errors[self.seconds <= seconds]))
-
-    def seconds_to(self, error: float) -> float:
-        """Infinite if it never got there."""
-        return float(self.seconds[self.errors <= error].min(initial=np.inf))
 
 
 def adam(params: Any, terms: Terms, watch: Watch, rate: float, balance: bool) -> None:
@@ -137,19 +120,13 @@ def curve(equation: str, method: str, settings: dict[str, Any], seed: int) -> Cu
     warnings.simplefilter("ignore", ns.TrainingWarning)
     solve, _ = METHODS[method]
     params, terms = initial_params(seed), EQUATIONS[equation].terms(seed)
-    seconds, iterates = [0.0], [params]
     _ = ns.train, ns.gauss_newton  # Imports are not timed.
-
-    def watch(_: int, now: Any) -> None:
-        iterates.append(jax.tree.map(np.array, now))
-        seconds.append(time.perf_counter() - started)
-        if seconds[-1] > SECONDS and solve is not adam:
-            raise TimeoutError
-
-    started = time.perf_counter()
-    with contextlib.suppress(TimeoutError):
-        solve(params, terms, watch, **settings)
-    return Curve(np.array(seconds), EQUATIONS[equation].errors(iterates))
+    return follow(
+        lambda watch: solve(params, terms, watch, **settings),
+        start=params,
+        errors=EQUATIONS[equation].errors,
+        limit=np.inf if solve is adam else SECONDS,
+    )
 
 
 def _at_its_best(equation: str, method: str) -> tuple[dict[str, Any], list[Curve]]:
