@@ -19,6 +19,7 @@ from shared_rows import apply, problem, results, sharded
 
 import ntkspec as ns
 from ntkspec.backend import hardware, placement, programs
+from ntkspec.models.criterion import JaxCriterion
 from ntkspec.spectral import sample
 from ntkspec.tangents import gram, network, rows
 from ntkspec.tangents.jax import jacobian
@@ -149,6 +150,8 @@ def test_each_device_does_its_share_of_the_arithmetic(pair_cost, cpus, monkeypat
 
     monkeypatch.setattr(programs, "_executable", lambda program: counted(compiled(program)))
     monkeypatch.setattr(jacobian.JaxJacobian, "kernel", spy)
+    # The loss sees only the outputs, which are on the host, so its programs are not counted.
+    monkeypatch.setattr(JaxCriterion, "_compiled", staticmethod(jax.jit))
     params, x, y = problem(256, width=32)
     for devices in (None, cpus):
         ns.empirical_kernel((params, apply), x, devices=devices)
