@@ -39,7 +39,7 @@ class Method(NamedTuple):
 
 WEIGHT, RATE = {"weight": (10, 10)}, {"rate": (0.01, 3)}
 PEERS = {
-    "Adam, then L-BFGS": [Method("adam_then_lbfgs", 12, WEIGHT | {"points": (1024, 2)} | RATE)],
+    "Adam, then L-BFGS": [Method("adam_then_lbfgs", 15, WEIGHT | {"points": (1024, 2)} | RATE)],
     "SOAP": [Method("soap", 12, WEIGHT | {"points": (256, 2)} | RATE)],
     "SS-Broyden": [
         Method("ss_broyden", 20, WEIGHT | {"points": (2048, 2)}, (("rate", "adam_then_lbfgs"),))
