@@ -107,25 +107,53 @@ def _row(method: str, curves: Sequence[Curve], final_errors: list[float], note: 
     }
 
 
+class Entrant(NamedTuple):
+    """A peer's function with its settings, and their run in full on the first seed."""
+
+    function: str
+    settings: Settings
+    first: Curve
+
+
+def entrant(name: str, function: str, settings: Settings) -> Entrant:
+    first = harness.apart(peer, name, function, settings, SEEDS[0], SECONDS)
+    print(f"{name}, {function} in full, {_words(settings)}: {_lowest(first):.1e}", flush=True)
+    return Entrant(function, settings, first)
+
+
+def enlarged(name: str, best: Entrant) -> Entrant:
+    """With its counts doubled for as long as that helps, since short trials favour small steps."""
+    while True:
+        doubled = {key: 2 * value for key, value in best.settings.items() if key in COUNTS}
+        larger = entrant(name, best.function, best.settings | doubled)
+        if not _lowest(larger.first) < BETTER * _lowest(best.first):
+            return best
+        best = larger
+
+
+def peer_row(name: str, label: str, best: Entrant) -> Row:
+    """On all the seeds."""
+    run = functools.partial(harness.apart, peer, name, best.function, best.settings)
+    curves = best.first, *(run(seed, SECONDS) for seed in SEEDS[1:])
+    note = f"{best.function}: " * (len(PEERS[label]) > 1) + _words(best.settings)
+    return _row(label, curves, list(map(_lowest, curves)), note)
+
+
 def race(name: str) -> list[Row]:
     """Ours is judged by what it returns, and a peer by the lowest error that it ever had."""
     statuses, curves = zip(*(harness.apart(in_jax, name, seed) for seed in SEEDS), strict=True)
     converged = f"{statuses.count('converged')} of {len(SEEDS)} converged"
-    rows = [_row(OURS, curves, [float(curve.errors[-1]) for curve in curves], converged)]
-    print(name, rows[0]["by seed"], converged, flush=True)
-    (first, *others), earlier = SEEDS, dict[str, Settings]()
+    ours = _row(OURS, curves, [float(curve.errors[-1]) for curve in curves], converged)
+
+    settings, best = dict[str, Settings](), dict[str, Entrant]()
     for label, methods in PEERS.items():
-        finalists = []
         for method in methods:
-            settings = earlier[method.function] = harness.apart(tuned, name, method, earlier)
-            run = functools.partial(harness.apart, peer, name, method.function, settings)
-            note = f"{method.function}: " * (len(methods) > 1) + _words(settings)
-            finalists.append((run(first, SECONDS), run, note))
-            print(f"{name}, in full, {note}: {_lowest(finalists[-1][0]):.1e}", flush=True)
-        best, run, note = min(finalists, key=lambda finalist: _lowest(finalist[0]))
-        curves = best, *(run(seed, SECONDS) for seed in others)
-        rows.append(_row(label, curves, list(map(_lowest, curves)), note))
-    return rows
+            settings[method.function] = harness.apart(tuned, name, method, settings)
+        finalists = [entrant(name, each.function, settings[each.function]) for each in methods]
+        best[label] = min(finalists, key=lambda finalist: _lowest(finalist.first))
+    leader = min(best, key=lambda label: _lowest(best[label].first))
+    best[leader] = enlarged(name, best[leader])
+    return [ours, *(peer_row(name, label, each) for label, each in best.items())]
 
 
 def _group(name: str) -> str:
