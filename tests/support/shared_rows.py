@@ -35,6 +35,7 @@ def results(params, x, y, function=apply, **where):
         "curvature": [curvature.top, curvature.trace],
         "spectrum": ns.sample_spectrum(model, x, top=5, **where).eigenvalues,
         "of terms": ns.sample_spectrum(params, [ns.Term(function, x)], top=5, **where).eigenvalues,
+        "a step": ns.gauss_newton(model, x, y, steps=1, damping=1, **where).losses,
     }
     return {name: np.asarray(value).tolist() for name, value in found.items()}
 
