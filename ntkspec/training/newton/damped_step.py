@@ -199,7 +199,8 @@ class DampedStep:
         z = -solve(self._rhs)
         promised = self._system.gain(self._rhs, z, shift)
         best, least = self._reached(z)
-        residual, defects, corrected, idle = least, [], [], 0
+        defects, corrected = list[np.ndarray](), list[np.ndarray]()
+        residual, idle = least, 0
         while len(defects) < MOST_CORRECTIONS and idle < IDLE_CORRECTIONS:
             defects.append(self._rhs_of(residual) + shift * z)
             if not np.isfinite(defects[-1] @ defects[-1]):
