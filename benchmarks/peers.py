@@ -101,6 +101,17 @@ def _adam(task: Task, watch: Watch, rate: float, share: float) -> Any:
     return params
 
 
+def _repeat(
+    step: Callable[[int, Any], Any], start: tuple[Any, Any], unravel: Callable, watch: Watch
+) -> None:
+    """Takes steps on (flat parameters, state), a few in each compiled call."""
+    advance = jax.jit(lambda carried: jax.lax.fori_loop(0, STEPS_AT_ONCE, step, carried))
+    carried = jax.tree.map(np.asarray, start)
+    for done in itertools.count():
+        carried = jax.block_until_ready(advance(carried))
+        watch(done, unravel(carried[0]))
+
+
 def adam_then_lbfgs(task: Task, watch: Watch, points: int, rate: float) -> None:
     """L-BFGS is optax's, on fixed points."""
     flat, unravel = ravel_pytree(_adam(task, watch, rate, ADAM_SHARE["L-BFGS"]))
@@ -117,15 +128,11 @@ def adam_then_lbfgs(task: Task, watch: Watch, points: int, rate: float) -> None:
         )
         return flat + update, state
 
-    advance = jax.jit(lambda carried: jax.lax.fori_loop(0, STEPS_AT_ONCE, step, carried))
-    carried = jax.tree.map(np.asarray, (flat, lbfgs.init(flat)))
-    for done in itertools.count():
-        carried = jax.block_until_ready(advance(carried))
-        watch(done, unravel(carried[0]))
+    _repeat(step, (flat, lbfgs.init(flat)), unravel, watch)
 
 
 def ss_broyden(task: Task, watch: Watch, points: int, rate: float) -> None:
-    """On fixed points, after a short run of Adam, as Urbán et al. (2025) use it."""
+    """On fixed points, after a short run of Adam."""
     flat, unravel = ravel_pytree(_adam(task, watch, rate, ADAM_SHARE["SS-Broyden"]))
     sample, solver = task.sample(points), ssbroyden_optimistix.SSBroyden(rtol=0.0, atol=0.0)
     common = {
@@ -142,11 +149,7 @@ def ss_broyden(task: Task, watch: Watch, points: int, rate: float) -> None:
         flat, state, _ = solver.step(y=flat, state=equinox.combine(arrays, static), **common)
         return flat, equinox.filter(state, equinox.is_array)
 
-    advance = jax.jit(lambda carried: jax.lax.fori_loop(0, STEPS_AT_ONCE, step, carried))
-    carried = jax.tree.map(np.asarray, (flat, arrays))
-    for done in itertools.count():
-        carried = jax.block_until_ready(advance(carried))
-        watch(done, unravel(carried[0]))
+    _repeat(step, (flat, arrays), unravel, watch)
 
 
 def soap(task: Task, watch: Watch, points: int, rate: float) -> None:
