@@ -140,7 +140,7 @@ def peer_row(name: str, label: str, best: Entrant) -> Row:
 
 
 def race(name: str) -> list[Row]:
-    """Ours is judged by what it returns, and a peer by the lowest error that it ever had."""
+    """Ours is judged by what it returns, and a peer by the lowest error on its curve."""
     statuses, curves = zip(*(harness.apart(in_jax, name, seed) for seed in SEEDS), strict=True)
     converged = f"{statuses.count('converged')} of {len(SEEDS)} converged"
     ours = _row(OURS, curves, [float(curve.errors[-1]) for curve in curves], converged)
