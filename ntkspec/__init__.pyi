@@ -1,6 +1,7 @@
 from . import plot as plot
 from .boundary.feedback import SpectrumWarning as SpectrumWarning
 from .boundary.feedback import TrainingWarning as TrainingWarning
+from .diagnosis.diagnose import diagnose as diagnose
 from .domains import Hypercube as Hypercube
 from .domains import Sphere as Sphere
 from .domains import Torus as Torus

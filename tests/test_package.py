@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("boundary", "backend", "linalg", "domains", "kernels", "networks", "models", "tangents"),
     *("objective", "spectral", "theory", "steering", "training", "forecasting", "measure"),
-    *("files", "plot", "paper", "cli", "__main__", "__init__"),
+    *("diagnosis", "files", "plot", "paper", "cli", "__main__", "__init__"),
 ]
 
 

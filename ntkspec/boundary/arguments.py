@@ -15,6 +15,20 @@ MAX_NUMERICAL_DEGREE = 20_000  # for whatever goes through the degrees one by on
 MAX_SEED = 2**31 - 1
 
 
+class NotFiniteError(ValueError):
+    """An array of the user's holds NaN or inf.
+
+    Attributes:
+        name: The argument's.
+        is_spoilt: Which of its entries do.
+        term: The name of the term that it belongs to, if any.
+    """
+
+    name: str
+    is_spoilt: np.ndarray
+    term: str | int | None = None
+
+
 def refuse(why: str, **given: object) -> None:
     """Refuses the first of some arguments that is not None, since it `why`."""
     for name, value in given.items():
@@ -132,8 +146,11 @@ def real_array(name: str, values: object) -> np.ndarray:
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from None
     if not np.isfinite(array).all():
-        row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
-        raise ValueError(f"{name} holds NaN or inf in row {row}: drop or repair that row")
+        is_spoilt = ~np.isfinite(np.atleast_1d(array))
+        row = np.argwhere(is_spoilt)[0, 0]
+        refusal = NotFiniteError(f"{name} holds NaN or inf in row {row}: drop or repair that row")
+        refusal.name, refusal.is_spoilt = name, is_spoilt
+        raise refusal
     return array
 
 

@@ -8,6 +8,8 @@ import numpy as np
 from tqdm import tqdm
 
 SAME_SUM_WITHIN = 1e-4
+# What ends the warning of a run that has not learnt.
+SEE_DIAGNOSE = "ns.diagnose looks for the cause, at the start or at the run's params."
 
 
 class SpectrumWarning(UserWarning):

@@ -1,4 +1,4 @@
-"""The one check that work fits in memory, which is made before the work starts."""
+"""The one check that work fits in memory, which is made before that memory is taken."""
 
 import math
 import os

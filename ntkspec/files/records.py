@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ntkspec.boundary.layout import Layout
+from ntkspec.diagnosis.result import Diagnosis, Finding
 from ntkspec.domains import Hypercube, Sphere, Torus
 from ntkspec.domains.box import Box
 from ntkspec.forecasting.features import Features
@@ -120,6 +121,8 @@ RECORDS = {
     "Solution": Record(
         Solution, "name layouts krylov rtol is_kernel weights_sum features density is_summed"
     ),
+    "Finding": Record(Finding, "kind where evidence advice factor shift"),
+    "Diagnosis": Record(Diagnosis, "name findings checked layers traces eigenvalues power"),
     "Forecast": Record(
         Forecast,
         "name steps losses test_losses errors best_step term_losses dynamics solution nonlinearity "

@@ -12,6 +12,7 @@ import numpy as np
 from ntkspec.boundary import arguments, storage
 from ntkspec.boundary.feedback import TrainingWarning, warn
 from ntkspec.boundary.layout import Name
+from ntkspec.diagnosis.result import Diagnosis
 from ntkspec.files import migrations
 from ntkspec.files.records import RECORDS, Fields, built
 from ntkspec.forecasting.result import Forecast
@@ -32,13 +33,15 @@ from ntkspec.tangents.building import framework_of
 from ntkspec.tangents.jax.building import as_format_1_drew, draw
 from ntkspec.training.run import Run, Trajectory
 
-Result = Spectrum | SampleSpectrum | Run | Decay | Sweep | Forecast | Monitor | KernelMonitor
+Result = (
+    Diagnosis | Spectrum | SampleSpectrum | Run | Decay | Sweep | Forecast | Monitor | KernelMonitor
+)
 
 _NAMES = {record.cls: name for name, record in RECORDS.items()}
 
 
 def save(result: Result, path: str | os.PathLike) -> None:
-    """Writes a `Spectrum`, `SampleSpectrum`, `Run`, `Decay`, `Sweep`, `Forecast` or monitor.
+    """Writes a diagnosis, a spectrum, a `Run`, `Decay`, `Sweep` or `Forecast`, or a monitor.
 
     The file is a .npz archive, written atomically and without pickle. A run keeps all its
     variables, trained or not, and a built-in network's description, but none of your own code and
@@ -56,8 +59,8 @@ def save(result: Result, path: str | os.PathLike) -> None:
     """
     if not isinstance(result, Result):
         raise TypeError(
-            "save(result, path) takes a Spectrum, SampleSpectrum, Run, Decay, Sweep, Forecast, "
-            f"Monitor or KernelMonitor, not a {type(result).__name__}"
+            "save(result, path) takes a Diagnosis, Spectrum, SampleSpectrum, Run, Decay, Sweep, "
+            f"Forecast, Monitor or KernelMonitor, not a {type(result).__name__}"
         )
     if isinstance(result, Run) and not _is_data(result.network):
         result = dataclasses.replace(result, network=None)

@@ -141,10 +141,12 @@ def read(loader: Iterable[object], points: int | None, seed: int) -> Loaded:
     return _read(loader, seed, is_enough)
 
 
-def first_batches(loader: Iterable[object], count: int, seed: int) -> Loaded:
-    """That many of them, or as many as it has and as are worth keeping in memory."""
+def first_batches(
+    loader: Iterable[object], count: int, seed: int, most_numbers: int = MOST_NUMBERS
+) -> Loaded:
+    """That many of them; or fewer, if it has no more or they hold that many numbers."""
     return _read(
-        loader, seed, lambda batches, _, numbers: batches == count or numbers >= MOST_NUMBERS
+        loader, seed, lambda batches, _, numbers: batches == count or numbers >= most_numbers
     )
 
 

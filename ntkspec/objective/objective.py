@@ -253,7 +253,7 @@ def objective_of(
         if y is None:
             raise TypeError(
                 "y is missing: pass (network, x, y), or (params, terms) with an ns.Term. A loader "
-                "serves curvature, find_learning_rate and KernelMonitor"
+                "serves diagnose, curvature, find_learning_rate and KernelMonitor"
             )
         return Objective.of_model(libraries.adopt(network), x, y, weights, recipe, options)
     why = (

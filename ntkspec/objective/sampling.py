@@ -74,19 +74,27 @@ class Sample:
             arguments.refuse("applies to arrays, and not to a loader", weights=weights)
             loaded = loaders.read(x, most, options.seed).with_batch_size(size)
             whole = loaded.objective(network, Recipe(loss=loss, center=center), options)
-            return cls._of_loader(whole, loaded, most)
+            return cls.of_loader(whole, loaded, most)
         whole = objective_of(network, x, y, options, weights=weights, loss=loss, center=center)
-        drawn = [_of_arrays(term, most, size) for term in whole.terms]
+        return cls.of_arrays(whole, x, most, size)
+
+    @classmethod
+    def of_arrays(
+        cls, whole: Objective, x: PyTree, most: int | None, batch_size: int | None
+    ) -> "Sample":
+        """Up to `most` points of each term of the objective that was made of the user's `x`."""
+        drawn = [_of_arrays(term, most, batch_size) for term in whole.terms]
         return cls(
             objective=dataclasses.replace(whole, terms=tuple(each.term for each in drawn)),
             chances=[each.chances for each in drawn],
             points=np.array([each.points for each in whole.networks]),
-            batch_size=size,
+            batch_size=batch_size,
             source=None if whole.has_terms else _source(whole, x),
         )
 
     @classmethod
-    def _of_loader(cls, whole: Objective, loaded: loaders.Loaded, most: int | None) -> "Sample":
+    def of_loader(cls, whole: Objective, loaded: loaders.Loaded, most: int | None) -> "Sample":
+        """About `most` points of the objective that was made of a loader's batches."""
         seen, drawn = sum(map(sum, loaded.sizes)), []
         for term, sizes in zip(whole.terms, loaded.sizes, strict=True):
             share = sum(sizes) / seen

@@ -16,7 +16,7 @@ from ntkspec.boundary.layout import Name
 from ntkspec.models import inputs, libraries
 from ntkspec.models.model import Model, Options
 from ntkspec.tangents.building import build, sharing
-from ntkspec.tangents.network import Network
+from ntkspec.tangents.network import Network, NoGradientError
 
 # A term that draws its points has its loss taken on so many, which no step sees.
 UNSEEN_POINTS = 2048
@@ -28,10 +28,10 @@ UNSEEN_DRAW, HELD_OUT_DRAW, STEPS_DRAW, HELD_BACK_DRAW = range(1, 5)
 class Term:
     """One part of a loss: weight · ½ mean ‖function(params, x) − y‖², with the mean over `x`.
 
-    `train`, `gauss_newton`, `forecast`, `curvature`, `KernelMonitor` and `sample_spectrum` take
-    `(params, terms)` in place of a network and its data, where `terms` is a dict of these by name.
-    The loss is their sum, in your own units: no weight is rescaled, and nothing is centred. Terms
-    may differ in their points and outputs.
+    `diagnose`, `train`, `gauss_newton`, `balance`, `find_learning_rate`, `forecast`, `curvature`,
+    `KernelMonitor` and `sample_spectrum` take `(params, terms)` in place of a network and its data,
+    where `terms` is a dict of these by name. The loss is their sum, in your own units: no weight is
+    rescaled, and nothing is centred. Terms may differ in their points and outputs.
 
     Args:
         function: `function(params, x)` takes a batch of points, and gives a number or a row for
@@ -165,8 +165,12 @@ def naming(name: Name, kind: str = "term") -> Iterator[None]:
     """Gives a term's name to any error, its function's own too."""
     try:
         yield
+    except arguments.NotFiniteError as error:
+        error.args, error.term = (f"{kind} {name!r}: {error}",), name
+        raise
     except (TypeError, ValueError) as error:
-        same = TypeError if isinstance(error, TypeError) else ValueError
+        kinds = NoGradientError, TypeError, ValueError
+        same = next(each for each in kinds if isinstance(error, each))
         raise same(f"{kind} {name!r}: {error}") from error
     except Exception as error:
         error.add_note(f"in {kind} {name!r}")

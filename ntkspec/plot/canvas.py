@@ -28,6 +28,13 @@ def axes(ax: Axes | None) -> Axes:
     return ax
 
 
+def pair() -> list[Axes]:
+    """The two axes of a new pyplot figure, side by side."""
+    from matplotlib import pyplot
+
+    return list(map(_tidy, pyplot.subplots(1, 2, figsize=(9, 3.7), layout="constrained")[1]))
+
+
 def panels(columns: int, rows: int = 1) -> tuple[Figure, list[Axes]]:
     """A figure for a file, and its axes in reading order."""
     figure = Figure(figsize=(4.1 * columns + 0.3, 3.3 * rows), layout="constrained")

@@ -32,6 +32,10 @@ JOLT = 0.3  # of a leaf's root mean square, or itself for a leaf of zeros
 Pass: TypeAlias = Callable[[Leaves], tuple[AnyArray, Leaves]]
 
 
+class NoGradientError(ValueError):
+    """The outputs are cut off from all the parameters that are trained."""
+
+
 @dataclass(frozen=True, eq=False)
 class Variables:
     """What a file can keep of a finite network: everything but its code and its inputs.

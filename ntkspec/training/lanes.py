@@ -19,9 +19,9 @@ from tqdm import tqdm
 
 from ntkspec.backend import hardware, placement, programs
 from ntkspec.backend.arrays import Array, Leaves, PyTree
-from ntkspec.training.diagnosis import outcome_of
 from ntkspec.training.loop import Chunk, Loop, Problem, State
 from ntkspec.training.optax_run import Pace, Training
+from ntkspec.training.outcomes import outcome_of
 from ntkspec.training.run import Outcome
 
 MOST_TURNS = 1024  # in one call, since all its records come back whenever a run ends

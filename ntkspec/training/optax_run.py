@@ -18,7 +18,7 @@ from ntkspec.boundary import arguments, memory
 from ntkspec.boundary.feedback import TrainingWarning, progress_bar, warn
 from ntkspec.objective.objective import Objective
 from ntkspec.tangents.jax.network import JaxNetwork, traceable
-from ntkspec.training import diagnosis, engines
+from ntkspec.training import engines, outcomes
 from ntkspec.training.driver import Method, drive, loss_at
 from ntkspec.training.engine import Engine
 from ntkspec.training.evaluation import Data, Evaluation
@@ -147,10 +147,10 @@ class Training:
         return others._replace(start=start, fixed=fixed)
 
     def warn_of_failure(self, run: Run) -> None:
-        """Warns if its run diverged or collapsed."""
+        """Warns if its run diverged, collapsed or stalled."""
         if run.diverged:
-            warn(diagnosis.divergence(run), TrainingWarning)
-        elif collapse := diagnosis.collapse(run, self.objective, self.plan):
+            warn(outcomes.divergence(run), TrainingWarning)
+        elif collapse := outcomes.collapse(run, self.objective, self.plan):
             warn(collapse, TrainingWarning)
 
     def warn_of_rounding(self, output_size: float, target_size: float) -> bool:
@@ -301,8 +301,8 @@ class OptaxSteps(Method):
             # One batch proves little, so all the points decide whether a rise was real.
             first, last = records[0, 0], records[-len(records) // 10 :, 0].mean()
             ends = self._problem.data.start, self._on_devices()
-            has_risen = not last <= diagnosis.SPIKE * first
+            has_risen = not last <= outcomes.SPIKE * first
             whole_losses = np.array(list(map(self._whole_loss, ends)) if has_risen else [first])
-        return diagnosis.outcome_of(
+        return outcomes.outcome_of(
             self._loop, self._problem, self._now.state, records, whole_losses
         )

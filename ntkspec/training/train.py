@@ -129,7 +129,8 @@ def train(
 
     Warns:
         TrainingWarning: If the run diverges, in which case it stops and its `status` says so; if it
-            collapses to chance; or if the target is so small that the outputs' rounding shows.
+            collapses to chance or stalls there; or if the target is so small that the outputs'
+            rounding shows.
 
     Example:
         >>> import optax

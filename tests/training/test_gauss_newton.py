@@ -130,7 +130,8 @@ def test_gradients_that_are_not_finite_end_the_run_at_its_best():
 
 def test_a_start_that_cannot_be_bettered_is_kept():
     dead = np.zeros(2), lambda p, x: p[0] * p[1] * x
-    run = ns.gauss_newton(dead, [1.0, 2.0], [1.0, 2.0])
+    with pytest.warns(ns.TrainingWarning, match="stalled after 0 steps.*ns.diagnose"):
+        run = ns.gauss_newton(dead, [1.0, 2.0], [1.0, 2.0])
     assert (run.status, run.steps, run.params.tolist()) == ("stalled", 0, [0, 0])
     assert ns.gauss_newton(LINEAR, X, Y, steps=0).status == "step_cap"
 

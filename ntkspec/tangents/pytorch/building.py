@@ -13,7 +13,7 @@ from ntkspec.models.pytorch import tensors
 from ntkspec.models.pytorch.module import TorchModule
 from ntkspec.tangents.jacobian import Framework
 from ntkspec.tangents.jax.network import require_traceable
-from ntkspec.tangents.network import Network, Variables
+from ntkspec.tangents.network import Network, NoGradientError, Variables
 from ntkspec.tangents.pytorch.jacobian import TorchJacobian
 from ntkspec.tangents.pytorch.network import TorchNetwork
 
@@ -86,7 +86,7 @@ def _require_whole_graph(network: TorchNetwork) -> None:
                 "lambda or a hook cannot close over yours, and any parameter must be its attribute"
             )
     if trained.isdisjoint(map(id, reached)):
-        raise ValueError(
+        raise NoGradientError(
             "the outputs depend on no parameter that is trained: look for no_grad, detach, or a "
             "torch.autograd.grad without create_graph=True"
         )

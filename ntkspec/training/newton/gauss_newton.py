@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ntkspec.backend import placement
 from ntkspec.backend.arrays import Leaves, PyTree
 from ntkspec.boundary import arguments
-from ntkspec.boundary.feedback import TrainingWarning, progress_bar, warn
+from ntkspec.boundary.feedback import SEE_DIAGNOSE, TrainingWarning, progress_bar, warn
 from ntkspec.models.model import Filter, Options
 from ntkspec.objective.objective import objective_of
 from ntkspec.objective.terms import Term
@@ -26,6 +26,7 @@ from ntkspec.training.run import CONVERGED, OVERFITTED, STALLED, STEP_CAP, TIME_
 
 DEFAULT_STEPS, DEFAULT_STEPS_IN_TIME = 100, 600  # The window of time may take 450 to open.
 CHECKS_WITHOUT_A_CAP = 10  # steps between two, in a run that only its seconds end
+STUCK_ABOVE = 0.9  # of the first loss. A run that stalls there has learnt next to nothing.
 
 
 class _Position(NamedTuple):
@@ -178,8 +179,8 @@ def gauss_newton(
         KeyboardInterrupt: On Ctrl-C, with the run so far as its `run`, as in `train`.
 
     Warns:
-        TrainingWarning: If it fitted its fixed points, and missed those that it had held back; or
-            if it ended before it had come to the last time.
+        TrainingWarning: If it fitted its fixed points, and missed those that it had held back; if
+            it stalled about where it began; or if it ended before it had come to the last time.
 
     Example:
         >>> import jax.numpy as jnp, numpy as np
@@ -230,6 +231,13 @@ def gauss_newton(
             run, _ = drive(method, held_out, bar)
     if problem := iteration.judge.overfitting(method.verdict_state):
         warn(problem, TrainingWarning)
+    first, last = run.losses[[0, -1]]
+    if run.status == STALLED and resume is None and last > STUCK_ABOVE * first:
+        warn(
+            f"Gauss–Newton stalled after {run.steps} steps, at a loss of {last:.3g} from "
+            f"{first:.3g}. Unless that is its minimum, {SEE_DIAGNOSE}",
+            TrainingWarning,
+        )
     if (window := method.verdict_state.window) < 1 and not run.converged:
         warn(
             f"the run ended when it had come through {window:.0%} of the time axis, so later times "

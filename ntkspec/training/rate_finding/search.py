@@ -210,7 +210,8 @@ class _Search:
             rate *= factor if len(rates) <= BOLD_STEPS else math.sqrt(factor)
         if not has_moved:
             raise ValueError(
-                "no step moves the outputs: their gradient is 0, or the optimiser is idle"
+                "no step moves the outputs: their gradient is 0, or the optimiser is idle. "
+                "ns.diagnose can tell which"
             )
         return math.exp(np.log(rates[-AVERAGED_STEPS:]).mean())
 
@@ -298,7 +299,7 @@ def _chosen(found: RateSearch) -> float:
     if "best" not in verdicts:
         warn(
             f"no trial lowered the loss from {found.first_loss:.3g}, so the rate is a guess: raise "
-            "trial_steps, or look for what keeps the network from learning",
+            "trial_steps, or ask ns.diagnose what keeps the network from learning",
             TrainingWarning,
         )
         return float(found.rates[found.losses.argmin()] / BELOW_SURVIVED)

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from ntkspec.backend import placement
+from ntkspec.boundary.feedback import SEE_DIAGNOSE
 from ntkspec.objective.objective import Objective
 from ntkspec.tangents.linearisation import Linearisation, not_finite
 from ntkspec.training.loop import Loop, Problem, State
@@ -21,6 +22,7 @@ FLAT_BELOW = 0.01  # of the outputs' spread over the points at the start
 # A classifier at chance was thrown there if its loss spiked so far, or has risen so far for good.
 THROWN_BY = 4
 RELAPSE = 1.25
+FEWEST_STEPS = 50  # after which a loss that has never risen may have stalled
 FEWEST_BATCHES = 10  # whose mean loss can show a rise
 NO_GRADIENT = " If no rate helps, the gradient is not finite, like that of a root or a norm at 0."
 
@@ -65,17 +67,22 @@ def divergence(run: Run) -> str:
     if not np.isfinite(first):
         names = [name for name, losses in run.term_losses.items() if not np.isfinite(losses[0])]
         cause = not_finite(next(iter(names), None))
-        return f"training diverged before its first step, where the loss is {first}: {cause}"
+        return (
+            f"training diverged before its first step, where the loss is {first}: {cause}. "
+            f"{SEE_DIAGNOSE}"
+        )
     is_sudden = run.steps == 1 and np.isnan(last)
     return (
         f"training diverged: the loss went from {first:.3g} to {last:.3g} in "
         f"{run.steps} steps. Lower the learning rate: see max_learning_rate."
-    ) + (NO_GRADIENT if is_sudden else "")
+    ) + f"{NO_GRADIENT if is_sudden else ''} {SEE_DIAGNOSE}"
 
 
 def collapse(run: Run, objective: Objective, plan: Plan) -> str | None:
     """The warning for a run that has ended at chance, unless it was only too short or too slow."""
-    if objective.has_terms or run.converged or not run.losses.max() > run.losses[0]:
+    has_risen = run.losses.max() > run.losses[0]
+    can_stall = run.steps >= FEWEST_STEPS and not objective.network.model.is_built_in
+    if objective.has_terms or run.converged or not (has_risen or can_stall):
         return None
     (term,), tenth = objective.terms, max(1, len(run.losses) // 10)
     chance = term.loss.of_best_constant(term.y, term.weights)
@@ -90,9 +97,15 @@ def collapse(run: Run, objective: Objective, plan: Plan) -> str | None:
     was_thrown = has_relapsed or run.losses.max() > THROWN_BY * start
     if not ((was_thrown and term.loss.classifies(term.y)) or _is_flat(run)):
         return None
+    ending = (
+        f"its loss ended at {means[-1]:.3g}, and a network that ignores its input can reach "
+        f"{chance:.3g}."
+    )
+    if not has_risen:
+        return f"training stalled: {ending} {SEE_DIAGNOSE}"
     return (
-        f"training collapsed: its loss ended at {means[-1]:.3g}, and a network that ignores its "
-        f"input can reach {chance:.3g}. Units die or saturate at too high a rate: lower it."
+        f"training collapsed: {ending} Units die or saturate at too high a rate: lower it. "
+        f"{SEE_DIAGNOSE}"
     )
 
 

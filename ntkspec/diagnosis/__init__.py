@@ -1,0 +1,1 @@
+"""Why a network does not learn: checks that each try a cure on the tangent kernel."""
