@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     agreement,
     device,
+    diagnosis,
     equalizing,
     forecasts,
     hard_problems,
@@ -60,6 +61,7 @@ KNOWN = {
     **layers.TORCH_GROUPS,
     **rate_finding.GROUPS,
     **races.GROUPS,
+    **diagnosis.GROUPS,
 }
 REPORT_SECONDS = 590
 

@@ -131,8 +131,12 @@ def kernel(name: str, points: int) -> list[Row]:
     return [row | {"speed-up, plain": times[0] / ours, "speed-up, tuned": times.min() / ours}]
 
 
-def pretrained(call: str, trained: str) -> list[Row]:
-    """A new head tells from which of two chapters of Python's reference a sentence is."""
+def sentence_classifier(trained: str) -> tuple[Any, tuple[Any, Any], tuple[Any, Any]]:
+    """A new head tells from which of two chapters of Python's reference a sentence is.
+
+    Returns:
+        The module, with "all" or the "head" trained; the training pair; and the held-out one.
+    """
     import torch
     from transformers import AutoModel, AutoTokenizer
 
@@ -148,7 +152,12 @@ def pretrained(call: str, trained: str) -> list[Row]:
     module = _module(
         lambda x, body, head: head(body(**x).last_hidden_state[:, 0]), body, torch.nn.Linear(384, 2)
     )
-    y, test, found = labels[:TRAINING], (x_test, labels[TRAINING:]), list[Any]()
+    return module, (x, labels[:TRAINING]), (x_test, labels[TRAINING:])
+
+
+def pretrained(call: str, trained: str) -> list[Row]:
+    """The time and memory of a call on that classifier."""
+    (module, (x, y), test), found = sentence_classifier(trained), list[Any]()
     calls = {
         "curvature": lambda: ns.curvature(module, x, y, loss="cross_entropy"),
         "forecast": lambda: ns.forecast(module, x, y, steps=200, test=test),

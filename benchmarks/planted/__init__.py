@@ -1,0 +1,1 @@
+"""Healthy training runs in Flax and PyTorch, and faults to plant in them."""
