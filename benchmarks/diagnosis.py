@@ -4,6 +4,7 @@ The cases import the frameworks themselves, since those would add to every other
 """
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Iterator
@@ -21,12 +22,21 @@ from benchmarks.planted.case import Case, Framework
 from ntkspec.backend import programs
 
 FRAMEWORKS = "Flax", "PyTorch"
-SEEDS, TUNING_SEEDS = (0, 1, 2), (100, 101)  # Faults are planted in the first.
+SEEDS, TUNING_SEEDS = (3, 4, 5), (0, 100)  # Faults are planted in the first.
 CHECKPOINTS = 0, 20, None  # steps of a healthy run; None for all
 HARM_POINTS, HARM_DB = 5, 3  # of accuracy, and of a regression's error
 RECOVERED_FROM = 0.75  # of what a fault has cost
 SCALES = 2.0 ** np.arange(-3, 4)
 SIGNAL_FREQUENCY = 8  # A signal has about that many times an image's samples along an axis.
+
+
+FEATURES = {
+    "Fourier": functools.partial(tasks.fourier, width=80),
+    "SIREN": functools.partial(tasks.siren, width=56),
+    "SIREN, small steps": lambda field: replace(
+        tasks.siren(field, 56, steps=500), learning_rate=1e-4
+    ),
+}
 
 
 def _framework(name: str) -> Framework:
@@ -144,15 +154,15 @@ def _alarms(name: str, found: list) -> Row:
 def frequencies(field: str, architecture: str, framework_name: str) -> list[Row]:
     """Advice from the lowest, the middle and the highest of seven scales, each trained for real."""
     framework = _framework(framework_name)
-    case = framework.healthy(
-        {"SIREN": tasks.siren, "Fourier": tasks.fourier}[architecture](field), 0
-    )
+    case = framework.healthy(FEATURES[architecture](field), SEEDS[0])
     if case.data.x.shape[1] == 1:
         case = replace(case, frequency=SIGNAL_FREQUENCY)
     scores, gaps = _by_scale(framework, case), []
     for scale in SCALES[::3]:
         start = replace(case, frequency=case.frequency * scale)
-        factors = [f.factor for f in framework.diagnose(start).findings if f.where == "x"]
+        factors = [
+            f.factor for f in framework.diagnose(start).findings if f.where == "x" and f.factor
+        ]
         advised = replace(start, frequency=start.frequency * float(np.prod(factors)))
         gaps.append(scores.max() - framework.score(advised))
     row = {"data": field, "features": architecture, "framework": framework_name}
@@ -286,7 +296,7 @@ GROUPS = {
         [
             (frequencies, *case)
             for case in itertools.product(
-                ("portrait", "temple", "flower", "membrane"), ("Fourier", "SIREN"), FRAMEWORKS
+                ("camera", "astronaut", "coins", "shares"), FEATURES, FRAMEWORKS
             )
         ],
     ),

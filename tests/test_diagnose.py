@@ -1,6 +1,7 @@
 """Each fault is planted by a known amount, so the finding's place and factor have a right value."""
 
 import functools
+import itertools
 
 import flax.linen as nn
 import jax
@@ -25,7 +26,7 @@ def parameters(widths=WIDTHS, gain=1.4):
     rng = np.random.default_rng(1)
     return {
         f"layer{i}": {"w": gain * rng.normal(size=(a, b)) / a**0.5, "b": np.zeros(b)}
-        for i, (a, b) in enumerate(zip(widths, widths[1:], strict=False))
+        for i, (a, b) in enumerate(itertools.pairwise(widths))
     }
 
 

@@ -83,10 +83,17 @@ def _shrunk(image: np.ndarray, top: int, left: int, step: int) -> Data:
 
 @functools.cache
 def field(name: str) -> Data:
-    """An image or a signal that matplotlib or scikit-learn ships, as a function of coordinates."""
+    """An image or a signal that matplotlib, scikit-learn or scikit-image ships, by coordinates."""
     if name in ("temple", "flower"):
         photograph = datasets.load_sample_image("china.jpg" if name == "temple" else "flower.jpg")
         return _shrunk(photograph, 40, 150, step=5)
+    if name in ("camera", "astronaut", "coins"):
+        from skimage import data
+
+        photograph = getattr(data, name)()
+        return _shrunk(photograph, 0, 0, step=min(photograph.shape[:2]) // SIDE)
+    if name == "shares":
+        return _on_a_grid(get_sample_data("goog.npz")["price_data"]["close"])
     if name == "terrain":
         return _shrunk(get_sample_data("jacksboro_fault_dem.npz")["elevation"], 0, 0, step=3)
     if name == "coast":
@@ -191,20 +198,29 @@ _HE = math.sqrt(2), math.sqrt(6)
 _BY_BATCH_NORM = convolutions((12, 2), (16, 2), between=("batch_norm", "relu"))
 
 REPORTED = {
-    "MLP": Task(dense(96, 96, 10), lambda: mnist(144), batch_size=64),
-    "deep MLP": Task(dense(*[48] * 8, 1), lambda: friedman(10, 0), 5e-3, 64, gain=_HE),
-    "CNN with BatchNorm": Task(
-        (*_BY_BATCH_NORM, Op("flatten"), *dense(32, 10)), lambda: mnist(12, 12, 1), 5e-3, 32
+    "MLP": Task(dense(128, 64, 48, 10), lambda: mnist(144), batch_size=32),
+    "deep MLP": Task(
+        dense(*[40] * 7, 1, between=("gelu",)), lambda: friedman(8, 2), 5e-3, 64, gain=_HE
     ),
-    "transformer": Task(
-        (*transformer(24, 2, norm_first=True), Op("layer_norm"), Op("mean"), *dense(10)),
-        lambda: mnist(6, 24),
-        learning_rate=8e-3,
+    "CNN with BatchNorm": Task(
+        (
+            *convolutions((8, 1), (12, 2), (16, 1), between=("batch_norm", "relu")),
+            Op("flatten"),
+            *dense(10),
+        ),
+        lambda: digits(8, 8, 1),
+        learning_rate=5e-3,
         batch_size=32,
     ),
-    "SIREN": siren("portrait"),
-    "Fourier features": fourier("portrait"),
-    "physics-informed": _informed(Equation((2, 1.5), reaction=0), 24, 24, 24),
+    "transformer": Task(
+        (*transformer(32, 2, norm_first=True), Op("layer_norm"), Op("mean"), *dense(10)),
+        lambda: digits(4, 16),
+        learning_rate=5e-3,
+        batch_size=32,
+    ),
+    "SIREN": siren("camera", width=56),
+    "Fourier features": fourier("astronaut", width=80),
+    "physics-informed": _informed(Equation((2.5, 1), reaction=-1), 28, 28, 28),
 }
 
 TUNING = {
@@ -231,4 +247,18 @@ TUNING = {
     "small SIREN": siren("terrain", width=48, depth=2),
     "deep Fourier features": fourier("scan", width=32, depth=3),
     "Helmholtz": _informed(Equation((1.5, 2.5), reaction=1), 32, 32),
+    "wide MLP": Task(dense(96, 96, 10), lambda: mnist(144), batch_size=64),
+    "MLP of eight layers": Task(dense(*[48] * 8, 1), lambda: friedman(10, 0), 5e-3, 64, gain=_HE),
+    "strided CNN with BatchNorm": Task(
+        (*_BY_BATCH_NORM, Op("flatten"), *dense(32, 10)), lambda: mnist(12, 12, 1), 5e-3, 32
+    ),
+    "pre-norm transformer": Task(
+        (*transformer(24, 2, norm_first=True), Op("layer_norm"), Op("mean"), *dense(10)),
+        lambda: mnist(6, 24),
+        learning_rate=8e-3,
+        batch_size=32,
+    ),
+    "SIREN of three layers": siren("portrait"),
+    "shallow Fourier features": fourier("portrait"),
+    "Poisson": _informed(Equation((2, 1.5), reaction=0), 24, 24, 24),
 }

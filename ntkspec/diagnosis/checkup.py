@@ -71,7 +71,7 @@ class Checkup:
             self._repeat(weights.vanishing_signal)
             blockage = gradients.constant_outputs(examiner, self._now)
             self._add(blockage)
-        if unused and not blockage:
+        if unused and not self._now.is_silent.all():
             self.notes.append(f"The outputs do not depend on {abridged(joined(unused))}.")
         self._follow(targets.target_scale(examiner, self._now, self._whole, self._labels.y))
         self._repeat(weights.exploding_signal)
@@ -101,14 +101,18 @@ class Checkup:
             self.notes.append("The terms' balance can be checked once the inputs are mended.")
             return
         self.checked.append("the balance of the terms")
-        self._add(terms.term_imbalance(self._examiner, self._now))
+        # With small weights a network is nearly linear, and its derivatives have no kernel yet.
+        reading = weights.at_usual_gain(self._examiner, self._now)
+        self._add(terms.term_imbalance(self._examiner, reading))
 
     def _check_frequencies(self) -> None:
         """Coordinates in odd units are too smooth or too sharp as well, and make one finding."""
         columns = Columns.of([self._whole.network.x])
         is_odd = not self._now.set_up.input_changes and columns.are_odd(inputs.LIMITS)
         guess = 1 / (float(columns.deviation.max()) or 1.0) if is_odd else 1.0
-        scan, finding = frequencies.FrequencyCheck(self._now, self._whole).verdict(guess)
+        scan, finding = frequencies.FrequencyCheck(self._examiner, self._now, self._whole).verdict(
+            guess
+        )
         self.checked.append("the frequencies")
         earlier = [f for f in self.findings if (f.kind, f.where) == ("input_scale", "x")]
         if scan and earlier and earlier[0].factor:

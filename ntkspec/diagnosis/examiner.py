@@ -12,7 +12,7 @@ from array_api_compat import array_namespace
 
 from ntkspec.backend.arrays import AnyArray, Leaves, PyTree
 from ntkspec.boundary.layout import row_ranges
-from ntkspec.diagnosis.layers import layers_of, parameter_names, root_mean_square
+from ntkspec.diagnosis.layers import layers_of, parameter_names
 from ntkspec.diagnosis.result import Finding
 from ntkspec.objective.objective import Objective, Summand
 from ntkspec.tangents.jacobian import Jacobian
@@ -108,7 +108,7 @@ class Reading:
         """Which leaves get no gradient at all."""
         return np.all(self.traces == 0, axis=0)
 
-    @property
+    @functools.cached_property
     def shares(self) -> np.ndarray:
         """Each leaf's share of the kernel. Terms count alike, whatever their units."""
         return self.pooled(self.traces)
@@ -117,12 +117,6 @@ class Reading:
         """The mean over the terms of some squares, in units of each term's kernel."""
         totals = self.traces.sum(axis=1)
         return np.tensordot(1 / np.where(totals > 0, totals, np.inf), by_term, 1) / len(totals)
-
-    @functools.cached_property
-    def output_size(self) -> float:
-        """The root mean square of the term that has the smallest outputs. Others' may be
-        derivatives."""
-        return min(map(root_mean_square, self.outputs))
 
 
 class Cure(NamedTuple):

@@ -15,7 +15,7 @@ from ntkspec.backend.arrays import AnyArray, Leaves
 from ntkspec.diagnosis.examiner import Examiner, Reading
 from ntkspec.diagnosis.result import Finding, Kind, rounded, shown
 from ntkspec.diagnosis.roughness import Field
-from ntkspec.diagnosis.weights import MOST_COORDINATES
+from ntkspec.diagnosis.weights import MOST_COORDINATES, ODD_FROM
 from ntkspec.models.model import is_inexact
 from ntkspec.objective.objective import Objective
 from ntkspec.tangents import rows
@@ -29,21 +29,19 @@ HOPELESS = 0.5
 # Training sharpens a network's features, and never smooths them. So the error an octave higher has
 # this weight in a scale's score.
 SHARPENING = 1 / 3
-LEAST_GAIN, LEAST_FACTOR = 0.7, 2  # in dB, and in the frequencies, for a finding
+# Hidden weights as small as a SIREN's grow in training. Each such layer adds about so many octaves.
+OCTAVES_BY_LAYER = 0.45
+LEAST_FACTOR = 2  # for a finding
+LEAST_GAIN, LEAST_GAIN_IF_LEARNT = 0.7, 2  # the same, in dB
 # A kernel is as smooth as a plain MLP's below this effective rank for each coordinate.
 PLAIN_RANK = 2.5
 
 
 class Scan(NamedTuple):
-    """The best factor for the coordinates, and by how many dB it lowers the error."""
+    """The best factor for the coordinates, and by how many dB it lowers the kernel's error."""
 
     factor: float
     gain: float
-
-    @property
-    def is_worthwhile(self) -> bool:
-        """Whether it makes a finding."""
-        return self.gain > LEAST_GAIN and abs(math.log(self.factor)) > math.log(LEAST_FACTOR)
 
     @property
     def evidence(self) -> str:
@@ -71,7 +69,7 @@ def applies(examiner: Examiner, whole: Objective) -> bool:
 class FrequencyCheck:
     """For the set-up of a reading, on all the points that were read and have a weight."""
 
-    def __init__(self, reading: Reading, whole: Objective) -> None:
+    def __init__(self, examiner: Examiner, reading: Reading, whole: Objective) -> None:
         (term,) = whole.terms
         seen = term.weights > 0
         field = self._field = Field.of(
@@ -80,6 +78,10 @@ class FrequencyCheck:
         network = dataclasses.replace(term.network, x=field.x[field.groups[0]]).for_inference()
         self._linearisation = Linearisation([network])
         self._trained = self._linearisation.jacobian.put(reading.set_up.trained)
+        self._least_gain = LEAST_GAIN_IF_LEARNT if reading.has_learnt else LEAST_GAIN
+        gains = [layer.gain(reading.set_up.trained) for layer in examiner.layers if layer.is_matrix]
+        growing = max(0, sum(gain * ODD_FROM < 1 for gain in gains) - 1)  # One is the last layer.
+        self._headroom = 0 if reading.has_learnt else OCTAVES_BY_LAYER * growing
         # Outputs that have been learnt would turn into noise at any other scale.
         self._has_offsets = not (reading.has_learnt or whole.recipe.center)
         signs = np.random.default_rng(0).choice([-1, 1], network.layout.outputs)
@@ -97,6 +99,10 @@ class FrequencyCheck:
         if is_plain and frequency is None:
             return None, None
         scan = self._scan(guess)
+        octaves = math.log2(scan.factor)
+        # Under large steps those layers grow by more, and so a lower frequency may be meant.
+        least_octaves = math.log2(LEAST_FACTOR) + (octaves > 0) * self._headroom / 2
+        is_worthwhile = scan.gain > self._least_gain and abs(octaves) > least_octaves
         kind: Kind = "too_smooth" if scan.factor > 1 else "too_sharp"
         advice = (
             f"Multiply the features' frequencies by {scan.factor:g}: the σ of Fourier features, "
@@ -104,9 +110,9 @@ class FrequencyCheck:
         )
         if frequency is None:
             finding = Finding(kind, "x", scan.evidence, advice, scan.factor)
-            return scan, finding if scan.is_worthwhile else None
+            return scan, finding if is_worthwhile else None
         features = f"sin(x @ B) and cos(x @ B), where B is normal with σ = {shown(frequency)}."
-        if scan.is_worthwhile and scan.factor > 1:
+        if is_worthwhile and scan.factor > 1:
             advice += f" If the network has no such features, feed it {features}"
             return scan, Finding("too_smooth", "x", scan.evidence, advice, scan.factor)
         evidence = (
@@ -133,7 +139,7 @@ class FrequencyCheck:
         bend = below - 2 * at + above
         beside = np.clip((below - above) / (2 * bend), -0.5, 0.5) if 0 < bend < math.inf else 0
         gain = 10 * np.log10(self._error(0) / self._error(best))
-        return Scan(rounded(2.0 ** (best + beside)), float(gain))
+        return Scan(rounded(2.0 ** (best + beside - self._headroom)), float(gain))
 
     def _error(self, octave: int) -> float:
         here, higher = self._lazy_error(octave), self._lazy_error(octave + 1)

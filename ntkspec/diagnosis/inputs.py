@@ -61,7 +61,11 @@ def _as_a_whole(examiner: Examiner, reading: Reading, array: _Input) -> Cure | N
         return None
     rescaling = array.columns.standardising()
     cured = examiner.read(array.changed(reading.set_up, rescaling))
-    if symptom := symptoms.relieved(examiner, reading, cured, examiner.layers):
+    symptom = symptoms.relieved(examiner, reading, cured, examiner.layers)
+    if not symptom and np.any(rescaling.shift):  # An offset may hide much, and yet not all.
+        before, after = (symptoms.fading(examiner, each) for each in (reading, cured))
+        symptom = before if before.severity > symptoms.RELIEF * after.severity else None
+    if symptom:
         evidence = f"{array.name} has {array.columns.described()}, and {symptom.text}."
         return Cure(rescaling.finding("input_scale", array.name, evidence), cured)
     return None

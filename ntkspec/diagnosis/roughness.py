@@ -54,7 +54,7 @@ class Field(NamedTuple):
         return np.random.default_rng(0).choice(len(self.x), min(count, len(self.x)), replace=False)
 
     def error(self, kernels: list[np.ndarray], residuals: list[np.ndarray]) -> float:
-        """That of kernel ridge regression at its best ridge, as a share of the targets' variance."""
+        """That of kernel ridge regression at its best ridge, over the targets' variance."""
         by_ridge = np.mean(list(map(leave_one_out, kernels, residuals)), axis=0)
         return float(by_ridge.min() / self.y.var(axis=0).mean()) + NEGLIGIBLE
 

@@ -14,16 +14,20 @@ from ntkspec.diagnosis.examiner import Examiner, Reading
 from ntkspec.diagnosis.layers import Layer, layer_name, root_mean_square
 from ntkspec.diagnosis.result import shown
 
-# The limits of a healthy network. `benchmarks/planted` has the architectures that they were set on.
-MOST_OUTPUT = 2  # times the targets' size, or in logits
+# The limits of a healthy network, as set on the benchmark group `diagnose-tuning`.
+MOST_OUTPUT, LEAST_SPREAD = 2, 3e-3  # times the targets' size, or in logits
 MOST_ACTIVATION = 12
 MOST_STRETCH = 6
 LEAST_SIGNAL = 2e-3
-MOST_LAG, MOST_LEAD = 300, 2000
+MOST_LAG, MOST_LEAD, MOST_DOMINANCE = 300, 2000, 30  # beside a typical layer's kernel
+MOST_STIFFNESS = 100  # between two terms' kernels
+
 RELIEF = 3  # A cure relieves a symptom that it lowers by this factor.
 # A cure may raise the loss of a network that has begun to learn by this factor.
 LOSS_ALLOWED = 1.2
-ROUNDINGS = 100  # A bias's gradient within so many of its weights' rounding errors is 0.
+ROUNDINGS = 1000  # A bias's gradient within so many of its weights' rounding errors is 0.
+FEWEST_POINTS = 8  # A term with fewer may not differ between them.
+TINY = float(np.finfo(float).tiny)
 
 
 class Symptom(NamedTuple):
@@ -33,109 +37,137 @@ class Symptom(NamedTuple):
     text: str
 
 
-def of(examiner: Examiner, reading: Reading, layers: Sequence[Layer]) -> dict[str, Symptom]:
+NONE = Symptom(0, "")
+
+
+def of(
+    examiner: Examiner, reading: Reading, layers: Sequence[Layer], cured: Reading | None = None
+) -> dict[str, Symptom]:
     """Those of the whole network, and those that point to these layers."""
+    own, typical, largest = _kernels(examiner, reading, layers)
     return {
         "overshoot": overshoot(examiner, reading),
-        "swelling": _swelling(examiner, reading),
+        "flatness": _flatness(examiner, reading),
+        "swelling": _swelling(examiner, reading, cured or reading),
         "fading": fading(examiner, reading),
+        "stiffness": _stiffness(reading),
         "stretch": _stretch(reading, layers),
-        "lag": _lag(examiner, reading, layers),
-        "lead": _lead(examiner, reading, layers),
+        "lag": _ratio(typical, own, MOST_LAG, "a typical layer has {} times their kernel"),
+        "lead": _ratio(own, typical, MOST_LEAD, "they have {} times a typical layer's kernel"),
+        "dominance": _ratio(*largest, MOST_DOMINANCE, "one layer has {} times the median kernel"),
     }
 
 
+def _ratio(larger: float, smaller: float, limit: float, text: str) -> Symptom:
+    ratio = larger / smaller if smaller else 0.0
+    return Symptom(ratio / limit, text.format(shown(ratio)))
+
+
+def _kernels(
+    examiner: Examiner, reading: Reading, layers: Sequence[Layer]
+) -> tuple[float, float, tuple[float, float]]:
+    """The largest share among these layers; the others' median; the largest and median of all."""
+    shares = {a: float(reading.shares[a.weight]) for a in examiner.layers if a.is_matrix}
+    others = [share for layer, share in shares.items() if layer not in layers]
+    own, every = [float(reading.shares[layer.weight]) for layer in layers], [*shares.values()]
+    medians = (float(np.median(each or [0])) for each in (others, every))
+    return max(own, default=0), next(medians), (max(every, default=0), next(medians))
+
+
 def wanted_size(examiner: Examiner, reading: Reading) -> float:
-    """What the outputs are to become: the targets' root mean square, or 1 for logits."""
-    return (examiner.is_regression and max(map(root_mean_square, reading.set_up.y))) or 1.0
+    """What the outputs are to become: the smallest targets' root mean square, or 1 for logits.
+
+    Those of other terms may be derivatives.
+    """
+    sizes = map(root_mean_square, reading.set_up.y) if examiner.is_regression else ()
+    return min(filter(None, sizes), default=1.0)
 
 
 def overshoot(examiner: Examiner, reading: Reading) -> Symptom:
     """The outputs are far larger than that."""
     if not examiner.is_regression:
         size = max(root_mean_square(f - f.mean() * (f.shape[1] > 1)) for f in reading.outputs)
-        return Symptom(size / MOST_OUTPUT, f"the outputs have the size {shown(size)}")
-    ratio = reading.output_size / wanted_size(examiner, reading)
-    return Symptom(ratio / MOST_OUTPUT, f"the outputs are {shown(ratio)} times the targets' size")
+        return Symptom(size / MOST_OUTPUT, f"the outputs have a size of {shown(size)}")
+    sizes = min(map(root_mean_square, reading.outputs)), wanted_size(examiner, reading)
+    return _ratio(*sizes, MOST_OUTPUT, "the outputs are {} times the targets' size")
 
 
-def _swelling(examiner: Examiner, reading: Reading) -> Symptom:
+def spread(examiner: Examiner, reading: Reading) -> float:
+    """How much the outputs vary between points, in units of their wanted size."""
+    spreads = (root_mean_square(f - f.mean(axis=0)) for f in reading.outputs if len(f) > 1)
+    return max(spreads, default=math.inf) / wanted_size(examiner, reading)
+
+
+def _flatness(examiner: Examiner, reading: Reading) -> Symptom:
+    """The outputs hardly depend on the input. Centred ones start at 0 on purpose."""
+    if examiner.objective.recipe.center:
+        return NONE
+    share = spread(examiner, reading)
+    text = f"the outputs vary between points by only {shown(share)} of what they should"
+    return Symptom(LEAST_SPREAD / max(share, TINY), text)
+
+
+def _swelling(examiner: Examiner, reading: Reading, cured: Reading) -> Symptom:
     """Some layer gets large inputs.
 
-    A weight's gradient is its bias's times its input, so their kernels give the input's size.
+    A weight's gradient is its bias's times its input, so their kernels give the input's size. But
+    a normalisation takes away the gradient of a bias before it, and leaves only rounding errors.
     """
-    shares, noise = reading.shares, examiner.objective.network.rounding
+
+    def input_size(layer: Layer, at: Reading) -> float:
+        of_weight, of_bias = at.shares[layer.leaves]
+        return math.sqrt(of_weight / of_bias / layer.fan_in) if of_bias else math.inf
+
+    most = 1 / (ROUNDINGS * examiner.objective.network.rounding)
     sizes = {
-        math.sqrt(shares[layer.weight] / shares[layer.bias] / layer.fan_in): layer
+        size: layer
         for layer in examiner.layers
-        # A normalisation takes away the gradient of a bias before it, but for rounding errors.
-        if layer.is_matrix and layer.bias is not None and _has_bias(reading, layer, noise)
+        if layer.is_matrix and layer.bias is not None
+        if min(size := input_size(layer, reading), input_size(layer, cured)) < most
+        and size < math.inf
     }
     if not sizes:
-        return Symptom(0, "")
-    size = max(sizes)
-    name = layer_name(sizes[size], examiner.names)
-    return Symptom(size / MOST_ACTIVATION, f"layer {name!r} gets inputs of the size {shown(size)}")
-
-
-def _has_bias(reading: Reading, layer: Layer, rounding: float) -> bool:
-    of_weight, of_bias = reading.shares[layer.leaves]
-    return bool(of_bias > (ROUNDINGS * rounding) ** 2 * of_weight / layer.fan_in)
+        return NONE
+    name, size = layer_name(sizes[max(sizes)], examiner.names), max(sizes)
+    return Symptom(size / MOST_ACTIVATION, f"layer {name!r} gets inputs of size {shown(size)}")
 
 
 def signal(examiner: Examiner, reading: Reading) -> float:
-    """The share of the kernel that differs between points.
+    """The share of the kernel that differs between points, in the term where it is least.
 
     The biases' part does not count. Behind a ReLU it differs however faint the signal is, until
     the first step has moved them.
     """
-    varying = reading.pooled(reading.varying)
-    return float(np.delete(varying, examiner.biases).sum())
+    varying, totals = np.delete(reading.varying, examiner.biases, 1), reading.traces.sum(axis=1)
+    shares = varying.sum(axis=1) / np.maximum(totals, TINY)
+    counts = np.array([len(outputs) >= FEWEST_POINTS for outputs in reading.outputs])
+    # A term may be the same at all its points, as a prior on one parameter is.
+    noise = (ROUNDINGS * examiner.objective.network.rounding) ** 4
+    varies = counts & (shares > noise)
+    return float(shares[varies if varies.any() else counts].min(initial=1))
 
 
 def fading(examiner: Examiner, reading: Reading) -> Symptom:
     """The network can hardly tell its inputs apart."""
     share = signal(examiner, reading)
-    if all(len(outputs) == 1 for outputs in reading.outputs):
-        return Symptom(0, "")
     text = f"only {shown(share)} of the tangent kernel differs from point to point"
-    return Symptom(LEAST_SIGNAL / max(share, np.finfo(float).tiny), text)
+    return Symptom(LEAST_SIGNAL / max(share, TINY), text)
+
+
+def _stiffness(reading: Reading) -> Symptom:
+    """Large weights make derivatives far larger than values."""
+    kernels = reading.traces.sum(axis=1)
+    smallest = kernels[kernels > 0].min(initial=math.inf)
+    return _ratio(kernels.max(), smallest, MOST_STIFFNESS, "one term has {} times another's kernel")
 
 
 def _stretch(reading: Reading, layers: Sequence[Layer]) -> Symptom:
     """A small relative change of these weights changes the outputs wholly, as under saturation."""
     shares, trained = reading.shares, reading.set_up.trained
     by_layer = (shares[a.weight] * root_mean_square(trained[a.weight]) ** 2 for a in layers)
-    moved = max(by_layer, default=0.0)
     size = reading.pooled(np.array([np.mean(outputs**2) for outputs in reading.outputs]))
-    ratio = math.sqrt(moved / size) if size else 0.0
-    text = f"a change of 1% in the weights changes the outputs by {shown(ratio)}%"
-    return Symptom(ratio / MOST_STRETCH, text)
-
-
-def _kernels(examiner: Examiner, reading: Reading, layers: Sequence[Layer]) -> tuple[float, float]:
-    """The largest share of the kernel among these layers, and the median among the others."""
-    shares = reading.shares
-    others = [shares[a.weight] for a in examiner.layers if a.is_matrix and a not in layers]
-    return max((shares[a.weight] for a in layers), default=0.0), float(np.median(others or [0]))
-
-
-def _lag(examiner: Examiner, reading: Reading, layers: Sequence[Layer]) -> Symptom:
-    """These layers learn far more slowly than the others."""
-    own, others = _kernels(examiner, reading, layers)
-    ratio = others / own if own else 0.0
-    text = f"their part of the tangent kernel is {shown(ratio)} times below a typical layer's"
-    return Symptom(ratio / MOST_LAG, text)
-
-
-def _lead(examiner: Examiner, reading: Reading, layers: Sequence[Layer]) -> Symptom:
-    """The reverse. It is no symptom in an output layer, which is often meant to start small."""
-    own, others = _kernels(examiner, reading, layers)
-    widths = {reading.set_up.trained[layer.weight].size // layer.fan_in for layer in layers}
-    is_last = widths <= {1, *(n for each in examiner.objective.networks for n in each.output_shape)}
-    ratio = own / others if others and not is_last else 0.0
-    text = f"their part of the tangent kernel is {shown(ratio)} times a typical layer's"
-    return Symptom(ratio / MOST_LEAD, text)
+    text = "a change of 1% in the weights changes the outputs by {}%"
+    return _ratio(math.sqrt(max(by_layer, default=0)), math.sqrt(size), MOST_STRETCH, text)
 
 
 def excess(symptoms: dict[str, Symptom]) -> float:
@@ -151,7 +183,7 @@ def relieved(
         return None
     if not reading.is_finite:
         return Symptom(math.inf, "the outputs or their gradients overflow")
-    before, after = (of(examiner, each, layers) for each in (reading, cured))
+    before, after = (of(examiner, each, layers, cured) for each in (reading, cured))
     eased = [s for name, s in before.items() if s.severity > max(1, RELIEF * after[name].severity)]
     return max(eased, default=None) if excess(after) < excess(before) else None
 

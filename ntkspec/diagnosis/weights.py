@@ -17,6 +17,7 @@ ODD_FROM = 4  # times the usual gain, or as far below it
 HE_GAIN, SIGMOID_GAIN = math.sqrt(2), 4
 # The weights on a few coordinates are their frequencies, and may be this large.
 MOST_COORDINATES, MOST_GAIN_ON_COORDINATES = 4, 12
+SIGNS_OF_SMALL = frozenset({"fading", "flatness", "lead"})
 MOST_SUSPECTS = MOST_GAINS_TRIED = 3
 BISECTIONS = 5
 FADED_AT_USUAL_GAINS = 10  # times the limit. Such networks soon get over a fainter start.
@@ -49,7 +50,7 @@ def _suspects(examiner: Examiner, set_up: SetUp) -> list[_Suspects]:
     gains = {layer: gain for layer, gain in gains.items() if gain > 0}
     groups: list[_Suspects] = []
     for layer, gain in gains.items():
-        others = [g for a, g in gains.items() if a != layer and a.is_matrix and not a.may_be_table]
+        others = [g for a, g in gains.items() if a != layer and _sets_the_norm(a)]
         usual = _usual_gains(others) if layer.is_matrix else [1.0]
         if not _is_odd(examiner, layer, gain, usual[0]):
             continue
@@ -59,6 +60,10 @@ def _suspects(examiner: Examiner, set_up: SetUp) -> list[_Suspects]:
         else:
             groups.append(_Suspects([layer], gain, usual))
     return sorted(groups, key=lambda group: -abs(math.log(group.gain / group.usual[0])))
+
+
+def _sets_the_norm(layer: Layer) -> bool:
+    return layer.fan_in > MOST_COORDINATES and not layer.may_be_table
 
 
 def _are_alike(first: float, second: float) -> bool:
@@ -81,9 +86,9 @@ def _is_odd(examiner: Examiner, layer: Layer, gain: float, usual: float) -> bool
         return gain * ODD_FROM < usual and not layer.may_be_table
     if layer.may_be_table:  # PyTorch draws embeddings with the variance 1.
         return gain > ODD_FROM * math.sqrt(layer.fan_in)
-    if layer.is_matrix and layer.fan_in <= MOST_COORDINATES:
+    if layer.is_matrix and layer.fan_in <= MOST_COORDINATES and not examiner.objective.has_terms:
         return gain > MOST_GAIN_ON_COORDINATES
-    return gain > ODD_FROM * usual
+    return gain > ODD_FROM * (usual if _sets_the_norm(layer) else max(usual, 1))
 
 
 def _rescalings(
@@ -92,7 +97,9 @@ def _rescalings(
     """Each usual gain that helps, after a key that is lowest for the best."""
     layers, is_large = suspects.layers, suspects.gain > suspects.usual[0]
     before = symptoms.of(examiner, reading, layers)
-    signs = before.keys() - {"lead"} if is_large else {"fading", "lead"}
+    signs = before.keys() - {"lead", "flatness"} if is_large else SIGNS_OF_SMALL
+    if all(_is_last(examiner, layer) for layer in layers) and not is_large:
+        return  # It is often meant to start small, and its own gradient soon makes it grow.
     if reading.is_finite and not any(before[name].severity > 1 for name in signs):
         return
     if len(layers) > 1 and not is_large:
@@ -114,6 +121,12 @@ def _rescalings(
             yield (left, rank), Cure(finding, cured)
             if not left:
                 return
+
+
+def _is_last(examiner: Examiner, layer: Layer) -> bool:
+    """Whether it has as many units as the network has outputs."""
+    units = examiner.given.trained[layer.weight].size // layer.fan_in
+    return any(units in (1, *network.output_shape) for network in examiner.objective.networks)
 
 
 def _odd_leaves(layer: Layer, set_up: SetUp, factor: float) -> list[int]:
@@ -139,19 +152,19 @@ def vanishing_signal(examiner: Examiner, reading: Reading) -> Cure | None:
 
 def _amplified(examiner: Examiner, reading: Reading, layers: list[Layer]) -> Cure | None:
     symptom = symptoms.fading(examiner, reading)
-    if not symptom.severity > 1 or reading.has_learnt or not layers:
+    if not symptom.severity > 1 or reading.has_learnt or reading.is_silent.all() or not layers:
         return None
     gain = float(np.median([layer.gain(reading.set_up.trained) for layer in layers]))
     if gain * ODD_FROM > 1 and symptom.severity < FADED_AT_USUAL_GAINS:
         return None
-    if _spread(examiner, reading) > VANISHED_BELOW:
+    if symptoms.spread(examiner, reading) > VANISHED_BELOW:
         return None  # A large constant part of the kernel hides a signal that does arrive.
 
     def is_enough(cured: Reading) -> bool:
         if not symptoms.overshoot(examiner, cured).severity <= 1:
             return True
         has_signal = symptoms.signal(examiner, cured) > SIGNAL_WANTED
-        return has_signal and _spread(examiner, cured) > 2 * VANISHED_BELOW
+        return has_signal and symptoms.spread(examiner, cured) > 2 * VANISHED_BELOW
 
     factor, cured = _bisected(examiner, reading, layers, 2 * SIGMOID_GAIN / gain, is_enough)
     if (
@@ -162,12 +175,6 @@ def _amplified(examiner: Examiner, reading: Reading, layers: list[Layer]) -> Cur
     evidence = f"The signal fades from layer to layer, until {symptom.text}."
     leaves = [layer.weight for layer in layers]
     return Cure(_multiplying(examiner, "vanishing_signal", leaves, factor, evidence), cured)
-
-
-def _spread(examiner: Examiner, reading: Reading) -> float:
-    """How much the outputs vary between points, in units of their wanted size."""
-    spread = min(root_mean_square(f - f.mean(axis=0)) for f in reading.outputs if len(f) > 1)
-    return spread / symptoms.wanted_size(examiner, reading)
 
 
 def exploding_signal(examiner: Examiner, reading: Reading) -> Cure | None:
@@ -190,6 +197,18 @@ def exploding_signal(examiner: Examiner, reading: Reading) -> Cure | None:
     evidence = f"The signal grows from layer to layer, until {symptom.text}."
     leaves = [layer.weight for layer in layers]
     return Cure(_multiplying(examiner, "layer_scale", leaves, factor, evidence), cured)
+
+
+def at_usual_gain(examiner: Examiner, reading: Reading) -> Reading:
+    """With small weights raised to the gain 1, as training will raise them, if that is healthy."""
+    layers = _typical_layers(examiner, reading.set_up)
+    gain = float(np.median([layer.gain(reading.set_up.trained) for layer in layers] or [1]))
+    if reading.has_learnt or gain >= 1:
+        return reading
+    raised = examiner.read(reading.set_up.scaled([layer.weight for layer in layers], 1 / gain))
+    found = symptoms.of(examiner, raised, layers)
+    is_healthy = raised.is_finite and all(found[s].severity < 1 for s in ("overshoot", "stretch"))
+    return raised if is_healthy else reading
 
 
 def _typical_layers(examiner: Examiner, set_up: SetUp) -> list[Layer]:
