@@ -104,6 +104,14 @@ def test_a_column_is_named_as_its_user_knows_it(scale):
     ]
 
 
+def test_a_large_column_is_found_behind_a_normalisation():
+    """Only its sign is left, and so shuffling it moves the outputs little."""
+    x = np.abs(RNG.normal(size=(96, 40)))
+    x[:, 7] *= 100
+    normalising = functools.partial(mlp, after_first=jax.nn.standardize)
+    assert found((parameters((40, 24, 24, 1)), normalising), x, Y) == [("input_scale", "x[:, 7]")]
+
+
 def test_many_odd_columns_make_one_finding():
     x = np.hstack([X * [1e2, 1e3, 1e4, 1e5, 1, 1], X])
     (finding,) = ns.diagnose((parameters((12, 24, 1)), mlp), x, Y).findings
@@ -129,6 +137,19 @@ def test_many_odd_columns_make_one_finding():
 )
 def test_what_the_model_makes_up_for_or_means_is_no_fault(model, x, y):
     assert found(model, x, y) == []
+
+
+def test_pretrained_weights_may_differ_widely_unless_one_stands_apart():
+    params = parameters((6, *[24] * 5, 1))
+    normalised = functools.partial(mlp, activation=lambda h: jax.nn.relu(jax.nn.standardize(h)))
+    for i, factor in enumerate((4, 12, 30, 40), start=1):
+        params[f"layer{i}"]["w"] *= factor
+    assert "layer_scale" in dict(found((params, normalised), X, Y))
+    for i in range(1, 5):
+        params[f"layer{i}"]["w"] *= RNG.lognormal(sigma=0.5, size=(24, 1))
+    assert found((params, normalised), X, Y) == []
+    params["layer2"]["w"] *= 1e3
+    assert found((params, normalised), X, Y) == [("layer_scale", "layer2/w")]
 
 
 def test_a_built_in_network_is_healthy_with_its_weights_of_variance_one():
@@ -176,6 +197,13 @@ def test_a_signal_that_fades_or_grows_over_many_layers_is_brought_near_to_hes_ga
     (finding,) = ns.diagnose((parameters((6, *[24] * 8, 1), gain), mlp), X, Y).findings
     assert finding.kind == kind and finding.where.count("/w") == 9
     assert 1.1 < gain * finding.factor < 1.8
+
+
+def test_usual_biases_are_not_blamed_for_the_units_that_tiny_weights_leave_dead():
+    params = parameters(gain=0.02)
+    for name in ("layer1", "layer2"):
+        params[name]["b"] = np.where(np.arange(24) < 20, -0.1, 0.1)
+    assert [kind for kind, _ in found((params, mlp), X, Y)] == ["vanishing_signal"]
 
 
 def test_what_is_not_finite_is_found_where_it_arises():
@@ -240,6 +268,17 @@ def test_an_imbalance_is_the_ratio_of_the_weighted_kernels(weight, steepness, bl
     (finding,) = ns.diagnose(parameters(), terms).findings
     assert (finding.kind, finding.where) == ("term_imbalance", blamed)
     assert finding.factor == (1e-4 if blamed == "steep" else 1e4)
+
+
+def test_a_boundary_of_zeros_is_seen_to_be_ignored_beside_a_large_forcing():
+    params, steep = parameters(), lambda p, x: 100 * mlp(p, x)
+    with jax.numpy_rank_promotion("allow"):
+        forcing, values = np.asarray(steep(params, X)), np.asarray(mlp(params, X))
+    for left, wanted in [(0.01, []), (1, [("term_imbalance", "inside")])]:
+        edge = ns.Term(
+            lambda p, x, left=left: mlp(p, x["at"]) - (1 - left) * x["u"], {"at": X, "u": values}
+        )
+        assert found(params, {"inside": ns.Term(steep, X, forcing), "edge": edge}) == wanted
 
 
 def test_leave_one_out_errors_are_those_of_leaving_each_out():

@@ -44,3 +44,13 @@ def test_a_run_holds_none_of_the_points_and_still_predicts():
         w = w - RATE * x.T @ (x @ w - np.arange(8.0)) / len(x)
     np.testing.assert_allclose(run.predict(3 * x), 3 * x @ w, atol=1e-12, rtol=0)
     assert run.kernel_drift == 0 and not np.isin(run.trajectory.samples[0], x).any()
+
+
+def test_a_diagnosis_of_large_targets_keeps_its_finding_and_its_kernel():
+    d = ns.load(DATA / "v4" / "diagnosis.npz")
+    (finding,) = d.findings
+    assert (finding.kind, finding.where, finding.shift) == ("target_scale", "y", 0)
+    assert abs(finding.factor * np.std(1e4 * np.arange(8.0)) - 1) < 0.05
+    # The points lie evenly on the circle, so the kernel's only eigenvalues are 1/2 and 0.
+    np.testing.assert_allclose(d.eigenvalues, [0, 0.5], atol=1e-6, rtol=0)
+    assert "target_scale in y" in str(d)

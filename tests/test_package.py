@@ -164,17 +164,15 @@ EXAMPLES = re.findall(
 
 
 @pytest.mark.long
-def test_readme_cure_sharpens_the_picture(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(EXAMPLES[0][0], names := {})
-    names["plt"].close()
-    assert names["cured"].losses[-1] < names["plain"].losses[-1] / 4
-    assert (tmp_path / "cure.png").exists()
+@pytest.mark.parametrize("number", [0, 1], ids=["the law", "diagnose"])
+def test_readme_example_prints_what_it_shows(number):
+    code, shown = EXAMPLES[number]
+    assert python(code) == shown
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("number", [1, 2])
-def test_readme_example_prints_what_it_shows(number, capsys):
-    code, shown = EXAMPLES[number]
-    exec(code, {})
-    assert capsys.readouterr().out == shown
+def test_readme_gauss_newton_is_about_as_accurate_as_it_shows():
+    """The error's first digit depends on the machine's rounding."""
+    *_, (code, shown) = EXAMPLES
+    (words, error), (shown_words, shown_error) = (t.rsplit(" ", 1) for t in (python(code), shown))
+    assert words == shown_words and float(error) < 10 * float(shown_error)

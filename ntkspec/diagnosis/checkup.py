@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ntkspec.diagnosis import frequencies, gradients, inputs, not_finite, targets, terms, weights
-from ntkspec.diagnosis.columns import Columns, Rescaling
+from ntkspec.diagnosis.columns import ColumnScales, Rescaling
 from ntkspec.diagnosis.examiner import Cure, Examiner, Reading
 from ntkspec.diagnosis.result import Finding, abridged, joined, rounded
 from ntkspec.objective.objective import Objective
@@ -107,7 +107,7 @@ class Checkup:
 
     def _check_frequencies(self) -> None:
         """Coordinates in odd units are too smooth or too sharp as well, and make one finding."""
-        columns = Columns.of([self._whole.network.x])
+        columns = ColumnScales.of([self._whole.network.x])
         is_odd = not self._now.set_up.input_changes and columns.are_odd(inputs.LIMITS)
         guess = 1 / (float(columns.deviation.max()) or 1.0) if is_odd else 1.0
         scan, finding = frequencies.FrequencyCheck(self._examiner, self._now, self._whole).verdict(

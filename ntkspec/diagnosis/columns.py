@@ -64,7 +64,7 @@ class Remedy(NamedTuple):
     change: Rescaling
 
 
-class Columns(NamedTuple):
+class ColumnScales(NamedTuple):
     """The statistics of an array's columns. An image or a sequence counts as one column.
 
     Attributes:
@@ -81,7 +81,7 @@ class Columns(NamedTuple):
     is_dense: np.ndarray
 
     @classmethod
-    def of(cls, arrays: Sequence[np.ndarray]) -> "Columns":
+    def of(cls, arrays: Sequence[np.ndarray]) -> "ColumnScales":
         """Those of some arrays' rows together."""
         rng, parts = np.random.default_rng(0), []
         for array in arrays:

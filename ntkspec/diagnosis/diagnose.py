@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -82,8 +81,7 @@ def diagnose(
     size = None if batch_size is None else arguments.integer("batch_size", batch_size, 1)
     network, labels = libraries.as_it_trains(network), Labels(*map(_labels_of, (x, y)))
     model = libraries.holder_of(network) if terms.find(x) else libraries.adopt(network)
-    if dtype is None and model.framework == "jax":  # What overflows depends on it.
-        dtype = jax.dtypes.canonicalize_dtype(np.float64)
+    dtype = model.loop_dtype() if dtype is None else dtype  # What overflows depends on it.
     options = Options(width=width, seed=seed, dtype=dtype, trainable=trainable, training=True)
     try:
         if terms.find(x) is None and loaders.is_loader(x, y):

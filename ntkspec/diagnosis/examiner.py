@@ -12,7 +12,7 @@ from array_api_compat import array_namespace
 
 from ntkspec.backend.arrays import AnyArray, Leaves, PyTree
 from ntkspec.boundary.layout import row_ranges
-from ntkspec.diagnosis.layers import layers_of, parameter_names
+from ntkspec.diagnosis.layers import layers_of, parameter_names, unevenness
 from ntkspec.diagnosis.result import Finding
 from ntkspec.objective.objective import Objective, Summand
 from ntkspec.tangents.jacobian import Jacobian
@@ -23,6 +23,7 @@ VARYING_PROBES, CONSTANT_PROBES = 3, 1
 # A network has begun to learn if its loss is below this share of that of constant outputs.
 LEARNT_BELOW = 0.7
 FLAT_BELOW = 1e-3  # of the slope of the loss at half the targets
+PRETRAINED_FROM = 1.6  # times the unevenness of random weights, in the median matrix
 
 Change: TypeAlias = Callable[[PyTree], PyTree]
 
@@ -154,6 +155,12 @@ class Examiner:
     def is_regression(self) -> bool:
         """Whether the targets are values of the outputs, and not classes."""
         return all(map(_is_regression, self.objective.terms))
+
+    @functools.cached_property
+    def is_pretrained(self) -> bool:
+        """Whether long training has shaped the weights, though perhaps for another task."""
+        matrices = (self.given.trained[layer.weight] for layer in self.layers if layer.is_matrix)
+        return bool(np.median([*filter(None, map(unevenness, matrices))] or [0]) > PRETRAINED_FROM)
 
     def outputs(self, set_up: SetUp) -> list[np.ndarray]:
         """Those of each term, as (points, outputs)."""

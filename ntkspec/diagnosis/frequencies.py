@@ -14,7 +14,7 @@ import numpy as np
 from ntkspec.backend.arrays import AnyArray, Leaves
 from ntkspec.diagnosis.examiner import Examiner, Reading
 from ntkspec.diagnosis.result import Finding, Kind, rounded, shown
-from ntkspec.diagnosis.roughness import Field
+from ntkspec.diagnosis.roughness import Field, sharpened
 from ntkspec.diagnosis.weights import MOST_COORDINATES, ODD_FROM
 from ntkspec.models.model import is_inexact
 from ntkspec.objective.objective import Objective
@@ -26,9 +26,6 @@ FEWEST_POINTS = 64
 OCTAVES, MOST_OCTAVES = 2, 8  # to either side: always scanned, and while the error falls
 # Above this share of the variance, the features may be far too sharp, where all scales look alike.
 HOPELESS = 0.5
-# Training sharpens a network's features, and never smooths them. So the error an octave higher has
-# this weight in a scale's score.
-SHARPENING = 1 / 3
 # Hidden weights as small as a SIREN's grow in training. Each such layer adds about so many octaves.
 OCTAVES_BY_LAYER = 0.45
 LEAST_FACTOR = 2  # for a finding
@@ -142,8 +139,7 @@ class FrequencyCheck:
         return Scan(rounded(2.0 ** (best + beside - self._headroom)), float(gain))
 
     def _error(self, octave: int) -> float:
-        here, higher = self._lazy_error(octave), self._lazy_error(octave + 1)
-        return here ** (1 - SHARPENING) * higher**SHARPENING
+        return sharpened(self._lazy_error(octave), self._lazy_error(octave + 1))
 
     def _measured_error(self, octave: int) -> float:
         field, kernels, residuals = self._field, [], []

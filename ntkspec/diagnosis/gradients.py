@@ -6,6 +6,7 @@ from ntkspec.diagnosis import symptoms
 from ntkspec.diagnosis.examiner import Cure, Examiner, Reading, SetUp
 from ntkspec.diagnosis.layers import Layer, root_mean_square
 from ntkspec.diagnosis.result import Finding, joined, shown
+from ntkspec.diagnosis.weights import ODD_FROM
 
 # A unit is dead if its kernel would be so many times larger without its bias.
 REVIVAL = 1e3
@@ -72,6 +73,10 @@ def dead_units(examiner: Examiner, reading: Reading) -> Cure | None:
         if (size := root_mean_square(trained[bias]))
         and (np.mean(kernel == 0) > limit or (size > LARGE_BIAS and not reading.has_learnt))
     }
+    for layer in examiner.layers:  # A usual bias decides alone where the weights are tiny.
+        is_faint = not reading.has_learnt and layer.gain(trained) * ODD_FROM < 1
+        if is_faint and layer.bias in suspects and suspects[layer.bias] <= LARGE_BIAS:
+            del suspects[layer.bias]
     for bias in sorted(suspects, key=suspects.__getitem__, reverse=True)[:MOST_SUSPECTS]:
         cured = examiner.read(reading.set_up.scaled([bias], 0))
         before, after = reading.by_unit[bias], cured.by_unit[bias]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ntkspec.backend.arrays import PyTree
 from ntkspec.diagnosis import symptoms
-from ntkspec.diagnosis.columns import Columns, Limits, column_names, typical
+from ntkspec.diagnosis.columns import ColumnScales, Limits, column_names, typical
 from ntkspec.diagnosis.examiner import Change, Cure, Examiner, Reading, SetUp
 from ntkspec.diagnosis.layers import root_mean_square
 from ntkspec.diagnosis.result import joined, shown
@@ -17,9 +17,10 @@ from ntkspec.models.model import is_inexact
 from ntkspec.objective.objective import Objective
 
 LIMITS = Limits(size=8, spread=1 / 20)
-# Large columns matter if shuffling them moves the outputs this many times more than the others do,
-# and small ones if each moves them so many times less.
-DROWNING, DROWNED = 3, 15
+# Large columns matter if shuffling them moves the outputs this many times more than shuffling all
+# the others does. Before training, it is enough that each does so by the second factor.
+DROWNING, DROWNING_EACH = 3, 5
+DROWNED_EACH = 15  # Small columns matter if each moves the outputs so many times less.
 
 
 class _Input(NamedTuple):
@@ -27,7 +28,7 @@ class _Input(NamedTuple):
 
     name: str
     position: int
-    columns: Columns
+    columns: ColumnScales
 
     def changed(self, set_up: SetUp, change: Change) -> SetUp:
         def of_all(x: PyTree) -> PyTree:
@@ -48,7 +49,7 @@ def input_scale(
     for position, (path, first) in enumerate(by_term[0]):
         if not is_inexact(first):
             continue
-        columns = Columns.of([leaves[position][1] for leaves in by_term])
+        columns = ColumnScales.of([leaves[position][1] for leaves in by_term])
         array = _Input(f"x{jax.tree_util.keystr(path)}", position, columns)
         found = _as_a_whole(examiner, reading, array)
         for cure in [found] if found else _by_column(examiner, reading, array, labels):
@@ -89,10 +90,14 @@ def _by_column(
         after = examiner.outputs(array.changed(reading.set_up, shuffled))
         return max(root_mean_square(new - old) for new, old in zip(after, outputs, strict=True))
 
+    def fair_share(chosen: np.ndarray) -> float:
+        return math.sqrt(chosen.sum() / is_usual.sum())
+
     by_usual, is_fading = moved_by(is_usual), symptoms.fading(examiner, reading).severity > 1
-    is_large &= is_fading or moved_by(is_large) > DROWNING * by_usual
-    fair_share = math.sqrt(is_small.sum() / is_usual.sum())
-    is_small &= not reading.has_learnt and moved_by(is_small) * DROWNED < fair_share * by_usual
+    most = DROWNING if reading.has_learnt else min(DROWNING, DROWNING_EACH * fair_share(is_large))
+    least = 0 if reading.has_learnt else fair_share(is_small) / DROWNED_EACH
+    is_large &= is_fading or moved_by(is_large) > most * by_usual
+    is_small &= moved_by(is_small) < least * by_usual
     for places, advised, change in columns.remedies(is_large | is_small):
         reading = examiner.read(array.changed(reading.set_up, change))
         names = column_names(array.name, places, labels)

@@ -14,6 +14,7 @@ from ntkspec.tangents.network import Network
 
 _BIAS = r"bias(?:es)?|beta|offset|(?<![a-z])b(?![a-z])"
 _WEIGHT = r"weights?|kernels?|scale|gamma|(?<![a-z])w(?![a-z])"
+FEWEST_ROWS = 16
 
 
 class Layer(NamedTuple):
@@ -45,6 +46,19 @@ def root_mean_square(array: np.ndarray) -> float:
     """In float64, where the squares of float32 do not overflow."""
     flat = np.abs(array).ravel() if np.iscomplexobj(array) else array.ravel()
     return math.sqrt(np.einsum("i,i", flat, flat, dtype=float) / max(flat.size, 1))
+
+
+def unevenness(weight: np.ndarray) -> float | None:
+    """How much the squares of its rows' norms differ, over what independent Gaussians would give.
+
+    It is None for a matrix that is too small to tell.
+    """
+    is_tall = weight.shape[0] >= weight.shape[-1]
+    rows = weight.reshape(len(weight), -1) if is_tall else weight.reshape(-1, weight.shape[-1]).T
+    if min(rows.shape) < FEWEST_ROWS or not rows.any():
+        return None
+    squares = np.einsum("ij,ij->i", rows.real, rows.real, dtype=float)
+    return float(squares.std() / squares.mean() / math.sqrt(2 / rows.shape[1]))
 
 
 def parameter_names(network: Network) -> list[str]:

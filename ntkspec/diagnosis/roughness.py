@@ -4,12 +4,16 @@ Both depend on the points' density. So they are measured on a few neighbourhoods
 thinned sample.
 """
 
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import spatial
+
+from ntkspec.networks.mlp import MLP
 
 NEIGHBOURS, NEIGHBOURHOODS = 160, 4
 # Ridges, as shares of the top eigenvalue. The lowest stands for the longest run.
@@ -20,6 +24,10 @@ NEGLIGIBLE = 1e-3  # An error below this share of the targets' variance is as go
 ROUGH_FROM, BEYOND_NOISE = 0.05, 1.5
 MOST_DEGREE, POINTS_FOR_A_TERM, MOST_POINTS_FITTED = 8, 5, 1024
 BANDWIDTHS = 1.5, 3, 6, 12  # of that kernel, in distances between nearest neighbours
+FEATURE_LENGTHS = 1.5, 3, 6, 12, 24, 48  # 1/σ of the Fourier features that may be advised, likewise
+# Training sharpens a network's features, and never smooths them. So the error an octave higher has
+# this weight in a scale's score.
+SHARPENING = 1 / 3
 
 
 class Field(NamedTuple):
@@ -65,15 +73,16 @@ class Field(NamedTuple):
         places = [self.x[group].reshape(len(group), -1) for group in self.groups]
         distances = [spatial.distance.cdist(each, each) for each in places]
         nearest = np.concatenate([np.where(d > 0, d, np.inf).min(axis=1) for d in distances])
-        errors = {
-            width: self.error(
-                [np.exp(-((d / width) ** 2) / 2) for d in distances],
-                [self.y[group] for group in self.groups],
-            )
-            for width in np.median(nearest) * np.array(BANDWIDTHS)
-        }
-        best = min(errors, key=errors.__getitem__)
-        return 1 / best if of_polynomial > BEYOND_NOISE * errors[best] else None
+        spacing, targets = float(np.median(nearest)), [self.y[group] for group in self.groups]
+
+        def error_of(profile: Callable[[np.ndarray], np.ndarray], length: float) -> float:
+            return self.error([profile(d / (length * spacing)) for d in distances], targets)
+
+        if of_polynomial <= BEYOND_NOISE * min(error_of(_gaussian, b) for b in BANDWIDTHS):
+            return None
+        errors = [error_of(_of_fourier_features(), length) for length in FEATURE_LENGTHS]
+        best = np.argmin([sharpened(here, higher) for higher, here in itertools.pairwise(errors)])
+        return 1 / (spacing * FEATURE_LENGTHS[best + 1])
 
     def _error_of_a_polynomial(self) -> float:
         chosen = self.thinned(MOST_POINTS_FITTED)
@@ -86,6 +95,23 @@ class Field(NamedTuple):
         basis, _ = np.linalg.qr(by_power[:, np.arange(places.shape[1]), powers].prod(axis=2))
         missed = np.sum((y - basis @ (basis.T @ y)) ** 2) / (len(y) - len(powers))
         return float(missed / self.y.var(axis=0).sum())
+
+
+def _gaussian(distances: np.ndarray) -> np.ndarray:
+    return np.exp(-(distances**2) / 2)
+
+
+@functools.cache
+def _of_fourier_features() -> Callable[[np.ndarray], np.ndarray]:
+    """A ReLU network's tangent kernel on features of σ = 1, whose cosines are Gaussian."""
+    distances = np.linspace(0, 6, 2000)
+    values = MLP(depth=2).ntk(_gaussian(distances))
+    return lambda wanted: np.interp(wanted, distances, values)
+
+
+def sharpened(here: float, higher: float) -> float:
+    """The score of a scale, from the kernel's errors at it and an octave higher."""
+    return here ** (1 - SHARPENING) * higher**SHARPENING
 
 
 def _standardised(x: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ntkspec.diagnosis import symptoms
-from ntkspec.diagnosis.columns import Columns, Limits, Remedy, Rescaling, column_names
+from ntkspec.diagnosis.columns import ColumnScales, Limits, Remedy, Rescaling, column_names
 from ntkspec.diagnosis.examiner import Cure, Examiner, Reading
 from ntkspec.diagnosis.layers import root_mean_square
 from ntkspec.diagnosis.result import Finding, joined, rounded, shown
@@ -28,7 +28,7 @@ def target_scale(
         yield from _of_terms(examiner, reading, whole)
         return
     (term,) = whole.terms
-    columns = Columns.of([term.y[term.weights > 0]])
+    columns = ColumnScales.of([term.y[term.weights > 0]])
     everything = np.arange(len(columns.mean))
     remedies = columns.remedies(np.logical_or(*columns.odd_ones()))
     if columns.are_odd(LIMITS):

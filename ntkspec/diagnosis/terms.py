@@ -43,11 +43,12 @@ def term_imbalance(examiner: Examiner, reading: Reading) -> Finding | None:
 
 
 def _is_ignored(reading: Reading, term: int) -> bool:
-    outputs, y = reading.outputs[term], reading.set_up.y[term]
-    size = max(
-        root_mean_square(y), min(filter(None, map(root_mean_square, reading.set_up.y)), default=0)
-    )
-    return root_mean_square(outputs - y) > IGNORED_FROM * size
+    """If its targets are 0, another term's give the size, in the units that the kernels imply."""
+    kernels, sizes = reading.traces.sum(axis=1), list(map(root_mean_square, reading.set_up.y))
+    pairs = zip(sizes, kernels, strict=True)
+    implied = (size * math.sqrt(kernels[term] / kernel) for size, kernel in pairs if size * kernel)
+    size = sizes[term] or min(implied, default=0)
+    return root_mean_square(reading.outputs[term] - reading.set_up.y[term]) > IGNORED_FROM * size
 
 
 def _oddness(term: int, speeds: dict[int, float], weights: np.ndarray) -> tuple[float, float]:

@@ -24,6 +24,7 @@ FADED_AT_USUAL_GAINS = 10  # times the limit. Such networks soon get over a fain
 SIGNAL_WANTED = 0.2  # of the kernel, to differ between points
 # In units of their wanted size, the outputs vary by less than the first, or exceed the second.
 VANISHED_BELOW, EXPLODING_FROM = 0.05, 10
+EXPLODING_IF_PRETRAINED = 100  # A new head soon adapts to large features.
 
 
 class _Suspects(NamedTuple):
@@ -54,12 +55,23 @@ def _suspects(examiner: Examiner, set_up: SetUp) -> list[_Suspects]:
         usual = _usual_gains(others) if layer.is_matrix else [1.0]
         if not _is_odd(examiner, layer, gain, usual[0]):
             continue
+        if examiner.is_pretrained and not _stands_apart(layer, gains):
+            continue
         alike = (g for g in groups if _are_alike(g.gain / g.usual[0], gain / usual[0]))
         if group := next(alike, None):
             group.layers.append(layer)
         else:
             groups.append(_Suspects([layer], gain, usual))
     return sorted(groups, key=lambda group: -abs(math.log(group.gain / group.usual[0])))
+
+
+def _stands_apart(layer: Layer, gains: dict[Layer, float]) -> bool:
+    """From all of its kind. Those of a pretrained network spread over a factor of 10 or more."""
+    alike = (
+        a for a in gains if (a.is_matrix, a.may_be_table) == (layer.is_matrix, layer.may_be_table)
+    )
+    others = [gains[a] for a in alike if a != layer] or [1.0]
+    return not min(others) / ODD_FROM < gains[layer] < max(others) * ODD_FROM
 
 
 def _sets_the_norm(layer: Layer) -> bool:
@@ -184,7 +196,8 @@ def exploding_signal(examiner: Examiner, reading: Reading) -> Cure | None:
         _typical_layers(examiner, reading.set_up),
     )
     size = symptom.severity * symptoms.MOST_OUTPUT
-    if size <= EXPLODING_FROM or reading.has_learnt or not layers:
+    limit = EXPLODING_IF_PRETRAINED if examiner.is_pretrained else EXPLODING_FROM
+    if size <= limit or reading.has_learnt or not layers:
         return None
 
     def is_enough(cured: Reading) -> bool:

@@ -53,8 +53,8 @@ class BuiltIn(Model):
     def for_optimizer(self, trained: PyTree) -> PyTree:
         return trained.w if self.two_layer else trained
 
-    def readings(self, x: object, points: int | None) -> Iterator[inputs.Reading]:
-        yield inputs.Reading(self._rows(x, "x", normalise=True))
+    def readings(self, x: object, points: int | None) -> Iterator[inputs.InputReading]:
+        yield inputs.InputReading(self._rows(x, "x", normalise=True))
 
     def read_like(self, x: object, example: PyTree, name: str) -> PyTree:
         return inputs.like(

@@ -17,7 +17,7 @@ from ntkspec.boundary.pytorch import detached
 MAX_TRIALS = 16  # of which integer leaves to keep, before all are kept
 
 
-class Reading(NamedTuple):
+class InputReading(NamedTuple):
     """One way to take the user's inputs, and whether it leaves their dtypes as they were."""
 
     inputs: PyTree
@@ -76,7 +76,7 @@ def cast(inputs: PyTree, dtype: np.dtype) -> PyTree:
     return jax.tree.map(lambda a: a.astype(dtype, copy=False) if _is_float(a) else a, inputs)
 
 
-def readings(x: object, points: int | None, name: str = "x") -> Iterator[Reading]:
+def readings(x: object, points: int | None, name: str = "x") -> Iterator[InputReading]:
     """The ways to take `x`, in the order in which to try them on a network.
 
     Integers become floats, unless the network cannot be traced with them. Tokens that came as
@@ -88,11 +88,11 @@ def readings(x: object, points: int | None, name: str = "x") -> Iterator[Reading
         fewer = (kept for size in range(len(whole)) for kept in itertools.combinations(whole, size))
         for kept in itertools.islice(fewer, MAX_TRIALS):
             mixed = [a if i in kept else a.astype(float, copy=False) for i, a in enumerate(leaves)]
-            yield Reading(jax.tree.unflatten(structure, mixed), as_given=False)
-        yield Reading(tree)
+            yield InputReading(jax.tree.unflatten(structure, mixed), as_given=False)
+        yield InputReading(tree)
         if any(_is_float(leaf) and _is_whole(leaf) for leaf in leaves):
             rounded = [a.astype(int) if _is_float(a) and _is_whole(a) else a for a in leaves]
-            yield Reading(jax.tree.unflatten(structure, rounded), as_given=False)
+            yield InputReading(jax.tree.unflatten(structure, rounded), as_given=False)
 
 
 def as_arrays(name: str, values: object) -> PyTree:

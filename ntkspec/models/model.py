@@ -116,11 +116,15 @@ class Model(abc.ABC):
         """A named tuple of NumPy's arrays, with those that this library's checkpoints keep."""
         return state
 
+    def loop_dtype(self) -> np.dtype | None:
+        """The precision of the user's own loop; None if the variables alone decide it."""
+        return jax.dtypes.canonicalize_dtype(np.float64)
+
     def for_optimizer(self, trained: PyTree) -> PyTree:
         """What a loop in this library hands to optax. `trained` has None at all other leaves."""
         return trained
 
-    def readings(self, x: object, points: int | None) -> Iterator[inputs.Reading]:
+    def readings(self, x: object, points: int | None) -> Iterator[inputs.InputReading]:
         """The ways to take the training inputs."""
         return inputs.readings(x, points)
 

@@ -89,6 +89,9 @@ class TorchModule(Model):
         torch.serialization.add_safe_globals([type(state)])
         return jax.tree.map(torch.tensor, state)
 
+    def loop_dtype(self) -> None:
+        return None
+
     def starting_at(self, params: PyTree) -> Self:
         if not isinstance(params, nn.Module):
             raise TypeError(f"params is a {type(params).__name__}: pass the module itself")
@@ -113,7 +116,7 @@ class TorchModule(Model):
             for each in dict.fromkeys([torch.float64, getattr(torch, dtype.name)])
         ]
 
-    def readings(self, x: object, points: int | None) -> Iterator[inputs.Reading]:
+    def readings(self, x: object, points: int | None) -> Iterator[inputs.InputReading]:
         """As they are first, since attention would add a mask that had become floats."""
         return iter(sorted(inputs.readings(x, points), key=lambda reading: not reading.as_given))
 

@@ -124,7 +124,7 @@ class Candidate(NamedTuple):
     promised: float
 
 
-class NotFiniteError(ValueError):
+class NotFiniteStepError(ValueError):
     """The network's gradients, or its outputs on fresh points, are not finite."""
 
     def __init__(self) -> None:
@@ -148,7 +148,7 @@ class DampedStep:
         if not (
             np.isfinite(self._system.matrix.diagonal).all() and np.isfinite(self._residual).all()
         ):
-            raise NotFiniteError
+            raise NotFiniteStepError
         # A constant in the loss, however large, must not drown what can be gained.
         self._is_moved, self._depth = jacobian.is_moved(), jacobian.finest / jacobian.rounding
         self._loss = self._loss_of(self._residual)

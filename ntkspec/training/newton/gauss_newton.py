@@ -18,7 +18,7 @@ from ntkspec.models.model import Filter, Options
 from ntkspec.objective.objective import objective_of
 from ntkspec.objective.terms import Term
 from ntkspec.training.driver import Method, drive, loss_at
-from ntkspec.training.newton.damped_step import NotFiniteError
+from ntkspec.training.newton.damped_step import NotFiniteStepError
 from ntkspec.training.newton.iteration import Iteration, Settings
 from ntkspec.training.newton.state import GaussNewtonState
 from ntkspec.training.plan import MAX_STEPS, Callback, Plan
@@ -72,7 +72,7 @@ class LevenbergMarquardt(Method):
         started, (before, done) = time.monotonic(), self._now
         try:
             state = self._iteration.following(before)
-        except NotFiniteError as error:
+        except NotFiniteStepError as error:
             if not before.step:
                 raise
             warn(f"{error} after step {before.step}", TrainingWarning)

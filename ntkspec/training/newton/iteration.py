@@ -26,7 +26,7 @@ from ntkspec.training.newton.damped_step import (
     Damping,
     KernelSystem,
     NormalEquations,
-    NotFiniteError,
+    NotFiniteStepError,
 )
 from ntkspec.training.newton.judging import FIRST_WINDOW, Judge
 from ntkspec.training.newton.sampling import Scope, TermSampler, samplers_of
@@ -199,7 +199,7 @@ class Iteration:
         """After one more step; or at the same one, and stalled.
 
         Raises:
-            NotFiniteError: If the gradients are not.
+            NotFiniteStepError: If the gradients are not.
         """
         side = min(self._rows(state.blocks), self._parameters)
         # A trial step may overflow, and is then rejected.
@@ -234,7 +234,7 @@ class Iteration:
 
     def for_a_verdict(self, state: State) -> State:
         """With the terms' sizes as they are at its best parameters, on all the points."""
-        with np.errstate(all="ignore"), contextlib.suppress(NotFiniteError):
+        with np.errstate(all="ignore"), contextlib.suppress(NotFiniteStepError):
             terms = self._blocks(state, Scope(math.inf, holds_back=False), state.best)
             found = units.measured(terms, state.best, state.influence, state.highest)
             state = state._replace(sizes=found.sizes)

@@ -8,7 +8,7 @@ import numpy as np
 from ntkspec.steering import balance
 from ntkspec.tangents.rows import real_size
 from ntkspec.training.newton.blocks import Block, errors
-from ntkspec.training.newton.damped_step import NotFiniteError
+from ntkspec.training.newton.damped_step import NotFiniteStepError
 from ntkspec.training.newton.step_jacobian import ROUNDINGS_IN_AN_ENTRY, step_jacobian
 
 # Each entry of a leaf up to this size has its own unit. Those of a larger one share theirs.
@@ -43,7 +43,7 @@ def measured(
     groups, ones = _groups(_leaf_sizes(terms[0][0])), np.ones_like(parameters)
     squares = np.array([step_jacobian(each, parameters, ones).column_squares() for each in terms])
     if not np.isfinite(squares).all():
-        raise NotFiniteError
+        raise NotFiniteStepError
     shared = np.array([_mean_by(groups, of_term) for of_term in squares])
     influence = np.maximum(influence, _influence(shared))
     known = np.where(influence > 0, influence, 1)
