@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -17,7 +17,7 @@ from ntkspec.boundary.layout import Layout
 from ntkspec.models import inputs
 from ntkspec.models.model import Model, is_inexact, paths
 from ntkspec.models.modes import Mode
-from ntkspec.tangents.rows import flattened, real_size
+from ntkspec.tangents.rows import real_size
 
 # Of all operations' results in one pass. The compiler fuses most, and so holds far fewer.
 ACTIVATIONS_AT_ONCE = 2**26
@@ -340,7 +340,7 @@ def blocks_to_try(points: int, most: int) -> np.ndarray:
     return np.resize(order, (math.ceil(len(order) / size), size))
 
 
-def jolted(trained: Leaves, noise: Leaves, jolt: float | AnyArray = JOLT) -> Leaves:
+def jolted(trained: Leaves, noise: Iterable[AnyArray], jolt: float | AnyArray = JOLT) -> Leaves:
     """Parameters near those. A model is tried there too, since a zero hides what lies behind it."""
     xp, moved = array_namespace(*trained), []
     for leaf, change in zip(trained, noise, strict=True):
@@ -352,15 +352,26 @@ def jolted(trained: Leaves, noise: Leaves, jolt: float | AnyArray = JOLT) -> Lea
 def agree(together: Pass, apart: Pass, trained: Leaves, shares: tuple[float, float]) -> AnyArray:
     """Whether two passes give the same outputs and gradients, to those shares. It can be traced."""
     (outputs, gradient), (alone, summed) = together(trained), apart(trained)
-    same = are_close(outputs, alone, shares[0])
-    return same & are_close(flattened(gradient), flattened(summed), shares[1]) if summed else same
+    same = are_close([outputs], [alone], shares[0])
+    return same & are_close(gradient, summed, shares[1]) if summed else same
 
 
-def are_close(first: AnyArray, second: AnyArray, share: float) -> AnyArray:
-    """Entries that are not finite count as 0, and so must be such in both."""
-    xp = array_namespace(first)
-    first, second = (xp.where(xp.isfinite(array), array, 0) for array in (first, second))
-    largest = xp.maximum(xp.max(xp.abs(first)), xp.max(xp.abs(second)))
+def are_close(first: Leaves, second: Leaves, share: float) -> AnyArray:
+    """As two long vectors, which are not formed, since a gradient is as large as its model.
+
+    Entries that are not finite count as 0, and so must be such in both.
+    """
+    xp = array_namespace(*first)
+    pairs = [pair for pair in zip(first, second, strict=True) if real_size(pair[0])]
+
+    def finite(array: AnyArray) -> AnyArray:
+        return xp.where(xp.isfinite(array), array, 0)
+
+    largest = functools.reduce(xp.maximum, (xp.max(xp.abs(finite(a))) for p in pairs for a in p))
     unit = xp.where(largest > 0, largest, 1)  # Squares could overflow or underflow.
-    gap, size = (xp.linalg.vector_norm(array / unit) for array in (first - second, first))
-    return gap <= share * size
+
+    def norm(parts: Iterable[AnyArray]) -> AnyArray:
+        return functools.reduce(xp.hypot, (xp.linalg.vector_norm(part / unit) for part in parts))
+
+    gap = norm(finite(a) - finite(b) for a, b in pairs)
+    return gap <= share * norm(finite(a) for a, _ in pairs)

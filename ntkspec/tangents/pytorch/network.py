@@ -142,7 +142,7 @@ class TorchNetwork(Network):
         trial = self.trial
         with self._repeatable(trial.x):
             again = self._graph(trial.graph.state, trial.x)
-        first, second = (graph.outputs.detach() for graph in (trial.graph, again))
+        first, second = ([graph.outputs.detach()] for graph in (trial.graph, again))
         return bool(network.are_close(first, second, network.share_allowed(self.rounding)))
 
     @property
@@ -195,10 +195,10 @@ class TorchNetwork(Network):
         if self.points == 1 or not (self.takes(1) and self.takes(2)):
             return self.points == 1
         rng, trained = np.random.default_rng(0), self.as_tensors(self.trained)
-        noise = [rng.standard_normal(leaf.shape, np.float32) for leaf in trained]
+        noise = (rng.standard_normal(leaf.shape, np.float32) for leaf in trained)
         first, *others = network.blocks_to_try(self.points, self._most_points)
         with differentiating(self.copy.device):
-            jolted = network.jolted(trained, self.as_tensors(noise))
+            jolted = network.jolted(trained, map(self.as_tensors, noise))
             return all(self._agrees(at, first, rng, True) for at in (trained, jolted)) and all(
                 self._agrees(jolted, block, rng, False) for block in others
             )
