@@ -22,6 +22,7 @@ from ntkspec.tangents import network
 from ntkspec.tangents.jacobian import Verdict
 from ntkspec.tangents.jax.point_axes import keeps_points_apart
 from ntkspec.tangents.network import Network
+from ntkspec.tangents.rows import flattened
 
 CHECKSUM_PRIME = 65_521  # Round numbers have only zeros in their low bits.
 
@@ -337,7 +338,8 @@ class JaxNetwork(Network):
                 return jax.vmap(functools.partial(self.at_point, leaves, fixed))(points)
 
             found, backward = jax.vjp(outputs, at)
-            return found, backward(self.cotangent_size * u)[0]
+            (gradient,) = backward(self.cotangent_size * u)
+            return found, [flattened(gradient)]  # One vector compiles sooner than many leaves.
 
         def agrees_after(jolt: jax.Array) -> jax.Array:
             together, apart = (functools.partial(outputs_and_gradient, a) for a in (False, True))
