@@ -98,6 +98,7 @@ def test_a_stride_does_not_step_over_a_passing_dip(act_as):
     assert run.steps == dip
 
 
+@pytest.mark.long
 def test_a_gpu_takes_as_many_runs_as_fit(act_as, lanes):
     found = []
     for platform, free in [("cpu", None), ("gpu", 80e9), ("gpu", 8e6), ("gpu", 2e6)]:
@@ -112,6 +113,7 @@ def test_small_runs_get_more_lanes_than_large_ones(act_as):
     assert [hardware.lanes_for(size) for size in (1e3, 2**26, 1e10)] == [512, 32, 1]
 
 
+@pytest.mark.long
 def test_a_gpu_measures_the_degrees_side_by_side(act_as, lanes):
     decays = []
     for platform in ("cpu", "gpu"):
@@ -219,6 +221,7 @@ def test_held_out_losses_keep_all_their_digits(monkeypatch):
     assert set(seen) == {(40, "default"), (5, "highest")}
 
 
+@pytest.mark.long
 def test_sweeps_and_decays_take_the_precision(products, tmp_path, act_as):
     act_as("cpu")
     path = tmp_path / "sweep.json"
@@ -242,6 +245,7 @@ def test_fast_products_need_float32_and_count_as_rounding(act_as):
         ns.train(NET, X, 0.01 * X[:, 0], engine="dense", **settings)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kernel", "options"),
     [

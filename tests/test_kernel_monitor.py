@@ -8,6 +8,7 @@ import models
 import numpy as np
 import optax
 import pytest
+from cases import long
 from compiling import compilations
 from dense import LABELS, START, X, adam_after, apply, gauss_newton_matrix
 from equations import PARAMS, POISSON, u
@@ -26,7 +27,7 @@ def alignment(matrix, y):
     return targets @ centred @ targets / np.linalg.norm(centred) / (targets @ targets)
 
 
-@pytest.mark.parametrize(("points", "within"), [(60, 1e-9), (520, 0.05)])
+@pytest.mark.parametrize(("points", "within"), [(60, 1e-9), long(520, 0.05)])
 def test_series_are_those_of_dense_matrices(points, within):
     """With 2,080 rows the kernel is sketched."""
     x, labels = np.vstack([X, RNG.normal(size=(460, 5))])[:points], np.resize(LABELS, points)
@@ -76,6 +77,7 @@ def test_eigenvalues_by_degree_are_the_kernels_mean_over_its_waves(side, within)
     assert ns.plot.monitor(watch, kind="map", ax=Figure().subplots()).collections
 
 
+@pytest.mark.long
 def test_terms_have_their_shares_and_it_saves_prints_and_plots(tmp_path):
     terms = {"$_a": POISSON["interior"], "edge": POISSON["edge"]}
     watch = ns.KernelMonitor(PARAMS, terms)

@@ -8,6 +8,7 @@ import models
 import numpy as np
 import optax
 import pytest
+from cases import long
 from compiling import compilations
 from reference import assert_close, drift, kernel
 
@@ -212,6 +213,7 @@ def test_a_record_sees_a_mask_as_it_is_then():
     assert_close(watch.trace, np.mean(X[:, 0] ** 2))
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("broadcasting")
 def test_a_record_takes_a_module_in_the_mode_that_it_has_then():
     case = models.NNX("conv")
@@ -239,7 +241,7 @@ def with_pass_back(rule):
     return (params, apply), lambda p, x: apply(p, x, layer=lambda h: h)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("dtype", [long("float64"), "float32"])
 @pytest.mark.parametrize(
     "rule",
     [

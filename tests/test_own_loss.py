@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import long, long_after
 from reference import assert_close
 
 import ntkspec as ns
@@ -57,7 +58,7 @@ def exact(loss, x, y, model=MODEL):
     return np.linalg.eigvalsh(matrix)[-1], np.trace(matrix)
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", long_after(5, LOSSES))
 def test_curvature_is_in_the_losss_own_units(name):
     loss, y = LOSSES[name]
     found, (top, trace) = ns.curvature(MODEL, X, y, loss=loss), exact(loss, X, y)
@@ -65,7 +66,7 @@ def test_curvature_is_in_the_losss_own_units(name):
     assert top * (1 - 1e-5) < found.top <= top * (1 + 1e-12) <= found.top + found.top_error + 1e-9
 
 
-@pytest.mark.parametrize("batch_size", [None, 8])
+@pytest.mark.parametrize("batch_size", [long(None), 8])
 @pytest.mark.parametrize("name", LOSSES)
 def test_train_takes_the_steps_of_a_plain_loop(name, batch_size):
     (loss, y), sgd = LOSSES[name], optax.sgd(0.01)
@@ -171,6 +172,7 @@ def test_a_loader_gives_what_its_arrays_do(make):
     assert found.learning_rate() == pytest.approx(wanted.learning_rate(8), rel=1e-10)
 
 
+@pytest.mark.long
 def test_a_loader_that_never_ends_is_read_for_a_while():
     count = itertools.count()
     endless = (BATCHES[0] for _ in count)
@@ -186,7 +188,7 @@ def test_batches_may_differ_in_the_shapes_of_their_rows():
     assert (found.top, found.trace) == pytest.approx([squares.mean()] * 2)
 
 
-@pytest.mark.parametrize("name", ["between points", "spread"])
+@pytest.mark.parametrize("name", [long("between points"), "spread"])
 def test_a_loss_between_points_is_taken_batch_by_batch(name):
     loss, _ = LOSSES[name]
     batches = [(X[:11], Y[:11]), (X[11:], Y[11:])]

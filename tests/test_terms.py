@@ -8,6 +8,7 @@ import models
 import numpy as np
 import optax
 import pytest
+from cases import long_after
 from equations import LINE, PARAMS, POISSON, u
 from matplotlib.figure import Figure
 from reference import descend, jacobians_product, term_losses
@@ -192,7 +193,7 @@ def modules(library):
 
 
 @pytest.mark.usefixtures("broadcasting")
-@pytest.mark.parametrize("library", ["Equinox", "NNX", "Linen"])
+@pytest.mark.parametrize("library", long_after(1, ["Equinox", "NNX", "Linen"]))
 def test_params_are_what_the_user_passed(library, tmp_path):
     """Two halves of the points, each with half of the weight, are the points as one term."""
     params, apply = modules(library)

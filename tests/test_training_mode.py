@@ -11,6 +11,7 @@ import models
 import numpy as np
 import optax
 import pytest
+from cases import long_after
 from compiling import compilations
 from reference import assert_close
 
@@ -171,7 +172,7 @@ def numbers(tree):
     return np.concatenate([np.ravel(leaf).astype(float) for leaf in leaves])
 
 
-@pytest.mark.parametrize("make", CASES)
+@pytest.mark.parametrize("make", long_after(3, CASES))
 def test_curvature_is_that_of_the_network_that_trains(make):
     case = make()
     before = numbers(eqx.filter(case.given, eqx.is_array)) if make in (NNX, Equinox) else None
@@ -181,7 +182,7 @@ def test_curvature_is_that_of_the_network_that_trains(make):
         np.testing.assert_equal(numbers(eqx.filter(case.given, eqx.is_array)), before)
 
 
-@pytest.mark.parametrize("make", CASES)
+@pytest.mark.parametrize("make", long_after(2, CASES))
 def test_train_takes_the_steps_of_the_librarys_own_loop(make, tmp_path):
     case, seen = make(), []
     (params, state), losses = case.start, []
@@ -215,6 +216,7 @@ def test_train_takes_the_steps_of_the_librarys_own_loop(make, tmp_path):
         assert_close(each.predict(2 * X), np.asarray(predicted), within=1e-4)
 
 
+@pytest.mark.long
 def test_each_batch_of_a_loader_has_its_own_statistics():
     case = Linen(rate=0.0)
     batches = [(X[:5], LABELS[:5]), (3 * X[5:10], LABELS[5:10]), (X[10:], LABELS[10:])]
@@ -247,7 +249,7 @@ def test_minibatches_train_and_move_the_statistics():
     assert_close(pickle.loads(pickle.dumps(run)).predict(x), logits, within=1e-4)
 
 
-@pytest.mark.parametrize("make", [Linen, NNX, Equinox])
+@pytest.mark.parametrize("make", long_after(1, [Equinox, Linen, NNX]))
 def test_a_monitor_follows_the_state_and_compiles_once(make):
     case, kept = make(), []
     settings = {"loss": cross_entropy, "seed": SEED}
@@ -270,6 +272,7 @@ def test_a_monitor_follows_the_state_and_compiles_once(make):
     assert not compiled
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [NNX, Equinox])
 def test_statistics_that_were_never_updated_are_not_trusted(make):
     def for_inference(given):

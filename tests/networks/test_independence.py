@@ -8,7 +8,7 @@ import models
 import numpy as np
 import optax
 import pytest
-from cases import drawn
+from cases import drawn, long, long_after
 from hypothesis import strategies as st
 from reference import assert_close, traced_kernel
 
@@ -113,7 +113,7 @@ def check_coupled(coupling, disguise, zero_start, seed, jitted):
 
 
 @drawn(
-    8,
+    4,
     100,
     coupling=st.sampled_from(sorted(COUPLINGS)),
     disguise=st.sampled_from(sorted(DISGUISES)),
@@ -175,6 +175,7 @@ def test_so_are_a_residual_and_a_model_under_vmap():
         assert is_proved((mlp, function), RNG.normal(size=(5, 2)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("spread", [False, True], ids=["neighbours", "far apart"])
 def test_pairs_among_many_rows_are_never_split(spread, monkeypatch):
     ids = np.arange(600) % 300 if spread else np.arange(600) // 2
@@ -187,7 +188,7 @@ def test_pairs_among_many_rows_are_never_split(spread, monkeypatch):
     assert run.losses[0] == pytest.approx(np.mean((means @ w) ** 2) / 2)
 
 
-@pytest.mark.parametrize("disguise", ["absent", "gated"])
+@pytest.mark.parametrize("disguise", ["absent", long("gated")])
 def test_between_two_sets(disguise):
     params, apply, x = coupled("mean", disguise)
     with jax.enable_x64(True):
@@ -230,7 +231,9 @@ def test_gradients_in_parameters_points_and_what_the_model_closes_over(coupling)
         assert_close(own, wanted, within=1e-11)
 
 
-@pytest.mark.parametrize("library", ["built in", "features", "Linen", "Equinox", "NNX"])
+@pytest.mark.parametrize(
+    "library", long_after(3, ["built in", "features", "Linen", "Equinox", "NNX"])
+)
 def test_every_library_under_jit_in_jaxs_own_precision(library):
     x, options = models.INPUTS["mlp"], {}
     if library == "built in":

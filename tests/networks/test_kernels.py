@@ -29,7 +29,9 @@ def test_two_layer_kernels_are_the_papers():
     np.testing.assert_allclose(ns.TwoLayerReLU().ntk(T), (T + 1) * step / 2, rtol=0, atol=1e-15)
 
 
-@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "abs", "erf", "gelu", "sin"])
+@pytest.mark.parametrize(
+    "activation", long_after(3, ["relu", "erf", "gelu", "leaky_relu", "abs", "sin"])
+)
 @pytest.mark.parametrize("style", long_after(1, STYLES[::-1]))
 def test_formulas_equal_neural_tangents(activation, style):
     net, t = ns.MLP(3, activation, **style), T[1:-1]
@@ -40,6 +42,7 @@ def test_formulas_equal_neural_tangents(activation, style):
         np.testing.assert_allclose(slope * np.exp(shift), difference, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:`FanIn`")
 @pytest.mark.parametrize("input_dim", [2, 7, 784])
 def test_mlp_equals_the_same_stack_in_stax(input_dim):
@@ -61,6 +64,7 @@ def test_tanh_equals_neural_tangents_own_quadrature():
     np.testing.assert_allclose(ns.MLP(1, "tanh", w_std=1).ntk(T), own(T), rtol=0, atol=1e-8)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("erf", [jax.scipy.special.erf, math.erf])
 def test_any_callable_is_an_activation(erf):
     # The sign hides from the library which function this is, and changes no kernel.
@@ -69,8 +73,9 @@ def test_any_callable_is_an_activation(erf):
     np.testing.assert_allclose(kernel(T), ns.MLP(2, "erf").ntk(T), rtol=0, atol=1e-11)
 
 
+@pytest.mark.long
 @pytest.mark.optimised
-@pytest.mark.parametrize("style", long_after(1, [*STYLES, {"activation": "gelu"}]))
+@pytest.mark.parametrize("style", [*STYLES, {"activation": "gelu"}])
 def test_finite_kernel_converges_to_the_ntk(style):
     net, x = ns.MLP(2, **style), ns.Sphere(2).sample(6)
     limit = net.ntk.gram(x)

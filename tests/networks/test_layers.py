@@ -116,7 +116,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", long_after(6, CASES))
+@pytest.mark.parametrize("case", long_after(1, CASES))
 def test_rows_equal_explicit_jacobians(case):
     model, x, factored = CASES[case]()
     assert factored_leaves(model, x) == factored

@@ -9,7 +9,7 @@ import models
 import numpy as np
 import optax
 import pytest
-from cases import long
+from cases import long, long_after
 from compiling import compilations
 from models import INPUTS, LABELS
 from reference import assert_close, jacobians_product
@@ -25,7 +25,7 @@ def decayed():
 
 
 @pytest.mark.parametrize("kind", [long("mlp"), "conv", long("transformer")])
-@pytest.mark.parametrize("library", [models.Linen, models.NNX, models.Equinox])
+@pytest.mark.parametrize("library", long_after(1, [models.Linen, models.NNX, models.Equinox]))
 def test_real_models_train_as_in_their_own_library(library, kind, tmp_path):
     case = library(kind)
     before = [np.array(a) for a in jax.tree.leaves(case.given) if eqx.is_inexact_array(a)]
@@ -56,6 +56,7 @@ def test_real_models_train_as_in_their_own_library(library, kind, tmp_path):
     np.testing.assert_array_equal(back.predict(case.x), run.predict(case.x))
 
 
+@pytest.mark.long
 def test_a_trained_equinox_model_is_called_like_any_other():
     case = models.Equinox("transformer")
     run = ns.train(case.given, case.x, LABELS, center=False, **SHORT)
@@ -91,7 +92,7 @@ def equinox_training():
         (lambda: models.LinenConv(train=True), "training mode"),
         (lambda: pair(Flagged(), train=True), "draws random numbers"),
         (Flagged, "draws random numbers"),
-        (lambda: nnx_training(deterministic=True), "updates its state"),
+        long(lambda: nnx_training(deterministic=True), "updates its state"),
         (lambda: nnx_training(use_running_average=True), "draws random numbers"),
         (lambda: (nnx_training(deterministic=False), lambda m, x: m(x)), "draws random numbers"),
         (equinox_training, "training mode"),
@@ -113,6 +114,7 @@ def test_a_forecast_refuses_training_mode(make, cause):
         ns.forecast(make(), INPUTS["conv"], LABELS, steps=1)
 
 
+@pytest.mark.long
 def test_the_kernel_has_batch_statistics_under_jit_too():
     model, x = nnx_training(deterministic=True), INPUTS["conv"].astype(np.float32)
     traced = models.import_nnx().jit(ns.empirical_kernel)(model, x)

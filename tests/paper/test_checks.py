@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from cases import long
 
 import ntkspec as ns
 from ntkspec import cli
@@ -34,8 +35,8 @@ def lopsided(x1, x2):
         lambda: checks.circulant(lopsided),
         lambda: checks.convolution(lopsided, BIASED.ntk, 2),
         lambda: checks.no_odd_harmonics(BIASED, 1),
-        lambda: checks.no_odd_harmonics(ns.MLP(2), 3),
-        lambda: checks.funk_hecke(lopsided, BIASED.ntk, 3),
+        long(lambda: checks.no_odd_harmonics(ns.MLP(2), 3)),
+        long(lambda: checks.funk_hecke(lopsided, BIASED.ntk, 3)),
         lambda: checks.funk_hecke(BIASED.ntk.gram, PLAIN.ntk, 1),
         lambda: checks.odd_degrees_vanish(ns.MLP(1, b_std=1e-3).ntk, 3),
         lambda: checks.fourier_coefficients(PLAIN.ntk, bias=True)[0],

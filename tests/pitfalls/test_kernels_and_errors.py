@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import long_after
 from scipy import fft, special
 
 import ntkspec as ns
@@ -46,6 +45,7 @@ def test_slopes_at_the_ends(kernel):
     np.testing.assert_allclose(slopes, (at_ends - inside) / (h * ends), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.long
 def test_an_infinite_slope_is_large_and_spoils_no_gram_matrix():
     kernel = ns.MLP(2).ntk
     assert 100 < jax.grad(kernel)(1.0) < np.inf
@@ -75,9 +75,10 @@ def aliased_exactly(net, degrees, terms):
     return table[tuple(degrees.T)]
 
 
+@pytest.mark.long
 @pytest.mark.optimised
 @quietly
-@pytest.mark.parametrize("seed", long_after(1, [0, 1, 2, 3, None]))
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, None])
 def test_aliases_on_the_torus_are_within_the_error(seed):
     features, top = [[196, 143], [228, 97], [130, 246]], 64
     if seed is not None:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import long
+from cases import long, long_after
 from scipy.spatial import distance
 from sklearn.gaussian_process import kernels
 from sklearn.metrics import pairwise
@@ -33,16 +33,19 @@ def median_bandwidth(a, b):
 
 @pytest.mark.parametrize(
     "function",
-    [
-        lambda a, b: a @ b.T,
-        lambda a, b: jnp.exp(a @ b.T / 9),
-        lambda a, b: np.exp(-distance.cdist(a, b)),
-        pairwise.rbf_kernel,
-        functools.partial(pairwise.polynomial_kernel, degree=2),
-        kernels.Matern() + kernels.WhiteKernel(0.1),
-        median_bandwidth,
-        lambda *samples: np.inner(*samples),
-    ],
+    long_after(
+        4,
+        [
+            lambda a, b: a @ b.T,
+            lambda a, b: jnp.exp(a @ b.T / 9),
+            lambda a, b: np.exp(-distance.cdist(a, b)),
+            pairwise.rbf_kernel,
+            functools.partial(pairwise.polynomial_kernel, degree=2),
+            kernels.Matern() + kernels.WhiteKernel(0.1),
+            median_bandwidth,
+            lambda *samples: np.inner(*samples),
+        ],
+    ),
 )
 def test_any_function_of_two_samples_is_a_kernel(function):
     x = np.random.default_rng(0).normal(size=(600, 3))

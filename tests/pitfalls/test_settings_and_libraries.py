@@ -11,7 +11,6 @@ import models
 import numpy as np
 import optax
 import pytest
-from cases import long_after
 from models import INPUTS, LABELS, tanh_apply, tanh_init
 
 import ntkspec as ns
@@ -28,7 +27,8 @@ ASKING = {
 }
 
 
-@pytest.mark.parametrize("name", long_after(1, ASKING))
+@pytest.mark.long
+@pytest.mark.parametrize("name", ASKING)
 def test_every_engines_derivative_is_its_gradient(name, monkeypatch):
     def losses(engine):
         settings = {"width": 16, "optimizer": ASKING[name], "steps": 6, "engine": engine}

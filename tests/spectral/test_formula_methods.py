@@ -75,6 +75,7 @@ def test_series_lies_within_its_errors_of_extended_quadrature(net, get, d):
     assert np.all(np.abs(precise.estimates[series.null]) < 1e-25 * series.trace)
 
 
+@pytest.mark.long
 @settings(max_examples=25)
 @given(networks, st.sampled_from([1, 3, 99, 3071]))
 def test_no_part_of_the_spectrum_exceeds_the_trace(net, d):

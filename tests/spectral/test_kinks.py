@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import long
 from scipy import special
 
 import ntkspec as ns
@@ -98,7 +97,8 @@ def test_kinks_are_found_and_not_imagined(function, kinks):
     assert activations.lookup(function, 0.0).kinks == pytest.approx(kinks, abs=1e-11)
 
 
-@pytest.mark.parametrize("a", [0.75, long(1.5)])
+@pytest.mark.long
+@pytest.mark.parametrize("a", [0.75, 1.5])
 def test_powers_of_relu_meet_their_closed_form(a):
     network, k = ns.MLP(1, power(a), w_std=1), np.arange(41)
     s = ns.spectrum(network.nngp, ns.Sphere(1), 40)
@@ -127,8 +127,9 @@ def test_a_numpy_function_gets_the_same_within_its_errors(a):
     assert s.errors.max() < (1e-5 if a < 1 else 1e-9) * s.trace  # An infinite slope costs digits.
 
 
-@pytest.mark.parametrize("activation", ["elu", long(jax.nn.hard_tanh)])
-@pytest.mark.parametrize("b_std", [0, long(0.3)])
+@pytest.mark.long
+@pytest.mark.parametrize("activation", ["elu", jax.nn.hard_tanh])
+@pytest.mark.parametrize("b_std", [0, 0.3])
 def test_deep_spectra_hold_their_stated_errors(activation, b_std):
     angles, weights = gauss(np.linspace(0, np.pi, 25), 24)
     values = reference_ntk(activation, 3, b_std, np.cos(angles))

@@ -18,6 +18,7 @@ def assert_honest(s, exact):
     assert np.isnan(s.eigenvalues[~s.resolved & ~s.null]).all()
 
 
+@pytest.mark.long
 @quietly
 @settings(max_examples=40)
 @given(
@@ -125,7 +126,7 @@ def test_new_scales_compile_nothing(caplog):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("domain", [ns.Sphere(1), ns.Sphere(9), ns.Hypercube(6)])
+@pytest.mark.parametrize("domain", [long(ns.Sphere(1)), ns.Sphere(9), long(ns.Hypercube(6))])
 @pytest.mark.parametrize("activation", ["relu", long("tanh")])
 def test_projection_has_the_right_values_and_gradients(domain, activation):
     def traced(scales):

@@ -69,6 +69,7 @@ def test_leading_pairs_do_not_hide_a_large_negative_eigenvalue(monkeypatch):
         ns.sample_spectrum(lambda a, b: np.exp(a @ b.T) - 9, x, top=3)
 
 
+@pytest.mark.long
 def test_one_exact_product_confirms_the_tables_pairs(monkeypatch):
     x, products, exact = ns.Sphere(2).sample(3100), [], pairs.KernelGram.matmat
     monkeypatch.setattr(

@@ -92,6 +92,7 @@ def test_series_and_extended_precision_agree_and_bear_out_the_null_degrees(name)
     assert np.all(np.abs(precise.estimates[s.null]) < 1e-25 * s.trace)
 
 
+@pytest.mark.long
 def test_deep_ordered_relu2_has_nine_digits():
     kernel = ns.MLP(10, "relu2", 0.5, 0.5).ntk
     s = ns.spectrum(kernel, ns.Sphere(1), 12)

@@ -55,7 +55,7 @@ def random_network_problem(rng):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("seed", long_after(5, range(100)))
+@pytest.mark.parametrize("seed", long_after(1, range(100)))
 def test_all_three_rules_follow_the_linearised_network(seed):
     rng = np.random.default_rng(seed)
     params, x, y, weights = random_network_problem(rng)

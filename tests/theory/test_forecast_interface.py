@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cases import long
 from compiling import compilations
 from forecasts import KERNEL, SPHERE, TEST, X_TEST, Y_TEST, X, Y, far_from_lazy
 from matplotlib.figure import Figure
@@ -67,7 +68,7 @@ def test_nonlinearity_is_the_distance_from_the_linearisation_and_is_warned_of():
 
 
 @pytest.mark.optimised  # Unoptimised code draws weights that differ from earlier tests' in a bit.
-@pytest.mark.parametrize("network", [KERNEL, ns.MLP(2)], ids=["kernel", "network"])
+@pytest.mark.parametrize("network", [KERNEL, long(ns.MLP(2))], ids=["kernel", "network"])
 def test_devices_and_blocks_change_nothing(network, cpus, monkeypatch, act_as):
     settings = {"steps": 200, "learning_rate": 0.2, **TEST} | (
         {} if network is KERNEL else {"width": 32}

@@ -78,12 +78,13 @@ def test_weight_decay_lowers_the_limit_and_is_a_kernels_ridge():
     assert f.test_losses[-1] == pytest.approx(loss(w, HELD_OUT, Y_HELD_OUT), rel=1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("batch_size", "share", "rule"),
     [
-        pytest.param(4, 0.5, {}, marks=pytest.mark.long),
+        (4, 0.5, {}),
         (13, 0.7, {"momentum": 0.9}),
-        pytest.param(7, 0.7, {"momentum": 0.9}, marks=pytest.mark.long),
+        (7, 0.7, {"momentum": 0.9}),
         (8, 0.5, {"momentum": 0.5, "nesterov": True, "weight_decay": 0.02}),
     ],
 )
@@ -100,6 +101,7 @@ def test_minibatches_give_the_mean_of_shuffled_runs(batch_size, share, rule):
     assert quiet.batch_size is None and quiet.test_losses[-1] < 0.7 * f.at(steady).test_losses[-1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("batch_size", "momentum"), [(4, 0.0), (13, 0.9)])
 def test_errors_cover_a_truncated_kernel(monkeypatch, batch_size, momentum):
     monkeypatch.setattr(features, "MOST_DIRECTIONS", 32)
@@ -110,6 +112,7 @@ def test_errors_cover_a_truncated_kernel(monkeypatch, batch_size, momentum):
     assert_within_errors([f.losses, f.test_losses], f.errors, runs)
 
 
+@pytest.mark.long
 def test_the_expected_loss_grows_just_above_the_limit_of_a_batch_size():
     f = ns.forecast(MODEL, **DATA, batch_size=6, momentum=0.9, center=True)
     limit = f.max_learning_rate
@@ -136,6 +139,7 @@ def test_weight_decay_alone_keeps_a_linear_model_linear():
     assert ns.forecast(MODEL, X, 0 * Y, steps=50, weight_decay=0.1).nonlinearity.max() < 1e-10
 
 
+@pytest.mark.long
 def test_terms_have_their_own_batches_and_weights():
     weights = np.linspace(0.2, 1.8, POINTS) / POINTS
     terms = {
@@ -153,6 +157,7 @@ def test_terms_have_their_own_batches_and_weights():
     np.testing.assert_allclose(sum(f.term_losses.values()), f.losses)
 
 
+@pytest.mark.long
 def test_a_saved_forecast_changes_its_rule_without_products(tmp_path):
     rule = {"learning_rate": WARM_UP, "weight_decay": 0.01, "center": True}
     f = ns.forecast(MODEL, **DATA, **rule).at(batch_size=8)
@@ -167,6 +172,7 @@ def test_a_saved_forecast_changes_its_rule_without_products(tmp_path):
         again.at(steps=STEPS + 1)
 
 
+@pytest.mark.long
 def test_a_kernels_forecast_needs_its_batch_size_from_the_start():
     f = ns.forecast(X @ X.T, None, Y, steps=STEPS, batch_size=8)
     assert f.max_learning_rate == pytest.approx(

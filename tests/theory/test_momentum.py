@@ -6,7 +6,6 @@ import mpmath
 import numpy as np
 import optax
 import pytest
-from cases import long
 from reference import descend
 
 import ntkspec as ns
@@ -113,8 +112,9 @@ def test_bad_momentum(rule, words):
         ns.predict_residual(ns.spectrum(NET.ntk, CIRCLE, 2), 1.0, 3, **rule)
 
 
+@pytest.mark.long
 @pytest.mark.optimised
-@pytest.mark.parametrize("nesterov", [long(False), True])
+@pytest.mark.parametrize("nesterov", [False, True])
 def test_a_real_network_follows_it(nesterov, tmp_path):
     decay = ns.measure_decay(
         NET, CIRCLE, [3, 8], width=16_384, learning_rate=2.0, momentum=0.9, nesterov=nesterov

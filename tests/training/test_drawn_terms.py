@@ -63,6 +63,7 @@ def test_a_step_of_train_descends_on_its_own_fresh_points():
     np.testing.assert_allclose(run.params, params, rtol=1e-12)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_run_ends_at_the_minimum_of_the_integral(call):
     """A draw of 2,048 points has its own within about 0.005 of that."""

@@ -34,7 +34,9 @@ def awkward_points(kind):
 # Adam magnifies rounding by its rate over its ε. At ten times this rate, even the two engines that
 # form the whole matrix differ by 1e-10.
 @pytest.mark.parametrize("optimizer", [optax.sgd(2.0), long(optax.adam(1e-3))], ids=["sgd", "adam"])
-@pytest.mark.parametrize(("kind", "bias"), [("grid", True), ("crowded", True), ("crowded", False)])
+@pytest.mark.parametrize(
+    ("kind", "bias"), [("grid", True), ("crowded", True), long("crowded", False)]
+)
 def test_engines_agree_on_awkward_points(optimizer, kind, bias):
     x, start = awkward_points(kind), np.random.default_rng(0).normal(size=(2 + bias, 200))
     start[:, :3] = 0
@@ -72,6 +74,7 @@ def test_blocked_engine_equals_the_dense_one(d):
     against_dense("blocked", d, width=20_000)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shape", [blocked.Shape(8), blocked.Shape(96, is_fused=True)])
 def test_the_shape_that_timing_picks_changes_no_result(shape, monkeypatch, act_as):
     offered = []

@@ -148,6 +148,7 @@ def test_batches_use_every_point_and_compile_once(batch_size):
     np.testing.assert_allclose(run.params, y, rtol=0, atol=1e-5)
 
 
+@pytest.mark.long
 def test_batches_of_noisy_data_come_near_the_least_squares():
     x = RNG.normal(size=(600, 12))
     y = x @ RNG.normal(size=(12, 3)) + RNG.normal(size=(600, 3))

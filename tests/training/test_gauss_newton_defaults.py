@@ -36,6 +36,7 @@ def test_the_units_of_targets(offset, size):
     assert np.mean((run.predict(X) - y) ** 2) < 1e-6 * y.var() and run.converged
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("unit", [1e8, 1e-8])
 def test_the_units_of_an_unknown_beside_a_network(unit):
     """The data decay at the rate 5, which is the unknown in its unit."""
@@ -151,7 +152,8 @@ def test_a_large_fixed_set_comes_to_its_least_squares(monkeypatch):
     assert run.losses[-1] == pytest.approx(np.average((x @ run.params - y) ** 2, 0, weights) / 2)
 
 
-@pytest.mark.parametrize("kept", long_after(1, [2**26, 1000]))
+@pytest.mark.long
+@pytest.mark.parametrize("kept", [2**26, 1000])
 def test_a_wide_network_takes_the_same_steps_in_factors(kept, monkeypatch):
     """With an unknown in other units, and whether or not there is room to keep the rows."""
     start = {"net": layers(1, 64, 64, 1), "gain": np.array([1e6, 0.0])}
@@ -212,6 +214,7 @@ def test_fast_transport_is_solved_on_fresh_points_and_found_out_on_fixed_ones():
     assert np.linalg.norm(run.predict(x, "start") - wave(x)) > 0.1 * np.linalg.norm(wave(x))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_drawn", [True, False])
 def test_time_is_learnt_from_its_start_onwards(is_drawn):
     """Each tenth of the time, from 3 to 5, has a parameter of its own."""

@@ -27,7 +27,8 @@ def assert_equal(one, other):
     jax.tree.map(np.testing.assert_array_equal, one, other)
 
 
-@pytest.mark.parametrize("terms", [DRAWN, pytest.param(POISSON, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("terms", [DRAWN, POISSON])
 def test_forty_steps_are_one_run_and_only_the_first_compiles(terms, tmp_path):
     solver, losses = ns.GaussNewton(), []
     params, state = solver.step(PARAMS, first := solver.init(PARAMS, terms), terms)
@@ -56,6 +57,7 @@ def test_a_saved_run_goes_on_exactly(tmp_path):
         ns.gauss_newton(PARAMS, POISSON["edge"], resume=rest)
 
 
+@pytest.mark.long
 def test_new_points_compile_nothing_and_are_learnt():
     rng, solver, x = np.random.default_rng(0), ns.GaussNewton(), np.linspace(0, 1, 101)[:, None]
 
@@ -90,6 +92,7 @@ def test_a_step_sees_the_terms_and_frozen_arrays_as_they_are_then():
     assert solver.step(start, state, terms)[0]["slope"] == pytest.approx(1)
 
 
+@pytest.mark.long
 def test_four_devices_share_the_rows_and_give_the_result_of_one(monkeypatch):
     alone, shards, place = ns.gauss_newton(PARAMS, DRAWN, steps=5), set(), JaxJacobian.on
 

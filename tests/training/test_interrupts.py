@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import optax
 import pytest
+from cases import long_after
 
 import ntkspec as ns
 from ntkspec.training import driver, optax_run
@@ -44,7 +45,7 @@ def test_an_exception_in_a_callback(call, batch_size, kind, tmp_path):
     assert ns.load(tmp_path / "run.npz").status == "interrupted"
 
 
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("call", long_after(1, CALLS.values()), ids=CALLS)
 def test_ctrl_c_at_each_line_of_a_step_leaves_a_whole_run(call):
     files = {module.__file__ for module in (driver, optax_run, gauss_newton)}
     settings = {"test": (X[:5], Y[:5]), "test_every": 1}

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import long
 
 import ntkspec as ns
 from ntkspec.training.lanes import Lanes
@@ -89,11 +88,12 @@ def test_runs_that_end_at_once_diverge_or_reach_the_cap_leave_the_others_alone()
         assert result.status[[2, 3, 6], 0].tolist() == ["diverged", "step_cap", "diverged"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "optimizer",
     [
         optax.adam(optax.linear_schedule(0.3, 0.01, 100)),
-        long(optax.chain(optax.add_noise(1e-4, 0.5, jax.random.key(0)), optax.sgd(4.0))),
+        optax.chain(optax.add_noise(1e-4, 0.5, jax.random.key(0)), optax.sgd(4.0)),
     ],
     ids=["schedule", "keys"],
 )

@@ -17,6 +17,7 @@ LABELS = (X[:, 0] * X[:, 1] > 0).astype(int)
 LINE = np.zeros(6), lambda w, x: x @ w
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("momentum", [0.0, 0.9])
 def test_the_rate_of_least_squares_is_stable_and_not_far_below_the_limit(momentum):
     """A short run with a warm-up survives rates beyond that limit."""
@@ -47,7 +48,7 @@ SLOW_START = pytest.mark.xfail(
 @pytest.mark.parametrize(
     "optimizer",
     [
-        *long_after(2, [optax.adamw, optax.contrib.muon, optax.lion]),
+        *long_after(1, [optax.adamw, optax.contrib.muon, optax.lion]),
         pytest.param(optax.sgd, marks=[pytest.mark.long, SLOW_START]),
     ],
 )

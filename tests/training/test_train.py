@@ -91,6 +91,7 @@ def test_a_centred_run_keeps_steps_below_the_parameters_rounding(points, size):
     assert run.predict(ones)[0] == pytest.approx(size * (1 - (1 - 1e-5) ** 1000), rel=0.02)
 
 
+@pytest.mark.long
 def test_a_spike_that_recovers_is_no_divergence():
     run = ns.train(NET, X, 3e-3 * Y, width=2000, optimizer=optax.sgd(14.0), steps=4000)
     assert run.losses.max() > 1e6 * run.losses[0] and run.losses[-1] < 0.1 * run.losses[0]
