@@ -192,14 +192,17 @@ class Examiner:
         losses = self._losses(outputs, set_up.y)
         return Reading(set_up, outputs, np.array(traces), np.array(varying), by_unit, *losses)
 
-    def is_finite_at(self, set_up: SetUp) -> bool:
-        """Whether one backward pass for each term is."""
-        jacobian = self.linearisation.jacobian.on(set_up.x)
-        trained, run = jacobian.put(set_up.trained), self.linearisation.run
-        norms = (
-            run(self._norms, jacobian.part(i), trained, u[0])[0] for i, u in enumerate(self._probes)
-        )
-        return all(np.isfinite(each).all() for each in (*norms, *self._outputs(jacobian, trained)))
+    def first_not_finite(self, set_ups: list[SetUp]) -> SetUp | None:
+        """The first whose outputs or gradients are not finite. They differ in their data alone."""
+        trained, run = self.linearisation.jacobian.put(set_ups[0].trained), self.linearisation.run
+        for set_up in set_ups:
+            jacobian = self.linearisation.jacobian.on(set_up.x)
+            results = self._outputs(jacobian, trained)
+            for position, probes in enumerate(self._probes):
+                results.append(run(self._norms, jacobian.part(position), trained, probes[0])[0])
+            if not all(np.isfinite(each).all() for each in results):
+                return set_up
+        return None
 
     def with_targets(self, reading: Reading, change: Change) -> Reading:
         """The same kernel and outputs, under other targets."""

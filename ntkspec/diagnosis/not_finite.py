@@ -56,16 +56,18 @@ def spoilt_results(examiner: Examiner, reading: Reading, whole: Objective) -> Fi
     sizes = [network.points for network in examiner.objective.networks]
     pairs = list(zip(whole.terms, sizes, strict=True))
     needed = max(math.ceil(term.network.points / size) for term, size in pairs)
-    for count in range(min(needed, FURTHER_SAMPLES) if needed > 1 else 0):
+    if needed == 1:
+        return None
+    further = []
+    for count in range(min(needed, FURTHER_SAMPLES)):
         data = []
         for term, size in pairs:
             rows = (count * size + np.arange(size)) % term.network.points
             data.append(reading.set_up.in_its_units(*inputs.take((term.network.x, term.y), rows)))
         x, y = map(list, zip(*data, strict=True))
-        set_up = dataclasses.replace(reading.set_up, x=x, y=y)
-        if not examiner.is_finite_at(set_up):
-            return _not_finite_in(examiner, examiner.read(set_up))
-    return None
+        further.append(dataclasses.replace(reading.set_up, x=x, y=y))
+    spoilt = examiner.first_not_finite(further)
+    return None if spoilt is None else _not_finite_in(examiner, examiner.read(spoilt))
 
 
 def _not_finite_in(examiner: Examiner, reading: Reading) -> Finding | None:
