@@ -16,6 +16,7 @@ from ntkspec.diagnosis.examiner import Examiner, Reading
 from ntkspec.diagnosis.result import Finding, Kind, rounded, shown
 from ntkspec.diagnosis.roughness import Field, sharpened
 from ntkspec.diagnosis.weights import MOST_COORDINATES, ODD_FROM
+from ntkspec.linalg.factorising import threads_for
 from ntkspec.models.model import is_inexact
 from ntkspec.objective.objective import Objective
 from ntkspec.tangents import rows
@@ -91,6 +92,10 @@ class FrequencyCheck:
         A network with a smooth kernel learns a smooth target by forming its own features, and so
         needs no others. On a rough target, it may need more than any scale of its inputs gives.
         """
+        with threads_for(len(self._cotangents)):
+            return self._verdict(guess)
+
+    def _verdict(self, guess: float) -> tuple[Scan | None, Finding | None]:
         is_plain = self._effective_rank() < PLAIN_RANK * self._field.x[0].size
         frequency = self._field.frequency_if_rough() if is_plain else None
         if is_plain and frequency is None:
